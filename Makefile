@@ -1,0 +1,36 @@
+# Each target installs what it needs into .venv, made with python3.
+# PYTHON=/path/to/python makes .venv from that Python instead, and reuses its packages.
+
+BASE := $(or $(PYTHON),python3)
+RUN := .venv/bin/python
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	rm -rf runs/demo
+	$(RUN) inbiased.py --dataset drawn-digits --method plain --out runs/demo/plain
+	$(RUN) inbiased.py --dataset drawn-digits --method inbiased --out runs/demo/inbiased
+
+test: .venv/installed-test
+	$(RUN) -m pytest
+
+lint: .venv/installed-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy *.py benchmarks
+
+.venv/installed-%: .venv/installed
+	$(RUN) -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# A .pth file lends PYTHON's packages even when it is itself in a virtual environment,
+# which --system-site-packages would not.
+.venv/installed: pyproject.toml
+	@$(BASE) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=/path/to/python")'
+	test -x .venv/bin/pip || $(BASE) -m venv .venv
+ifdef PYTHON
+	$(PYTHON) -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' \
+		> "$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+endif
+	$(RUN) -m pip install --editable .
+	touch $@
