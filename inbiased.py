@@ -1,0 +1,680 @@
+"""InBiaseD: teach a classifier to look at shape, with a peer that sees nothing else.
+
+Two networks train side by side. The RGB network sees the images and the ShapeNet sees their
+edges. Each learns the labels, and is also pulled towards the other's predictions and features.
+Colour and tint barely show in edges, so the RGB network cannot agree with its peer by leaning
+on them. Only the RGB network is needed afterwards.
+
+Gowda, Zonooz and Arani, "InBiaseD: Inductive Bias Distillation to Improve Generalization and
+Robustness through Shape-awareness", 2022. Equation, algorithm and table numbers are theirs.
+
+    python inbiased.py --dataset colored-mnist-fg --preset fast
+"""
+
+import argparse
+import io
+import json
+import math
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from tqdm import tqdm
+
+if TYPE_CHECKING or not __package__:
+    import datasets
+else:
+    from . import datasets
+
+__all__ = [
+    "attack",
+    "decision_alignment",
+    "feature_alignment",
+    "invariant_sobel",
+    "load_model",
+    "parse_args",
+    "sobel",
+    "train",
+]
+
+# Edges. An edge function maps N x 3 x H x W images in [0, 1] to the same shape and range.
+
+EdgeFunction = Callable[[Tensor], Tensor]
+
+
+def filter3x3(images: Tensor, kernels: Tensor) -> Tensor:
+    """Run K 3 x 3 kernels over each channel, with reflected borders -> N x CK x H x W."""
+    channels = images.shape[1]
+    weight = kernels.to(images).repeat(channels, 1, 1)[:, None]
+    return F.conv2d(F.pad(images, [1] * 4, mode="reflect"), weight, groups=channels)
+
+
+def edge_magnitude(images: Tensor) -> Tensor:
+    """Algorithm 1, lines 3 to 5, over all channels at once -> N x 1 x H x W."""
+    g_x = torch.tensor([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
+    squares = filter3x3(images, torch.stack([g_x, g_x.T])).square().sum(1, keepdim=True)
+    return squares.clamp(min=1e-20).sqrt()  # the square root has no gradient at 0
+
+
+def sobel(images: Tensor) -> Tensor:
+    """Algorithm 1. The grey image, sigma = 3 and the clipping follow the authors' code."""
+
+    def resize(x: Tensor, size: list[int]) -> Tensor:
+        return F.interpolate(x, size, mode="bicubic", antialias=True).clamp(0, 1)
+
+    height, width = images.shape[-2:]
+    red, green, blue = resize(images, [2 * height, 2 * width]).split(1, dim=1)
+    grey = 0.299 * red + 0.587 * green + 0.114 * blue
+    bell = torch.exp(-torch.tensor([1.0, 0.0, 1.0]) / (2 * 3**2))
+    blurred = filter3x3(grey, torch.outer(bell, bell) / bell.sum() ** 2)
+    edges = edge_magnitude(blurred).clamp(max=1)
+    return resize(edges, [height, width]).repeat(1, 3, 1, 1)
+
+
+def invariant_sobel(images: Tensor) -> Tensor:
+    """Ours. In a grey image, an edge's strength still tells its colours, so the shortcut leaks
+    into the ShapeNet. Measure edges in all three channels, and scale each image's peak to 1.
+    """
+    edges = edge_magnitude(images)
+    peak = edges.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1 / 255)  # a flat image has none
+    return (edges / peak).repeat(1, 3, 1, 1)
+
+
+EDGES = {"paper": sobel, "invariant": invariant_sobel}
+
+# Networks. An encoder is built for an image size, and comes with its number of features.
+
+
+def mlp(size: int) -> tuple[nn.Module, int]:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs in (3 * size * size, 512, 512):
+        layers += [nn.Linear(inputs, 512), nn.ReLU()]
+    return nn.Sequential(*layers), 512
+
+
+def resnet18(size: int) -> tuple[nn.Module, int]:
+    encoder = torchvision.models.resnet18()
+    encoder.fc = nn.Identity()
+    return encoder, 512
+
+
+def resnet18_cifar(size: int) -> tuple[nn.Module, int]:
+    """The paper's ResNet-18*: its stem keeps the resolution of a small image."""
+    encoder, features = resnet18(size)
+    encoder.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    encoder.maxpool = nn.Identity()
+    return encoder, features
+
+
+def convnet(size: int) -> tuple[nn.Module, int]:
+    """Ours, for a laptop: halve the image and double the channels, down to 4 x 4 or less."""
+    layers: list[nn.Module] = []
+    inputs, width = 3, 16
+    while size > 4:
+        layers += [nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.MaxPool2d(2)]
+        layers += [nn.BatchNorm2d(width), nn.ReLU()]
+        size, inputs, width = size // 2, width, min(2 * width, 128)
+    layers += [nn.Conv2d(inputs, inputs, 3, padding=1, bias=False), nn.BatchNorm2d(inputs)]
+    encoder = nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    # Thin layers run much faster on a CPU in this memory layout.
+    return encoder.to(memory_format=torch.channels_last), inputs  # type: ignore[call-overload]
+
+
+ENCODERS = {"mlp": mlp, "resnet18": resnet18, "resnet18-cifar": resnet18_cifar, "convnet": convnet}
+
+
+class Network(nn.Module):
+    """An encoder f and a linear classifier g. Returns the logits g(z) and the features z."""
+
+    def __init__(self, arch: str, image_size: int, class_count: int) -> None:
+        super().__init__()
+        self.encoder, features = ENCODERS[arch](image_size)
+        self.head = nn.Linear(features, class_count)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.encoder(images)
+        return self.head(features), features
+
+
+# What each --method trains. "shape" sees edges; the others see RGB. The second is the peer.
+METHODS = {
+    "inbiased": ["rgb", "shape"],
+    "plain": ["rgb"],
+    "shape": ["shape"],
+    "self-distil": ["rgb", "twin"],
+}
+
+
+class Classifier(nn.Module):
+    """RGB images in [0, 1] -> logits, from one trained network or the ensemble of several."""
+
+    classes: list[str]
+    image_size: int
+
+    def __init__(self, networks: dict[str, nn.Module], edges: EdgeFunction) -> None:
+        super().__init__()
+        self.networks, self.edges = nn.ModuleDict(networks), edges
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits = [
+            network(self.edges(images) if name == "shape" else images)[0]
+            for name, network in self.networks.items()
+        ]
+        if len(logits) == 1:
+            return logits[0]
+        # The logarithm of the mean softmax.
+        return torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))
+
+
+def classifiers(networks: nn.ModuleDict, edges: EdgeFunction) -> dict[str, Classifier]:
+    """Each network alone and, where there are two, their ensemble."""
+    alone = {name: Classifier({name: network}, edges) for name, network in networks.items()}
+    ensemble = Classifier(dict(networks.items()), edges)
+    return alone if len(alone) == 1 else alone | {"ensemble": ensemble}
+
+
+# Losses
+
+
+def kl_divergence(p_logits: Tensor, q_logits: Tensor) -> Tensor:
+    """KL(p || q), batch mean. From logarithms, so that far-apart logits stay finite."""
+    log_p, log_q = p_logits.log_softmax(1), q_logits.log_softmax(1)
+    return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+
+
+def decision_alignment(logits: Tensor, peer_logits: Tensor) -> Tensor:
+    """Eq. 1, as KL(peer || self), the direction in the authors' code. The peer does not move."""
+    return kl_divergence(peer_logits.detach(), logits)
+
+
+def feature_alignment(features: Tensor, peer_features: Tensor) -> Tensor:
+    """Eq. 2, as a mean over the features, as in the authors' code. The peer does not move."""
+    return F.mse_loss(features, peer_features.detach())
+
+
+def attack(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    eps: float,
+    scheme: str = "madry",
+    steps: int = 10,
+) -> Tensor:
+    """Algorithm 3, lines 4 to 9: the images within eps that `model` (images -> logits) finds worst.
+
+    Madry raises the cross-entropy; TRADES, the divergence from the clean prediction.
+    """
+    was_training = model.training
+    model.eval()  # the search must not move BatchNorm's statistics
+    if scheme == "trades":
+        with torch.no_grad():
+            clean_logits = model(images)
+        noise = 0.001 * torch.randn_like(images)  # the divergence is flat at the image itself
+    else:
+        noise = torch.empty_like(images).uniform_(-eps, eps)
+    low, high = (images - eps).clamp(min=0), (images + eps).clamp(max=1)
+    adversarial = (images + noise).clamp(low, high).detach()
+    for _ in range(steps):
+        with torch.enable_grad():
+            logits = model(adversarial.requires_grad_())
+            if scheme == "trades":
+                loss = kl_divergence(clean_logits, logits)
+            else:
+                loss = F.cross_entropy(logits, labels)
+            (gradient,) = torch.autograd.grad(loss, adversarial)
+        # Steps of eps / 4 are the usual 2/255 for 8/255. The paper's 0.03 spans the whole radius.
+        adversarial = (adversarial + eps / 4 * gradient.sign()).clamp(low, high).detach()
+    model.train(was_training)
+    return adversarial
+
+
+# The training step
+
+TRADES_WEIGHT = 5.0  # section A.4
+
+
+class Step(nn.Module):
+    """Algorithms 2 and 3 on one batch: every weighted loss, named for the network it trains."""
+
+    def __init__(self, networks: nn.ModuleDict, args: argparse.Namespace) -> None:
+        super().__init__()
+        self.networks, self.args = networks, args
+
+    def forward(self, views: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
+        args = self.args
+        logits, features, losses = {}, {}, {}
+        for name, network in self.networks.items():
+            madry = name == "rgb" and args.adversarial == "madry"  # Algorithm 3, line 7
+            logits[name], features[name] = network(views["adversarial" if madry else name])
+            losses[f"{name}_ce"] = F.cross_entropy(logits[name], labels)
+
+        if args.adversarial == "trades":
+            # Line 10, but with the cross-entropy on clean images, as in standard TRADES.
+            clean_logits = logits["rgb"]
+            logits["rgb"], features["rgb"] = self.networks["rgb"](views["adversarial"])
+            losses["rgb_trades"] = TRADES_WEIGHT * kl_divergence(clean_logits, logits["rgb"])
+
+        if len(self.networks) == 2:
+            rgb, peer = self.networks
+            # Eq. 3 and Eq. 4. In Algorithm 3 the peer learns from the labels alone.
+            directions = [(rgb, peer)] if args.adversarial else [(rgb, peer), (peer, rgb)]
+            for i, (own, other) in enumerate(directions):
+                decision = decision_alignment(logits[own], logits[other])
+                feature = feature_alignment(features[own], features[other])
+                losses[f"{own}_decision"] = args.decision_weights[i] * decision
+                losses[f"{own}_feature"] = args.feature_weights[i] * feature
+        return losses
+
+
+def make_views(
+    pairs: Tensor, labels: Tensor, rgb: nn.Module, args: argparse.Namespace
+) -> dict[str, Tensor]:
+    """What each network sees of a uint8 batch of images stacked on their edges."""
+    # Six channels take one crop and flip, so the two views stay aligned.
+    pairs = datasets.crop_and_flip(pairs, args.crop_padding, args.flip) / 255
+    images, edges = pairs[:, :3], pairs[:, 3:]
+    if args.shuffle_channels:  # ours: other colours on the same shapes
+        order = torch.rand(len(images), 3, 1, 1, device=images.device).argsort(1)
+        images = images.take_along_dim(order, 1)
+    views = {name: edges if name == "shape" else images for name in METHODS[args.method]}
+    if args.adversarial:
+        views["adversarial"] = attack(rgb, images, labels, args.eps / 255, args.adversarial)
+    return views
+
+
+# The loop
+
+
+@torch.no_grad()
+def stack_edges(images: Tensor, edges: EdgeFunction) -> Tensor:
+    """uint8 images -> N x 6 x H x W with their edges, taken once and before any crop:
+    a filter in each step would outweigh a small network, and would outline the crop's padding.
+    """
+    pairs = images.repeat(1, 2, 1, 1)
+    for chunk in pairs.split(128):
+        chunk[:, 3:] = (255 * edges(chunk[:, :3] / 255).clamp(0, 1)).round()
+    return pairs
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, split: datasets.Split, device: torch.device) -> float:
+    model.eval()
+    guesses = [model(images.to(device) / 255).argmax(1) for images in split.images.split(128)]
+    return 100 * int((torch.cat(guesses).cpu() == split.labels).sum()) / len(split)
+
+
+def learning_rate(args: argparse.Namespace, epochs_done: float) -> float:
+    """A function of the position in the run, so that there is no scheduler to save."""
+    progress = epochs_done / args.epochs
+    if args.schedule == "multistep":  # the paper gives no milestones; the authors' code has 60
+        return args.lr * (1 if progress < 0.6 else 0.1)
+    return args.lr * (1 + math.cos(math.pi * progress)) / 2
+
+
+def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[str, Any] | None:
+    """Train as `parse_args` describes, with your own `edges` function if you pass one.
+
+    Returns the content of result.json, or None if the time limit came first.
+    """
+    started = time.monotonic()
+    deadline = math.inf if args.time_limit is None else started + args.time_limit
+    out, device = Path(args.out), torch.device(args.device)
+    config = vars(args) | ({"edges": "custom"} if edges else {})
+    edges = edges or EDGES[args.edges]
+    saved = open_run(out, config)
+    if saved and "test_accuracy" in saved:  # it has finished
+        return saved
+
+    data = datasets.load(
+        args.dataset, args.data_dir, args.image_size, holdout=args.holdout, limit=args.limit
+    )
+    record = {"format_version": FORMAT_VERSION, "script": "inbiased", "config": config}
+    record |= {"data": data.describe()}
+    if saved and saved["data"] != record["data"]:
+        raise ValueError(f"cannot resume {out}: the images have changed since it was started")
+    print(" ".join(f"{key}={value}" for key, value in config.items()))
+    print(f"{len(data.train)} training images ({data.source}), {len(data.test)} to score on")
+
+    torch.manual_seed(args.seed)
+    names, size = METHODS[args.method], data.train.images.shape[-1]
+    networks = nn.ModuleDict({name: Network(args.arch, size, len(data.classes)) for name in names})
+    step, models = Step(networks, args).to(device), classifiers(networks, edges)
+    model = models[names[0]]  # the one to keep
+    optimiser = torch.optim.SGD(
+        step.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay, fused=True
+    )
+    history: list[dict[str, float]] = []
+    if saved:
+        networks.load_state_dict(saved["networks"])
+        optimiser.load_state_dict(saved["optimiser"])
+        history = saved["history"]
+        save_run(out, saved)  # it may have been killed between two of its files
+    seconds_before = history[-1]["seconds"] if history else 0.0
+
+    images, labels = data.train.images.to(device), data.train.labels.to(device)
+    if "shape" in networks:
+        images = stack_edges(images, edges)
+    out.mkdir(parents=True, exist_ok=True)
+    shown = torch.stack([(labels == label).nonzero()[0, 0] for label in labels.unique()[:10]])
+    save_samples(out, make_views(images[shown], labels[shown], model, args))
+
+    steps = len(datasets.batches(len(labels), args.batch_size, device))
+    with tqdm(total=args.epochs * steps, initial=len(history) * steps, mininterval=1) as bar:
+        for epoch in range(len(history), args.epochs):
+            torch.manual_seed(100_003 * args.seed + epoch + 1)  # so no random state is saved
+            step.train()
+            totals: dict[str, Tensor] = {}
+            for i, batch in enumerate(datasets.batches(len(labels), args.batch_size, device)):
+                views = make_views(images[batch], labels[batch], model, args)
+                losses = step(views, labels[batch])
+                optimiser.param_groups[0]["lr"] = learning_rate(args, epoch + i / steps)
+                optimiser.zero_grad()
+                sum(losses.values()).backward()  # once: each loss reaches its own network only
+                if args.clip:
+                    for network in networks.values():
+                        nn.utils.clip_grad_norm_(network.parameters(), args.clip)
+                optimiser.step()
+                totals = {k: totals.get(k, 0) + loss.detach() for k, loss in losses.items()}
+                bar.update()
+
+            metrics = {name: total.item() / steps for name, total in totals.items()}
+            if not math.isfinite(sum(metrics.values())):
+                raise ValueError(
+                    f"the loss is not finite in epoch {epoch + 1}: start a new run with a lower "
+                    "--lr, --decision-weights or --feature-weights"
+                )
+            # For the curve only. The model to keep is always the last epoch's.
+            metrics["test_accuracy"] = accuracy(model, data.test, device)
+            metrics["seconds"] = seconds_before + time.monotonic() - started
+            history.append({"epoch": epoch + 1} | metrics)
+            state = {"networks": networks.state_dict(), "optimiser": optimiser.state_dict()}
+            save_run(out, record | state | {"history": history})
+            bar.set_postfix(epoch=epoch + 1, accuracy=f"{metrics['test_accuracy']:.1f}")
+            if time.monotonic() > deadline and epoch + 1 < args.epochs:
+                return None
+
+    scores = {name: accuracy(each, data.test, device) for name, each in models.items()}
+    result = record | {
+        "test_accuracy": scores[names[0]],
+        "test_accuracy_by_network": scores,
+        "val_accuracy": None,
+        "seconds": seconds_before + time.monotonic() - started,
+        **environment(device),
+    }
+    with replacing(out / "result.json") as file:
+        file.write(f"{json.dumps(result, indent=2)}\n".encode())
+    return result
+
+
+# The run folder
+
+FORMAT_VERSION = 1  # of model.pt, checkpoint.pt, metrics.jsonl and result.json
+MAY_CHANGE = {"data_dir", "out", "device", "time_limit", "resume"}  # when a run is resumed
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file whole or not at all, whenever the run is killed."""
+    temporary = path.with_name(f"{path.name}.tmp")
+    with temporary.open("wb") as file:
+        yield file
+    os.replace(temporary, path)
+
+
+def save_samples(out: Path, views: dict[str, Tensor]) -> None:
+    rows = list(views.values())
+    with replacing(out / "samples.png") as file:
+        torchvision.utils.save_image(torch.cat(rows), file, "png", nrow=len(rows[0]), pad_value=1)
+
+
+def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
+    """The checkpoint, and then the two files that are cut from it."""
+    with replacing(out / "checkpoint.pt") as file:
+        torch.save(checkpoint, file)
+    with replacing(out / "metrics.jsonl") as file:
+        file.write("".join(f"{json.dumps(line)}\n" for line in checkpoint["history"]).encode())
+    model = {key: checkpoint[key] for key in ("format_version", "script", "config", "data")}
+    weights = {key: tensor.cpu() for key, tensor in checkpoint["networks"].items()}
+    with replacing(out / "model.pt") as file:
+        torch.save(model | {"networks": weights}, file)
+
+
+def read_saved(path: Path) -> dict[str, Any]:
+    """The content of a model.pt, checkpoint.pt or result.json that this script wrote."""
+    content = path.read_bytes()
+    try:
+        if path.suffix == ".json":
+            saved = json.loads(content)
+        else:
+            saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in many ways
+        raise ValueError(f"{path} is damaged, or was not written by inbiased.py") from error
+    if not isinstance(saved, dict) or saved.get("script") != "inbiased":
+        raise ValueError(f"{path} was not written by inbiased.py")
+    if saved["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
+    return saved
+
+
+def open_run(out: Path, config: dict[str, Any]) -> dict[str, Any] | None:
+    """The result of a finished run in `out`, or else its checkpoint, or None for a new run."""
+    for path in (out / "result.json", out / "checkpoint.pt", out / "model.pt"):
+        if not path.exists():
+            continue
+        if path.name == "model.pt":
+            raise ValueError(f"{out} holds a model but no checkpoint: choose another --out")
+        if not config["resume"]:
+            raise ValueError(f"{out} holds a run: add --resume to go on, or choose another --out")
+        saved = read_saved(path)
+        for key, value in saved["config"].items():
+            if key not in MAY_CHANGE and config[key] != value:
+                raise ValueError(f"cannot resume {out}: {key} was {value}, not {config[key]}")
+        return saved
+    return None
+
+
+def load_model(
+    run_or_file: str | Path, network: str | None = None, edges: EdgeFunction | None = None
+) -> Classifier:
+    """A saved model on the CPU, in eval mode: the run's main network, unless you name another.
+
+    A ShapeNet that was trained with your own `edges` function needs it again here.
+    """
+    path = Path(run_or_file)
+    saved = read_saved(path / "model.pt" if path.is_dir() else path)
+    config, classes, size = saved["config"], saved["data"]["classes"], saved["data"]["image_size"]
+    names = METHODS[config["method"]]
+    networks = nn.ModuleDict({name: Network(config["arch"], size, len(classes)) for name in names})
+    networks.load_state_dict(saved["networks"])
+    models = classifiers(networks, edges or EDGES.get(config["edges"], sobel))
+    network = network or names[0]
+    if network not in models:
+        raise ValueError(f"{path} has no {network!r} network, only {', '.join(models)}")
+    model = models[network]
+    if "shape" in model.networks and config["edges"] == "custom" and not edges:
+        raise ValueError(f"{path} was trained with a custom edge function: pass it as `edges`")
+    model.classes, model.image_size = classes, size
+    return model.eval()
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "versions": {
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "torchvision": str(torchvision.__version__),
+        },
+        "hardware": {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "threads": torch.get_num_threads(),
+        },
+    }
+
+
+# Presets and flags
+
+PAPER = {  # Table 4, for photographs
+    "arch": "resnet18-cifar",
+    "image_size": None,
+    "epochs": 200,
+    "batch_size": 128,
+    "lr": 0.1,
+    "schedule": "cosine",
+    "weight_decay": 5e-4,
+    "crop_padding": 4,
+    "decision_weights": [1.0, 1.0],
+    "feature_weights": [1.0, 5.0],
+    "edges": "paper",
+    "clip": 0.0,
+    "shuffle_channels": False,
+}
+COLORED_MNIST = {
+    "arch": "mlp",
+    "epochs": 100,
+    "lr": 0.01,
+    "crop_padding": 0,
+    "decision_weights": [50.0, 1.0],
+    "feature_weights": [1.0, 50.0],
+}
+TABLE_4: dict[str, dict[str, Any]] = {  # where each row differs from PAPER
+    "tinted-stl10": {"decision_weights": [5.0, 1.0]},
+    "colored-mnist-fg": COLORED_MNIST,
+    # Clipping is ours. On a bright background, lambda = 50 at this rate makes the MLP diverge.
+    "colored-mnist-bg": COLORED_MNIST | {"clip": 2.0},
+    "colored-mnist-both": COLORED_MNIST | {"clip": 2.0},
+    "skewed-celeba": {"crop_padding": 0, "flip": False},
+    "stl10": {},
+    "cifar10": {},
+    "cifar100": {},
+    "tiny-imagenet": {"epochs": 250},
+    "part-imagenet": {"arch": "resnet18", "epochs": 100, "batch_size": 64, "schedule": "multistep"},
+}
+FAST_DIGITS = {
+    "arch": "convnet",
+    "epochs": 3,
+    "lr": 0.01,
+    "crop_padding": 0,
+    "decision_weights": [50.0, 0.0],
+    "feature_weights": [100.0, 0.0],
+    "edges": "invariant",
+}
+FAST_PHOTOS = {
+    "arch": "convnet",
+    "image_size": 64,
+    "epochs": 15,
+    "batch_size": 64,
+    "lr": 0.05,
+    "decision_weights": [20.0, 0.0],
+    "feature_weights": [20.0, 0.0],
+    "edges": "invariant",
+    "shuffle_channels": True,
+}
+
+
+def preset(args: argparse.Namespace) -> dict[str, Any]:
+    digits = datasets.find(args.dataset).digits
+    name = args.preset or ("paper" if args.dataset in TABLE_4 else "fast")
+    if name == "fast":
+        changes = FAST_DIGITS if digits else FAST_PHOTOS
+    else:  # adversarial training has 100 epochs (section A.4)
+        changes = TABLE_4.get(args.dataset, {}) | ({"epochs": 100} if args.adversarial else {})
+    out = f"runs/{args.dataset}-{args.method}-{args.seed}"
+    return PAPER | {"preset": name, "flip": not digits, "out": out} | changes
+
+
+def at_least(low: float, kind: type = float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
+        return kind(text)
+
+    return number
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    """Flags -> settings. The preset fills in whatever the flags leave open."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument_group("data").add_argument
+    add("--dataset", default="drawn-digits", help=f"one of {', '.join(datasets.DATASETS)}")
+    add("--data-dir", default="data", help="where data sets are kept (default: data)")
+    add("--image-size", type=at_least(8, int), help="resize to this many pixels a side")
+    add("--limit", type=at_least(2, int), help="keep this many images a split, stratified")
+    add("--holdout", action="store_true", help="to tune: score on training images set aside")
+
+    add = parser.add_argument_group("method").add_argument
+    add("--method", choices=METHODS, default="inbiased", help="the method, or a comparison")
+    add("--edges", choices=EDGES, help="Algorithm 1, or our colour-invariant Sobel")
+    weights: dict[str, Any] = {"type": at_least(0), "nargs": 2, "metavar": ("RGB", "PEER")}
+    add("--decision-weights", **weights, help="lambda in Eq. 3 and in Eq. 4")
+    add("--feature-weights", **weights, help="gamma in Eq. 3 and in Eq. 4")
+    switch = argparse.BooleanOptionalAction
+    add("--shuffle-channels", action=switch, help="ours: reorder each training image's channels")
+    add("--adversarial", choices=["madry", "trades"], help="adversarial training, Algorithm 3")
+    add("--eps", type=at_least(0), default=8.0, help="its radius, out of 255 (default: 8)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--preset", choices=["paper", "fast"], help="default: paper if Table 4 has the data set")
+    add("--arch", choices=ENCODERS, help="the architecture of both networks")
+    add("--epochs", type=at_least(1, int), help="passes over the training images")
+    add("--batch-size", type=at_least(2, int), help="images a step")
+    add("--lr", type=at_least(0), help="SGD's highest learning rate")
+    add("--schedule", choices=["cosine", "multistep"], help="how the learning rate falls")
+    add("--weight-decay", type=at_least(0), help="SGD's weight decay")
+    add("--clip", type=at_least(0), help="ours: each network's largest gradient norm; 0 is off")
+    add("--crop-padding", type=at_least(0, int), help="the largest random shift, in pixels")
+    add("--no-flip", dest="flip", action="store_false", default=None, help="never mirror images")
+    add("--seed", type=at_least(0, int), default=0, help="of the weights, order and augmentation")
+
+    add = parser.add_argument_group("run").add_argument
+    add("--out", help="the run folder (default: runs/<data set>-<method>-<seed>)")
+    add("--device", help="default: cuda, else mps, else cpu")
+    add("--resume", action="store_true", help="go on from the run folder's checkpoint, if any")
+    add("--time-limit", type=at_least(0), help="stop at the first epoch's end after these seconds")
+
+    args = parser.parse_args(argv)
+    if args.adversarial and args.method == "shape":
+        parser.error("--adversarial trains the RGB network, and --method shape has none")
+    for key, value in preset(args).items():
+        if getattr(args, key) is None:
+            setattr(args, key, value)
+    args.device = choose_device(args.device)
+    return args
+
+
+def choose_device(name: str | None) -> str:
+    usable = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    usable = ["cuda"] * bool(usable) + usable + ["mps"] * torch.mps.is_available() + ["cpu"]
+    if name and name not in usable:
+        raise ValueError(f"there is no device {name!r} here, only {', '.join(usable)}")
+    return name or usable[0]
+
+
+def main() -> None:
+    torch.set_flush_denormal(True)  # decayed weights turn denormal, which is slow on a CPU
+    try:
+        args = parse_args()
+        result = train(args)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. To go on from the last epoch, run the same command with --resume.")
+    if result is None:
+        print("Time is up. To go on, run the same command with --resume.")
+        return
+    for name, score in result["test_accuracy_by_network"].items():
+        print(f"{'holdout' if args.holdout else 'test'} accuracy, {name}: {score:.2f}%")
+    print(f"The run is in {args.out}")
+
+
+if __name__ == "__main__":
+    main()
