@@ -114,6 +114,13 @@ def test_a_run_killed_while_writing_resumes(tmp_path, monkeypatch, fatal):
     assert curve(tmp_path / "killed") == curve(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("scheme, passes", [("madry", 1), ("trades", 2)])
+def test_only_training_passes_move_batchnorm(tmp_path, scheme, passes):
+    run(tmp_path, f"--adversarial {scheme} --epochs 2")  # 3 steps an epoch
+    counts = {(k.split(".")[0], int(v)) for k, v in weights(tmp_path).items() if "tracked" in k}
+    assert counts == {("rgb", 6 * passes), ("shape", 6)}
+
+
 def test_clipping_bounds_each_networks_step(tmp_path):
     one_step = "--arch mlp --batch-size 40 --weight-decay 0 --clip 0.01"
     run(tmp_path / "before", f"{one_step} --lr 0")
