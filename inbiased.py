@@ -574,7 +574,7 @@ FAST_DIGITS = {
 FAST_PHOTOS = {
     "arch": "convnet",
     "image_size": 64,
-    "epochs": 15,
+    "epochs": 24,
     "batch_size": 64,
     "lr": 0.05,
     "decision_weights": [20.0, 0.0],
