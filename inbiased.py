@@ -128,7 +128,7 @@ def convnet(size: int) -> tuple[nn.Module, int]:
     layers += [nn.Conv2d(inputs, inputs, 3, padding=1, bias=False), nn.BatchNorm2d(inputs)]
     encoder = nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     # Thin layers run much faster on a CPU in this memory layout.
-    return encoder.to(memory_format=torch.channels_last), inputs  # type: ignore[call-overload]
+    return encoder.to(memory_format=torch.channels_last), inputs
 
 
 ENCODERS = {"mlp": mlp, "resnet18": resnet18, "resnet18-cifar": resnet18_cifar, "convnet": convnet}
@@ -381,7 +381,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
                 losses = step(views, labels[batch])
                 optimiser.param_groups[0]["lr"] = learning_rate(args, epoch + i / steps)
                 optimiser.zero_grad()
-                sum(losses.values()).backward()  # once: each loss reaches its own network only
+                torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
                 if args.clip:
                     for network in networks.values():
                         nn.utils.clip_grad_norm_(network.parameters(), args.clip)

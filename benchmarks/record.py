@@ -35,8 +35,8 @@ def main() -> None:
     done = subprocess.run([sys.executable, *args.command, "--out", out, "--resume"])
     if done.returncode or not (out / "result.json").exists():
         sys.exit(f"{out} has not finished, so there is no record")
-    record = {"command": shlex.join(["python", *args.command])}
-    record |= json.loads((out / "result.json").read_text())
+    command = shlex.join(["python", *args.command])
+    record = {"command": command} | json.loads((out / "result.json").read_text())
     record["hardware"] |= {"processor": processor(), "cores": os.cpu_count()}
     epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     record["test_accuracy_by_epoch"] = [epoch["test_accuracy"] for epoch in epochs]
