@@ -549,7 +549,7 @@ COLORED_MNIST = {
     "decision_weights": [50.0, 1.0],
     "feature_weights": [1.0, 50.0],
 }
-TABLE_4: dict[str, dict[str, Any]] = {  # where each row differs from PAPER
+TABLE_4: dict[str, dict[str, Any]] = {  # all its rows, as changes to PAPER
     "tinted-stl10": {"decision_weights": [5.0, 1.0]},
     "colored-mnist-fg": COLORED_MNIST,
     # Clipping is ours. On a bright background, lambda = 50 at this rate makes the MLP diverge.
