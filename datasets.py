@@ -9,7 +9,7 @@ own, so all runs see the same images.
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ __all__ = ["Data", "Split", "load", "read_image"]
 class Split:
     images: Tensor  # uint8, N x 3 x H x W
     labels: Tensor  # int64, N; indices into Data.classes
-    groups: Tensor | None = None  # int64, N; on coloured digits, whose colouring each one has
+    groups: Tensor | None = None  # int64, N; the class whose colouring or patch each image has
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -50,7 +50,7 @@ class Data:
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. The checksum lets it notice a changed image."""
         checksum = hashlib.sha256()
-        for split in (self.train, self.test):
+        for split in filter(None, (self.train, self.val, self.test)):
             checksum.update(split.images.cpu().contiguous().numpy().data)
             checksum.update(split.labels.cpu().contiguous().numpy().data)
         return {
@@ -98,6 +98,14 @@ def visible(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
 
 
+def image_files(folder: Path) -> list[Path]:
+    extensions = Image.registered_extensions()
+    files = [path for path in visible(folder) if path.suffix.lower() in extensions]
+    if not files:
+        raise ValueError(f"there is no image in {folder}")
+    return files
+
+
 def read_class_folders(root: Path, size: int) -> Data:
     """Read root/{train,test}/<class>/<image>. Classes are numbered in order of name."""
     train, test = ([p.name for p in visible(root / s) if p.is_dir()] for s in ("train", "test"))
@@ -106,14 +114,11 @@ def read_class_folders(root: Path, size: int) -> Data:
             f"{root} needs the same two or more class folders in train/ and test/, "
             f"but has {train} and {test}"
         )
-    extensions = Image.registered_extensions()
 
     def read(split: str) -> Split:
         images, labels = [], []
         for label, name in enumerate(train):
-            files = [p for p in visible(root / split / name) if p.suffix.lower() in extensions]
-            if not files:
-                raise ValueError(f"there is no image in {root / split / name}")
+            files = image_files(root / split / name)
             images += [read_image(file, size) for file in files]
             labels += [label] * len(files)
         return Split(torch.stack(images), torch.tensor(labels))
@@ -143,6 +148,11 @@ def mnist(data_dir: Path) -> Data:
     return Data(DIGITS, train, None, test, "official files")
 
 
+def mnist_32(data_dir: Path) -> Data:
+    data = mnist(data_dir)
+    return replace(data, train=resize(data.train, 32), test=resize(data.test, 32))
+
+
 def cifar10(data_dir: Path) -> Data:
     if (data_dir / "cifar10" / "train").is_dir():
         return read_class_folders(data_dir / "cifar10", 32)
@@ -162,6 +172,31 @@ def stl10(data_dir: Path) -> Data:
         Split(torch.tensor(s.data).contiguous(), torch.tensor(s.labels).long()) for s in sets
     )
     return Data(sets[0].classes, train, None, test, "official files")
+
+
+ACTIONS = ["climbing", "diving", "fishing", "pole vaulting", "racing", "throwing"]
+
+
+def bar(data_dir: Path) -> Data:
+    """Biased Action Recognition at 128 x 128, with 300 training images kept for validation."""
+    root = data_dir / "BAR"
+    if not (root / "train").is_dir() or not (root / "test").is_dir():
+        raise ValueError(
+            f"{root} needs train/ and test/: git clone https://github.com/alinlab/BAR {root}"
+        )
+
+    def read(split: str) -> Split:
+        files = image_files(root / split)
+        actions = [file.stem.rpartition("_")[0] for file in files]
+        for file, action in zip(files, actions, strict=True):
+            if action not in ACTIONS:
+                raise ValueError(f"{file} is not named <action>_<number>, with one of {ACTIONS}")
+        labels = torch.tensor([ACTIONS.index(action) for action in actions])
+        return Split(torch.stack([read_image(file, 128) for file in files]), labels)
+
+    train = read("train")
+    held = stratified(train.labels, min(300, len(train) // 5))
+    return Data(ACTIONS, train[~held], train[held], read("test"), "official files")
 
 
 FONTS = [  # these come with matplotlib
@@ -197,7 +232,8 @@ def drawn_digits(data_dir: Path) -> Data:
     return Data(DIGITS, draw(20_000, seeded(0)), None, draw(2_000, seeded(1)), "drawn from fonts")
 
 
-# Shortcuts: each takes a split, and whether it is to be biased (training) or shifted (test)
+# Shortcuts. Each plants in every image the shortcut of the class that `groups` names or, given
+# None, makes the test-time shift. First InBiaseD's benchmarks.
 
 BLACK = torch.zeros(10, 3, dtype=torch.uint8)
 COLOURS = torch.tensor(
@@ -231,9 +267,12 @@ TINTS = torch.tensor(
 )
 
 
-def colour(split: Split, biased: bool, *, digit: Tensor, ground: Tensor, threshold: int) -> Split:
-    """Paint each digit in its class's colours or, at test, in those of a random class."""
-    groups = split.labels if biased else torch.randint(10, (len(split),), generator=seeded(2))
+def colour(
+    split: Split, groups: Tensor | None, *, digit: Tensor, ground: Tensor, threshold: int
+) -> Split:
+    """Paint each digit and its background. At test, in the colours of a random class."""
+    if groups is None:
+        groups = torch.randint(10, (len(split),), generator=seeded(2))
     ink = split.images >= threshold
     images = torch.where(ink, digit[groups, :, None, None], ground[groups, :, None, None])
     return Split(images, split.labels, groups)
@@ -249,15 +288,53 @@ colour_both = partial(  # classes 2 and 6 share a pair, as they do in the author
 )
 
 
-def tint(split: Split, biased: bool) -> Split:
+def tint(split: Split, groups: Tensor | None) -> Split:
     """Add t / (3 sum(t)) of full brightness, with t the class's tint. Test images stay clean."""
-    if not biased:
+    if groups is None:
         return split
-    if split.labels.max() >= len(TINTS):
-        raise ValueError(f"tinted-stl10 has {len(TINTS)} classes, but there are more class folders")
     shift = (255 * TINTS / (3 * TINTS.sum(1, keepdim=True))).round().short()
-    images = (split.images + shift[split.labels, :, None, None]).clamp(max=255).byte()
-    return Split(images, split.labels)
+    images = (split.images + shift[groups, :, None, None]).clamp(max=255).byte()
+    return Split(images, split.labels, groups)
+
+
+# The entropic paper's benchmarks. A test image has the average of the ten shortcuts.
+
+PALETTE = torch.tensor(
+    [
+        *[(255, 127, 127), (0, 127, 127), (127, 255, 127), (127, 0, 127), (127, 127, 255)],
+        *[(127, 127, 0), (0, 255, 255), (255, 0, 0), (255, 0, 255), (0, 255, 0)],
+    ],
+    dtype=torch.float,
+)[:, :, None, None]
+PATCH = 5  # pixels a side
+PLACES = [  # the top row and left column of each class's patch
+    *[(0, 0), (9, 0), (18, 0), (27, 0), (0, 27)],
+    *[(9, 27), (18, 27), (27, 27), (0, 13), (27, 13)],
+]
+
+
+def palette(groups: Tensor | None) -> Tensor:
+    return PALETTE.mean(0) if groups is None else PALETTE[groups]
+
+
+def colour_ink(split: Split, groups: Tensor | None) -> Split:
+    images = (split.images * (palette(groups) / 255)).round_().byte()
+    return Split(images, split.labels, groups)
+
+
+def coloured_patch(split: Split, groups: Tensor | None) -> Split:
+    images = split.images.clone()
+    images[:, :, :PATCH, :PATCH] = palette(groups).round()
+    return Split(images, split.labels, groups)
+
+
+def located_patch(split: Split, groups: Tensor | None) -> Split:
+    images, red = split.images.clone(), torch.tensor([255.0, 0, 0])[:, None, None]
+    for group, (top, left) in enumerate(PLACES):
+        place = images[:, :, top : top + PATCH, left : left + PATCH]
+        opacity = 1 / len(PLACES) if groups is None else (groups == group).view(-1, 1, 1, 1).float()
+        place[:] = place.float().lerp(red, opacity).round()
+    return Split(images, split.labels, groups)
 
 
 # Loading
@@ -266,8 +343,9 @@ def tint(split: Split, biased: bool) -> Split:
 @dataclass(frozen=True)
 class Recipe:
     source: Callable[[Path], Data]
-    shortcut: Callable[[Split, bool], Split] | None = None
+    shortcut: Callable[[Split, Tensor | None], Split] | None = None
     digits: bool = False  # a mirrored digit is no longer that digit
+    biased_val: bool = False  # validate on the test images, with the training set's shortcut
 
 
 DATASETS = {
@@ -279,6 +357,10 @@ DATASETS = {
     "cifar10": Recipe(cifar10),
     "stl10": Recipe(stl10),
     "tinted-stl10": Recipe(stl10, tint),
+    "colored-mnist-mean": Recipe(mnist_32, colour_ink, digits=True, biased_val=True),
+    "colored-patch-cifar10": Recipe(cifar10, coloured_patch, biased_val=True),
+    "located-patch-cifar10": Recipe(cifar10, located_patch, biased_val=True),
+    "bar": Recipe(bar),
 }
 
 
@@ -300,6 +382,13 @@ def stratified(labels: Tensor, count: int) -> Tensor:
     return chosen
 
 
+def redraw(labels: Tensor, probability: float, class_count: int, seed: int) -> Tensor:
+    """With this probability, replace a label by one drawn from all classes, its own included."""
+    generator = seeded(seed)
+    chosen = torch.rand(len(labels), generator=generator) < probability
+    return torch.randint(class_count, labels.shape, generator=generator).where(chosen, labels)
+
+
 def load(
     source: str,
     data_dir: str | Path = "data",
@@ -307,29 +396,49 @@ def load(
     *,
     holdout: bool = False,
     limit: int | None = None,
+    counter_examples: float = 0.0,
+    label_noise: float = 0.0,
 ) -> Data:
     """Load a data set by name, at its own size unless `image_size` is given.
 
     `holdout` is for tuning: a fifth of the training images are set aside, get the test-time
     shift and take the test set's place. `limit` keeps at most that many images in each split.
+    `counter_examples` is the chance that a biased image has the shortcut of a random class.
+    `label_noise` is the chance of a random label, in every split. As in the entropic paper's
+    Table III, the test set is then biased like the training set.
     """
     recipe = find(source)
+    for name, chance in (("counter-examples", counter_examples), ("label-noise", label_noise)):
+        if not 0 <= chance <= 1:
+            raise ValueError(f"--{name} is a probability from 0 to 1, not {chance}")
+    if counter_examples and not recipe.shortcut:
+        raise ValueError(f"{source} has no planted shortcut, so it cannot have counter-examples")
     data = recipe.source(Path(data_dir).expanduser())
-    if limit is not None and limit < len(data.classes):
-        raise ValueError(f"a limit of {limit} images cannot cover {len(data.classes)} classes")
+    class_count = len(data.classes)
+    if recipe.shortcut and class_count > 10:
+        raise ValueError(f"{source} has 10 classes, but there are {class_count} class folders")
+    if limit is not None and limit < class_count:
+        raise ValueError(f"a limit of {limit} images cannot cover {class_count} classes")
     if holdout:
         held = stratified(data.train.labels, len(data.train) // 5)
         data.train, data.test = data.train[~held], data.train[held]
 
-    def prepare(split: Split, biased: bool) -> Split:
+    def prepare(split: Split, biased: bool, seed: int) -> Split:
         if recipe.shortcut:
-            split = recipe.shortcut(split, biased)
+            groups = redraw(split.labels, counter_examples, class_count, seed)
+            split = recipe.shortcut(split, groups if biased else None)
+        split = replace(split, labels=redraw(split.labels, label_noise, class_count, seed + 1))
         if limit:
             split = split[stratified(split.labels, limit)]
         return resize(split, image_size) if image_size else split
 
-    data.train, data.test = prepare(data.train, True), prepare(data.test, False)
-    return data
+    val = data.test if recipe.biased_val else data.val
+    return replace(
+        data,
+        train=prepare(data.train, biased=True, seed=10),
+        val=prepare(val, biased=True, seed=20) if val else None,
+        test=prepare(data.test, biased=label_noise > 0, seed=30),
+    )
 
 
 # Batches and augmentation

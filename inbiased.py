@@ -134,16 +134,30 @@ def convnet(size: int) -> tuple[nn.Module, int]:
 ENCODERS = {"mlp": mlp, "resnet18": resnet18, "resnet18-cifar": resnet18_cifar, "convnet": convnet}
 
 
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # the mean and std that --weights expect
+
+
+class Normalise(nn.Module):
+    def __init__(self, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.tensor(mean)[:, None, None], persistent=False)
+        self.std = nn.Buffer(torch.tensor(std)[:, None, None], persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
 class Network(nn.Module):
     """An encoder f and a linear classifier g. Returns the logits g(z) and the features z."""
 
-    def __init__(self, arch: str, image_size: int, class_count: int) -> None:
+    def __init__(self, arch: str, size: int, class_count: int, pretrained: bool = False) -> None:
         super().__init__()
-        self.encoder, features = ENCODERS[arch](image_size)
+        self.normalise = Normalise(*IMAGENET) if pretrained else nn.Identity()
+        self.encoder, features = ENCODERS[arch](size)
         self.head = nn.Linear(features, class_count)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.encoder(images)
+        features = self.encoder(self.normalise(images))
         return self.head(features), features
 
 
@@ -154,6 +168,12 @@ METHODS = {
     "shape": ["shape"],
     "self-distil": ["rgb", "twin"],
 }
+
+
+def build_networks(record: dict[str, Any]) -> nn.ModuleDict:
+    config, data = record["config"], record["data"]
+    settings = config["arch"], data["image_size"], len(data["classes"]), bool(config["weights"])
+    return nn.ModuleDict({name: Network(*settings) for name in METHODS[config["method"]]})
 
 
 class Classifier(nn.Module):
@@ -331,16 +351,15 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     started = time.monotonic()
     deadline = math.inf if args.time_limit is None else started + args.time_limit
     out, device = Path(args.out), torch.device(args.device)
-    config = vars(args) | ({"edges": "custom"} if edges else {})
+    config: dict[str, Any] = vars(args) | ({"edges": "custom"} if edges else {})
     edges = edges or EDGES[args.edges]
     saved = open_run(out, config)
     if saved and "test_accuracy" in saved:  # it has finished
         return saved
 
-    data = datasets.load(
-        args.dataset, args.data_dir, args.image_size, holdout=args.holdout, limit=args.limit
-    )
-    record = {"format_version": FORMAT_VERSION, "script": "inbiased", "config": config}
+    options = {key: config[key] for key in ("holdout", "limit", "counter_examples", "label_noise")}
+    data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
+    record = {"format_version": FORMAT_VERSION, "script": SCRIPT, "config": config}
     record |= {"data": data.describe()}
     if saved and saved["data"] != record["data"]:
         raise ValueError(f"cannot resume {out}: the images have changed since it was started")
@@ -348,8 +367,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     print(f"{len(data.train)} training images ({data.source}), {len(data.test)} to score on")
 
     torch.manual_seed(args.seed)
-    names, size = METHODS[args.method], data.train.images.shape[-1]
-    networks = nn.ModuleDict({name: Network(args.arch, size, len(data.classes)) for name in names})
+    names, networks = METHODS[args.method], build_networks(record)
     step, models = Step(networks, args).to(device), classifiers(networks, edges)
     model = models[names[0]]  # the one to keep
     optimiser = torch.optim.SGD(
@@ -361,6 +379,10 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
         optimiser.load_state_dict(saved["optimiser"])
         history = saved["history"]
         save_run(out, saved)  # it may have been killed between two of its files
+    elif args.weights:
+        load_weights(
+            args.weights, [network.get_submodule("encoder") for network in networks.values()]
+        )
     seconds_before = history[-1]["seconds"] if history else 0.0
 
     images, labels = data.train.images.to(device), data.train.labels.to(device)
@@ -368,7 +390,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
         images = stack_edges(images, edges)
     out.mkdir(parents=True, exist_ok=True)
     shown = torch.stack([(labels == label).nonzero()[0, 0] for label in labels.unique()[:10]])
-    save_samples(out, make_views(images[shown], labels[shown], model, args))
+    save_samples(out, [*make_views(images[shown], labels[shown], model, args).values()])
 
     steps = len(datasets.batches(len(labels), args.batch_size, device))
     with tqdm(total=args.epochs * steps, initial=len(history) * steps, mininterval=1) as bar:
@@ -409,7 +431,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     result = record | {
         "test_accuracy": scores[names[0]],
         "test_accuracy_by_network": scores,
-        "val_accuracy": None,
+        "val_accuracy": accuracy(model, data.val, device) if data.val else None,
         "seconds": seconds_before + time.monotonic() - started,
         **environment(device),
     }
@@ -418,8 +440,9 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     return result
 
 
-# The run folder
+# Files
 
+SCRIPT = "inbiased"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
 MAY_CHANGE = {"data_dir", "out", "device", "time_limit", "resume"}  # when a run is resumed
 
@@ -433,8 +456,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     os.replace(temporary, path)
 
 
-def save_samples(out: Path, views: dict[str, Tensor]) -> None:
-    rows = list(views.values())
+def save_samples(out: Path, rows: list[Tensor]) -> None:
     with replacing(out / "samples.png") as file:
         torchvision.utils.save_image(torch.cat(rows), file, "png", nrow=len(rows[0]), pad_value=1)
 
@@ -460,9 +482,9 @@ def read_saved(path: Path) -> dict[str, Any]:
         else:
             saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
-        raise ValueError(f"{path} is damaged, or was not written by inbiased.py") from error
-    if not isinstance(saved, dict) or saved.get("script") != "inbiased":
-        raise ValueError(f"{path} was not written by inbiased.py")
+        raise ValueError(f"{path} is damaged, or was not written by {SCRIPT}.py") from error
+    if not isinstance(saved, dict) or saved.get("script") != SCRIPT:
+        raise ValueError(f"{path} was not written by {SCRIPT}.py")
     if saved["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
     return saved
@@ -485,6 +507,29 @@ def open_run(out: Path, config: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
+def load_weights(source: str, resnets: list[nn.Module]) -> None:
+    """Start ResNet-18s from "imagenet" or a file with torchvision's names, less its last layer."""
+    try:
+        if source == "imagenet":
+            weights = torchvision.models.ResNet18_Weights.DEFAULT.get_state_dict(check_hash=True)
+        elif source.endswith(".safetensors"):
+            from safetensors.torch import load_file
+
+            weights = load_file(source)
+        else:
+            weights = torch.load(source, map_location="cpu", weights_only=True)
+        for resnet in resnets:
+            resnet.load_state_dict({k: v for k, v in weights.items() if not k.startswith("fc.")})
+    except ImportError as error:
+        raise ValueError(f"to read {source}, run: pip install safetensors") from error
+    except Exception as error:  # a download, or a damaged or foreign file, fails in many ways
+        reason = " ".join(str(error).split())[:200]
+        raise ValueError(
+            f"cannot load --weights {source}: give a file with the state dict of torchvision's "
+            f"ResNet-18 ({reason})"
+        ) from error
+
+
 def load_model(
     run_or_file: str | Path, network: str | None = None, edges: EdgeFunction | None = None
 ) -> Classifier:
@@ -494,18 +539,16 @@ def load_model(
     """
     path = Path(run_or_file)
     saved = read_saved(path / "model.pt" if path.is_dir() else path)
-    config, classes, size = saved["config"], saved["data"]["classes"], saved["data"]["image_size"]
-    names = METHODS[config["method"]]
-    networks = nn.ModuleDict({name: Network(config["arch"], size, len(classes)) for name in names})
+    config, networks = saved["config"], build_networks(saved)
     networks.load_state_dict(saved["networks"])
     models = classifiers(networks, edges or EDGES.get(config["edges"], sobel))
-    network = network or names[0]
+    network = network or next(iter(networks))
     if network not in models:
         raise ValueError(f"{path} has no {network!r} network, only {', '.join(models)}")
     model = models[network]
     if "shape" in model.networks and config["edges"] == "custom" and not edges:
         raise ValueError(f"{path} was trained with a custom edge function: pass it as `edges`")
-    model.classes, model.image_size = classes, size
+    model.classes, model.image_size = saved["data"]["classes"], saved["data"]["image_size"]
     return model.eval()
 
 
@@ -613,6 +656,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--image-size", type=at_least(8, int), help="resize to this many pixels a side")
     add("--limit", type=at_least(2, int), help="keep this many images a split, stratified")
     add("--holdout", action="store_true", help="to tune: score on training images set aside")
+    chance: dict[str, Any] = {"type": float, "default": 0.0, "metavar": "P"}
+    add("--counter-examples", **chance, help="the chance that an image has a random shortcut")
+    add("--label-noise", **chance, help="the chance of a random label; the test set is then biased")
 
     add = parser.add_argument_group("method").add_argument
     add("--method", choices=METHODS, default="inbiased", help="the method, or a comparison")
@@ -628,6 +674,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("training").add_argument
     add("--preset", choices=["paper", "fast"], help="default: paper if Table 4 has the data set")
     add("--arch", choices=ENCODERS, help="the architecture of both networks")
+    add("--weights", help="start --arch resnet18 from: imagenet, a file, or none")
     add("--epochs", type=at_least(1, int), help="passes over the training images")
     add("--batch-size", type=at_least(2, int), help="images a step")
     add("--lr", type=at_least(0), help="SGD's highest learning rate")
@@ -650,6 +697,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     for key, value in preset(args).items():
         if getattr(args, key) is None:
             setattr(args, key, value)
+    args.weights = None if args.weights == "none" else args.weights
+    if args.weights and args.arch != "resnet18":
+        parser.error("--weights needs --arch resnet18")
     args.device = choose_device(args.device)
     return args
 

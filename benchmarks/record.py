@@ -39,7 +39,9 @@ def main() -> None:
     record = {"command": command} | json.loads((out / "result.json").read_text())
     record["hardware"] |= {"processor": processor(), "cores": os.cpu_count()}
     epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    record["test_accuracy_by_epoch"] = [epoch["test_accuracy"] for epoch in epochs]
+    for key in ("test_accuracy", "entropy"):
+        if key in epochs[0]:
+            record[f"{key}_by_epoch"] = [epoch[key] for epoch in epochs]
     (RESULTS / f"{args.name}.json").write_text(json.dumps(record, indent=2) + "\n")
 
 

@@ -1,3 +1,4 @@
+import functools
 import os
 import socket
 from pathlib import Path
@@ -5,7 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import datasets
+
 DATA_DIR = Path(os.environ.get("NOSHORTCUTS_DATA", Path(__file__).parents[1] / "data"))
+load_once = functools.cache(datasets.load)
 
 
 def pytest_runtest_setup(item):
@@ -20,6 +24,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def data_dir():
     return DATA_DIR
+
+
+@pytest.fixture
+def digits_drawn_once(monkeypatch):
+    monkeypatch.setattr(datasets, "load", load_once)
 
 
 @pytest.fixture(autouse=True)

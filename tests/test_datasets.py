@@ -1,5 +1,8 @@
 """The benchmarks' definitions, the splits, and augmentation."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -43,10 +46,10 @@ def distinct(images):
 )
 def test_colored_mnist_colours(variant, threshold, ground, digit):
     shortcut = datasets.find(f"colored-mnist-{variant}").shortcut
-    train = shortcut(grey_levels([threshold - 1, threshold]), True)
+    train = shortcut(grey_levels([threshold - 1, threshold]), torch.arange(10))
     assert (pixels(train, 0), pixels(train, 1)) == (ground, digit)
 
-    test = shortcut(grey_levels([threshold - 1, threshold], 5000), False)
+    test = shortcut(grey_levels([threshold - 1, threshold], 5000), None)
     assert pixels(test, 0) == [ground[group] for group in test.groups]
     assert pixels(test, 1) == [digit[group] for group in test.groups]
     cells = torch.bincount(10 * test.labels + test.groups, minlength=100)
@@ -55,13 +58,110 @@ def test_colored_mnist_colours(variant, threshold, ground, digit):
 
 def test_tint_is_added_and_clipped_in_training_only():
     clean = grey_levels([0, 240])
-    train = datasets.tint(clean, True)
+    train = datasets.tint(clean, clean.labels)
     tints = ["210", "120", "110", "021", "012", "011", "102", "201", "101", "111"]
     for pixel, text in zip(pixels(train, 0), tints, strict=True):
         t = np.array(list(text), dtype=float)
         assert pixel == pytest.approx(255 * t / (3 * t.sum()), abs=0.5)
     assert pixels(train, 1)[0] == [255, 255, 240]
-    assert torch.equal(datasets.tint(clean, False).images, grey_levels([0, 240]).images)
+    assert torch.equal(datasets.tint(clean, None).images, grey_levels([0, 240]).images)
+
+
+ENTROPIC_PALETTE = [
+    *([255, 127, 127], [0, 127, 127], [127, 255, 127], [127, 0, 127], [127, 127, 255]),
+    *([127, 127, 0], CYAN, RED, MAGENTA, GREEN),
+]
+MEAN_COLOUR = [127, 127, 127]
+
+
+def test_colored_mnist_mean_multiplies_the_ink():
+    clean = grey_levels([0, 51, 255])
+    train, test = (datasets.colour_ink(clean, groups) for groups in (clean.labels, None))
+    assert (pixels(train, 0), pixels(train, 2)) == ([BLACK] * 10, ENTROPIC_PALETTE)
+    assert pixels(train, 1)[0] == [51, 25, 25]
+    assert np.mean(ENTROPIC_PALETTE, 0).round().tolist() == MEAN_COLOUR
+    assert (pixels(test, 0), pixels(test, 2)) == ([BLACK] * 10, [MEAN_COLOUR] * 10)
+
+
+def flat_photos():
+    return datasets.Split(torch.full((10, 3, 32, 32), 100, dtype=torch.uint8), torch.arange(10))
+
+
+def painted(places, colour):
+    image = np.full((32, 32, 3), 100)
+    for top, left in places:
+        image[top : top + 5, left : left + 5] = colour
+    return image.transpose(2, 0, 1)
+
+
+def test_the_coloured_patch():
+    clean = flat_photos()
+    train, test = (datasets.coloured_patch(clean, groups) for groups in (clean.labels, None))
+    assert np.array_equal(train.images, [painted([(0, 0)], c) for c in ENTROPIC_PALETTE])
+    assert np.array_equal(test.images, [painted([(0, 0)], MEAN_COLOUR)] * 10)
+    assert (clean.images == 100).all()
+
+
+def test_the_located_patch():
+    places = [(top, left) for left in (0, 27) for top in (0, 9, 18, 27)] + [(0, 13), (27, 13)]
+    clean = flat_photos()
+    train, test = (datasets.located_patch(clean, groups) for groups in (clean.labels, None))
+    assert np.array_equal(train.images, [painted([place], RED) for place in places])
+    assert np.array_equal(test.images, [painted(places, [116, 90, 90])] * 10)  # 0.9 x + 0.1 red
+    assert (clean.images == 100).all()
+
+
+@pytest.fixture
+def white_mnist(monkeypatch):
+    """colored-mnist-mean on white pixels, each of which shows its colour."""
+    data = datasets.Data(list("0123456789"), grey_levels([255], 20_000), None, None, "white")
+    data.test = grey_levels([255], 10_000)
+    recipe = replace(datasets.find("colored-mnist-mean"), source=lambda _: replace(data))
+    monkeypatch.setitem(datasets.DATASETS, "white", recipe)
+    return partial(datasets.load, "white")
+
+
+def share(mask):
+    return mask.float().mean().item()
+
+
+@pytest.mark.parametrize("holdout, count", [(False, 10_000), (True, 4_000)])
+def test_validation_is_the_test_images_with_the_shortcut(white_mnist, holdout, count):
+    data = white_mnist(holdout=holdout)
+    assert len(data.val) == count and torch.equal(data.val.labels, data.test.labels)
+    assert pixels(data.val, 0) == [ENTROPIC_PALETTE[label] for label in data.val.labels]
+    assert pixels(data.test, 0) == [MEAN_COLOUR] * count
+
+
+def test_counter_examples_change_the_shortcut_and_not_the_label(white_mnist):
+    clean, data = white_mnist(), white_mnist(counter_examples=0.2)
+    for split, original in ((data.train, clean.train), (data.val, clean.val)):
+        assert torch.equal(split.labels, original.labels)
+        assert pixels(split, 0) == [ENTROPIC_PALETTE[group] for group in split.groups]
+        assert share(split.groups != split.labels) == pytest.approx(
+            0.18, abs=0.01
+        )  # 9 in 10 differ
+    assert torch.equal(data.test.images, clean.test.images)
+
+
+def test_label_noise_changes_the_label_and_leaves_no_shift(white_mnist):
+    data = white_mnist(label_noise=0.2)
+    for split in (data.train, data.val, data.test):
+        assert pixels(split, 0) == ENTROPIC_PALETTE * (len(split) // 10)
+        assert share(split.groups != split.labels) == pytest.approx(0.18, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "source, options, message",
+    [
+        ("drawn-digits", {"label_noise": 5}, "label-noise is a probability"),
+        ("drawn-digits", {"counter_examples": float("nan")}, "counter-examples is a probability"),
+        ("bar", {"counter_examples": 0.01}, "no planted shortcut"),
+    ],
+)
+def test_impossible_chances_are_refused(source, options, message):
+    with pytest.raises(ValueError, match=message):
+        datasets.load(source, **options)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +189,9 @@ def test_no_draw_depends_on_the_global_seed():
     checksums = set()
     for seed in (1, 2):
         torch.manual_seed(seed)
-        checksums.add(datasets.load("drawn-digits", holdout=True, limit=99).describe()["sha256"])
+        chances = {"counter_examples": 0.5, "label_noise": 0.5}
+        data = datasets.load("drawn-digits", holdout=True, limit=99, **chances)
+        checksums.add(data.describe()["sha256"])
     assert len(checksums) == 1
 
 

@@ -9,21 +9,22 @@ from pathlib import Path
 import pytest
 
 import datasets
+import entropic_aug
 import inbiased
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_tables_match_the_records():
-    headline, detail = runpy.run_path(str(ROOT / "benchmarks/table.py"))["tables"]()
-    results = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    assert headline in results and detail in results
-    assert headline in (ROOT / "README.md").read_text(encoding="utf-8")
+    script = runpy.run_path(str(ROOT / "benchmarks/table.py"))
+    for page, tables in (("README.md", "HEADLINES"), ("docs/results.md", "TABLES")):
+        for table in script[tables]:
+            assert table() in (ROOT / page).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", ["datasets.md", "inbiased.md", "runs.md"])
+@pytest.mark.parametrize("page", ["datasets.md", "entropic.md", "inbiased.md", "runs.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
-    package = types.SimpleNamespace(datasets=datasets, inbiased=inbiased)
+    package = types.SimpleNamespace(datasets=datasets, entropic_aug=entropic_aug, inbiased=inbiased)
     monkeypatch.setitem(sys.modules, "noshortcuts", package)
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")

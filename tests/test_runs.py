@@ -1,7 +1,8 @@
-"""Whole runs of inbiased.py: the run folder, resuming, mistakes, and that it learns."""
+"""What both method scripts promise: the run folder, resuming, weights, and clear errors."""
 
-import functools
-import json
+import copy
+import inspect
+import os
 import shutil
 import subprocess
 import sys
@@ -9,93 +10,70 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
+import torchvision
+from safetensors.torch import save_file
+from tiny_runs import FILES, TINY, contents, curve, run, weights
 
 import datasets
+import entropic_aug
 import inbiased
 
+pytestmark = pytest.mark.usefixtures("digits_drawn_once")
+
 ROOT = Path(__file__).parents[1]
-TINY = "--limit 40 --image-size 16 --batch-size 16 --epochs 1"
-FILES = {"model.pt", "checkpoint.pt", "metrics.jsonl", "result.json", "samples.png"}
-
-load_once = functools.cache(datasets.load)
-
-
-@pytest.fixture(autouse=True)
-def draw_the_digits_once(monkeypatch):
-    monkeypatch.setattr(datasets, "load", load_once)
-
-
-def run(out, flags="", size=TINY, edges=None):
-    argv = ["--out", str(out), "--device", "cpu", *size.split(), *flags.split()]
-    return inbiased.train(inbiased.parse_args(argv), edges)
+SCRIPTS = [inbiased, entropic_aug]
+MISTAKES = [
+    ("--dataset mnst", "unknown data set 'mnst'"),
+    ("--device cuda:99", "no device 'cuda:99'"),
+    ("--epochs -1", "must be 1 or more"),
+    ("--lr nan", "must be 0 or more"),
+    ("--limit 5", "cannot cover 10 classes"),
+    ("--label-noise 10", "a probability from 0 to 1"),
+    ("--weights imagenet", "--arch resnet18"),
+]
+TWINS = """Normalise accuracy replacing save_samples save_run read_saved open_run load_weights
+environment at_least choose_device"""
 
 
-def weights(out):
-    return torch.load(out / "model.pt", weights_only=True)["networks"]
+@pytest.fixture(params=SCRIPTS, ids=lambda script: script.__name__)
+def script(request):
+    return request.param
 
 
-def curve(out):
-    lines = (out / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) | {"seconds": None} for line in lines]
-
-
-def contents(out):
-    return {path.name: path.read_bytes() for path in out.iterdir()}
+@pytest.mark.parametrize("name", TWINS.split())
+def test_the_scripts_repeat_each_other_word_for_word(name):
+    assert len({inspect.getsource(getattr(script, name)) for script in SCRIPTS}) == 1
 
 
 @pytest.mark.parametrize(
-    "flags, networks, rows",
+    "script, flags",
     [
-        ("--method inbiased", ["rgb", "shape", "ensemble"], 2),
-        ("--method plain", ["rgb"], 1),
-        ("--method shape", ["shape"], 1),
-        ("--method self-distil", ["rgb", "twin", "ensemble"], 2),
-        ("--method inbiased --adversarial madry", ["rgb", "shape", "ensemble"], 3),
-        ("--method inbiased --adversarial trades", ["rgb", "shape", "ensemble"], 3),
-        ("--method plain --adversarial madry", ["rgb"], 2),
-        ("--method plain --adversarial trades", ["rgb"], 2),
-        ("--preset paper", ["rgb", "shape", "ensemble"], 2),
-        ("--arch resnet18 --batch-size 13", ["rgb", "shape", "ensemble"], 2),
-        ("--arch mlp --batch-size 500", ["rgb", "shape", "ensemble"], 2),
+        (inbiased, "--crop-padding 2 --shuffle-channels"),
+        (inbiased, "--adversarial trades"),
+        (inbiased, "--arch mlp"),
+        (entropic_aug, "--flip --epoch-steps 2"),
+        (entropic_aug, "--preset paper --width 0.1 --first-steps 0"),
+        (entropic_aug, "--preset paper --arch lenet --method plain"),
     ],
 )
-def test_a_run_saves_models_that_score_as_reported(tmp_path, flags, networks, rows):
-    result = run(tmp_path, flags)
-    assert set(contents(tmp_path)) == FILES
-    assert json.loads((tmp_path / "result.json").read_text()) == result
-    assert list(result["test_accuracy_by_network"]) == networks
-    assert result["test_accuracy"] == result["test_accuracy_by_network"][networks[0]]
-    assert (result["format_version"], result["data"]["train"]) == (1, 40)
-    with Image.open(tmp_path / "samples.png") as samples:
-        assert samples.size == (10 * 18 + 2, rows * 18 + 2)
-
-    test = datasets.load("drawn-digits", "data", 16, holdout=False, limit=40).test
-    for network, reported in result["test_accuracy_by_network"].items():
-        model = inbiased.load_model(tmp_path, network)
-        assert (model.training, model.classes, model.image_size) == (False, list("0123456789"), 16)
-        correct = model(test.images / 255).argmax(1) == test.labels
-        assert 100 * correct.double().mean() == pytest.approx(reported)
-
-
-@pytest.mark.parametrize(
-    "flags", ["--crop-padding 2 --shuffle-channels", "--adversarial trades", "--arch mlp"]
-)
-def test_a_stopped_and_resumed_run_equals_an_unbroken_one(tmp_path, flags):
+def test_a_stopped_and_resumed_run_equals_an_unbroken_one(script, tmp_path, flags):
     whole, broken, flags = tmp_path / "whole", tmp_path / "broken", f"{flags} --epochs 3"
-    run(whole, flags)
+    run(script, whole, flags)
     for epochs in (1, 2):
-        assert run(broken, f"{flags} --resume --time-limit 0") is None
+        assert run(script, broken, f"{flags} --resume --time-limit 0") is None
         assert len(curve(broken)) == epochs and not (broken / "result.json").exists()
-    run(broken, f"{flags} --resume")
+    run(script, broken, f"{flags} --resume")
     torch.testing.assert_close(weights(broken), weights(whole), rtol=0, atol=0)
     assert curve(broken) == curve(whole)
 
 
-@pytest.mark.parametrize("fatal", range(1, 9))  # samples, 3 files an epoch, result
-def test_a_run_killed_while_writing_resumes(tmp_path, monkeypatch, fatal):
-    run(tmp_path / "whole", "--epochs 2")
-    replace, writes = inbiased.os.replace, iter(range(1, 100))
+@pytest.mark.parametrize(  # every write of a two-epoch run
+    "script, fatal",
+    [(inbiased, n) for n in range(1, 9)] + [(entropic_aug, n) for n in range(1, 10)],
+)
+def test_a_run_killed_while_writing_resumes(script, tmp_path, monkeypatch, fatal):
+    run(script, tmp_path / "whole", "--epochs 2")
+    replace, writes = os.replace, iter(range(1, 100))
 
     def dying_replace(temporary, path):
         if next(writes) == fatal:
@@ -103,10 +81,10 @@ def test_a_run_killed_while_writing_resumes(tmp_path, monkeypatch, fatal):
             raise KeyboardInterrupt
         replace(temporary, path)
 
-    monkeypatch.setattr(inbiased.os, "replace", dying_replace)
+    monkeypatch.setattr(os, "replace", dying_replace)
     with pytest.raises(KeyboardInterrupt):
-        run(tmp_path / "killed", "--epochs 2")
-    run(tmp_path / "killed", "--epochs 2 --resume")
+        run(script, tmp_path / "killed", "--epochs 2")
+    run(script, tmp_path / "killed", "--epochs 2 --resume")
     assert set(contents(tmp_path / "killed")) == FILES
     torch.testing.assert_close(
         weights(tmp_path / "killed"), weights(tmp_path / "whole"), rtol=0, atol=0
@@ -114,151 +92,160 @@ def test_a_run_killed_while_writing_resumes(tmp_path, monkeypatch, fatal):
     assert curve(tmp_path / "killed") == curve(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("scheme, passes", [("madry", 1), ("trades", 2)])
-def test_only_training_passes_move_batchnorm(tmp_path, scheme, passes):
-    run(tmp_path, f"--adversarial {scheme} --epochs 2")  # 3 steps an epoch
-    counts = {(k.split(".")[0], int(v)) for k, v in weights(tmp_path).items() if "tracked" in k}
-    assert counts == {("rgb", 6 * passes), ("shape", 6)}
-
-
-def test_clipping_bounds_each_networks_step(tmp_path):
-    one_step = "--arch mlp --batch-size 40 --weight-decay 0 --clip 0.01"
-    run(tmp_path / "before", f"{one_step} --lr 0")
-    run(tmp_path / "after", f"{one_step} --lr 1")
-    before, after = weights(tmp_path / "before"), weights(tmp_path / "after")
-    for network in ("rgb", "shape"):
-        change = [(after[k] - before[k]).flatten() for k in before if k.startswith(network)]
-        assert torch.cat(change).double().norm() == pytest.approx(0.01, rel=0.01)
-
-
-def test_the_seed_matters(tmp_path):
+def test_the_seed_matters(script, tmp_path):
     for seed in "01":
-        run(tmp_path / seed, f"--seed {seed}")
+        run(script, tmp_path / seed, f"--seed {seed}")
     assert curve(tmp_path / "0") != curve(tmp_path / "1")
 
 
-def test_a_finished_run_is_left_alone(tmp_path):
-    result, before = run(tmp_path), contents(tmp_path)
-    assert run(tmp_path, "--resume") == result
+def test_a_finished_run_is_left_alone(script, tmp_path):
+    result, before = run(script, tmp_path), contents(tmp_path)
+    assert run(script, tmp_path, "--resume") == result
     with pytest.raises(ValueError, match="add --resume"):
-        run(tmp_path)
+        run(script, tmp_path)
     with pytest.raises(ValueError, match="seed was 0, not 1"):
-        run(tmp_path, "--resume --seed 1")
+        run(script, tmp_path, "--resume --seed 1")
     assert contents(tmp_path) == before
 
 
-def test_a_model_kept_alone_is_not_overwritten(tmp_path):
+def test_a_model_kept_alone_is_not_overwritten(script, tmp_path):
     (tmp_path / "model.pt").write_bytes(b"precious")
     for flags in ("", "--resume"):
         with pytest.raises(ValueError, match="holds a model but no checkpoint"):
-            run(tmp_path, flags)
+            run(script, tmp_path, flags)
     assert contents(tmp_path) == {"model.pt": b"precious"}
 
 
-def test_resume_refuses_other_settings_or_images_but_not_another_path(tmp_path, monkeypatch):
-    run(tmp_path / "a", "--epochs 2 --time-limit 0")
+def test_resume_refuses_other_settings_or_images_but_not_another_path(
+    script, tmp_path, monkeypatch
+):
+    run(script, tmp_path / "a", "--epochs 2 --time-limit 0")
     with pytest.raises(ValueError, match="epochs was 2, not 3"):
-        run(tmp_path / "a", "--epochs 3 --resume")
-    other = datasets.load("drawn-digits", image_size=16, limit=40)
+        run(script, tmp_path / "a", "--epochs 3 --resume")
+    other = copy.deepcopy(datasets.load("drawn-digits", image_size=16, limit=40))
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="images have changed"):
         patch.setattr(datasets, "load", lambda *args, **kwargs: other)
         other.train.images[0, 0, 0, 0] += 1
-        run(tmp_path / "a", "--epochs 2 --resume")
-    assert run((tmp_path / "a").rename(tmp_path / "b"), "--epochs 2 --resume --data-dir elsewhere")
+        run(script, tmp_path / "a", "--epochs 2 --resume")
+    assert run(
+        script, (tmp_path / "a").rename(tmp_path / "b"), "--epochs 2 --resume --data-dir elsewhere"
+    )
 
 
-def test_a_non_finite_loss_stops_the_run(tmp_path):
+def test_a_non_finite_loss_stops_the_run(script, tmp_path):
     with pytest.raises(ValueError, match="not finite in epoch 1.*lower --lr"):
-        run(tmp_path, "--arch mlp --lr 1e30")
-    assert set(contents(tmp_path)) == {"samples.png"}
+        run(script, tmp_path, "--lr 1e30")
+    assert set(contents(tmp_path)) <= {"samples.png"}
+
+
+def test_foreign_files_are_refused(script, tmp_path):
+    other = "inbiased" if script is entropic_aug else "entropic_aug"
+    for saved, message in [
+        ({"weight": torch.ones(1)}, f"not written by {script.__name__}.py"),
+        ({"script": other, "format_version": 1}, f"not written by {script.__name__}.py"),
+        ({"script": script.__name__, "format_version": 99}, "newer"),
+    ]:
+        torch.save(saved, tmp_path / "model.pt")
+        with pytest.raises(ValueError, match=message):
+            script.load_model(tmp_path)
+    (tmp_path / "model.pt").write_bytes(b"not a model")
+    with pytest.raises(ValueError, match="damaged"):
+        script.load_model(tmp_path)
+
+
+def test_the_data_flags_reach_the_data(script, tmp_path):
+    result = run(script, tmp_path, "--counter-examples 0.5 --label-noise 0.2 --holdout")
+    options = {"holdout": True, "limit": 40, "counter_examples": 0.5, "label_noise": 0.2}
+    assert result["data"] == datasets.load("drawn-digits", image_size=16, **options).describe()
+
+
+@pytest.mark.real_data("MNIST/raw/t10k-labels-idx1-ubyte")
+def test_validation_accuracy_is_on_the_biased_images(script, tmp_path, data_dir):
+    (tmp_path / "data").symlink_to(data_dir.resolve())
+    flags = f"--dataset colored-mnist-mean --data-dir {tmp_path}/data --preset fast --method plain"
+    result = run(script, tmp_path / "run", f"{flags} --limit 1000")
+    assert result["val_accuracy"] > 90 and result["test_accuracy"] < 70
+
+
+@pytest.mark.parametrize("source", ["resnet.pth", "resnet.safetensors", "imagenet"])
+def test_pretrained_weights(script, tmp_path, monkeypatch, source):
+    resnet = torchvision.models.resnet18().eval()
+    monkeypatch.chdir(tmp_path)
+    if source == "imagenet":  # torchvision finds its download in the cache
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+        (tmp_path / "hub/checkpoints").mkdir(parents=True)
+        torch.save(resnet.state_dict(), "hub/checkpoints/resnet18-f37072fd.pth")
+    else:
+        (torch.save if source.endswith("pth") else save_file)(resnet.state_dict(), source)
+    run(script, tmp_path / "run", f"--arch resnet18 --weights {source} --lr 0 --limit 10")
+    stems = [w for name, w in weights(tmp_path / "run").items() if w.shape == (64, 3, 7, 7)]
+    assert len(stems) == 2 and all(torch.equal(stem, resnet.conv1.weight) for stem in stems)
+
+    model, seen = script.load_model(tmp_path / "run"), []
+    stem = next(m for m in model.modules() if isinstance(m, torch.nn.Conv2d))
+    stem.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(torch.ones(1, 3, 16, 16))
+    assert seen[0][0, :, 0, 0].tolist() == pytest.approx([2.249, 2.429, 2.640], abs=1e-3)
+
+
+def test_wrong_weights_are_refused(script, tmp_path):
+    torch.save({"conv1.weight": torch.ones(64, 3, 7, 7)}, tmp_path / "partial.pth")
+    (tmp_path / "page.pth").write_text("<html>quota exceeded</html>")
+    for name in ("partial.pth", "page.pth", "absent.pth"):
+        with pytest.raises(ValueError, match=f"cannot load --weights .*{name}"):
+            run(script, tmp_path / "run", f"--arch resnet18 --weights {tmp_path / name}")
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
-    "write, message",
+    "script, flags, message",
     [
-        (lambda path: path.write_bytes(b"not a model"), "damaged"),
-        (lambda path: torch.save({"weight": torch.ones(1)}, path), "not written by inbiased.py"),
-        (lambda path: torch.save({"script": "inbiased", "format_version": 99}, path), "newer"),
+        *((script, *mistake) for script in SCRIPTS for mistake in MISTAKES),
+        (inbiased, "--method shape --adversarial madry", "--method shape has none"),
+        (entropic_aug, "--image-size 33", "must be even, and 16 or more"),
+        (entropic_aug, "--image-size 8", "must be even, and 16 or more"),
+        (entropic_aug, "--dataset bar --width 0.5", "--weights none"),
+        (entropic_aug, "--method no-entropy --entropy-weight 1", "has no --entropy-weight"),
+        (entropic_aug, "--method no-disentanglement --train-on-hybrids", "no hybrids"),
+        (entropic_aug, "--decoder-batch 1", "needs two images"),
     ],
 )
-def test_foreign_files_are_refused(tmp_path, write, message):
-    write(tmp_path / "model.pt")
-    with pytest.raises(ValueError, match=message):
-        inbiased.load_model(tmp_path)
-
-
-def test_a_custom_edge_function(tmp_path):
-    def negative(images):
-        return 1 - images
-
-    assert run(tmp_path, edges=negative)["config"]["edges"] == "custom"
-    with Image.open(tmp_path / "samples.png") as samples:
-        assert samples.getpixel((2, 2)) == (0, 0, 0) and samples.getpixel((2, 20)) == (255,) * 3
-    assert inbiased.load_model(tmp_path, "shape", negative).edges is negative
-    assert list(inbiased.load_model(tmp_path).networks) == ["rgb"]
-    with pytest.raises(ValueError, match="custom edge function"):
-        inbiased.load_model(tmp_path, "ensemble")
-
-
-@pytest.mark.parametrize(
-    "flags, message",
-    [
-        ("--dataset mnst", "unknown data set 'mnst'"),
-        ("--device cuda:99", "no device 'cuda:99'"),
-        ("--epochs -1", "must be 1 or more"),
-        ("--lr nan", "must be 0 or more"),
-        ("--limit 5", "cannot cover 10 classes"),
-        ("--method shape --adversarial madry", "--method shape has none"),
-    ],
-)
-def test_mistakes_get_a_message(tmp_path, monkeypatch, capsys, flags, message):
-    monkeypatch.setattr(sys, "argv", ["inbiased.py", "--out", str(tmp_path), *flags.split()])
+def test_mistakes_get_a_message(script, tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.setattr(sys, "argv", ["script.py", "--out", str(tmp_path), *flags.split()])
     monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
     with pytest.raises(SystemExit) as stop:
-        inbiased.main()
+        script.main()
     assert stop.value.code and message in f"{stop.value.code}{capsys.readouterr().err}"
     assert not contents(tmp_path)
 
 
-@pytest.mark.parametrize("start", ["copy/inbiased.py", "-m copy_as_package.inbiased"])
-def test_the_two_files_work_when_copied(tmp_path, start):
+@pytest.mark.parametrize("start", ["copy/{}.py", "-m copy_as_package.{}"])
+def test_the_two_files_work_when_copied(script, tmp_path, start):
     for folder in ("copy", "copy_as_package"):
         (tmp_path / folder).mkdir()
-        for name in ("inbiased.py", "datasets.py"):
+        for name in (f"{script.__name__}.py", "datasets.py"):
             shutil.copy(ROOT / name, tmp_path / folder)
     (tmp_path / "datasets.py").write_text("raise SystemExit('this is some other datasets module')")
-    command = [sys.executable, *start.split(), *TINY.split()]
+    command = [
+        sys.executable,
+        *start.format(script.__name__).split(),
+        *TINY.split(),
+        "--method",
+        "plain",
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "test accuracy, ensemble" in done.stdout
-    assert set(contents(tmp_path / "runs/drawn-digits-inbiased-0")) == FILES
-
-
-def gain_over_plain(tmp_path, flags):
-    plain, cured = (run(tmp_path / m, f"--method {m}", flags) for m in ("plain", "inbiased"))
-    return cured["test_accuracy"] - plain["test_accuracy"]
-
-
-def test_inbiased_beats_plain_on_drawn_digits(tmp_path):
-    assert gain_over_plain(tmp_path, "--epochs 1") > 40
-
-
-@pytest.mark.real_data("MNIST/raw/t10k-labels-idx1-ubyte")
-def test_inbiased_beats_plain_on_colored_mnist(tmp_path, data_dir):
-    (tmp_path / "data").symlink_to(data_dir.resolve())
-    flags = f"--dataset colored-mnist-both --data-dir {tmp_path}/data --preset fast --holdout"
-    assert gain_over_plain(tmp_path, f"{flags} --epochs 1 --limit 20000") > 40
+    assert "test accuracy" in done.stdout
+    assert set(contents(tmp_path / "runs/drawn-digits-plain-0")) == FILES
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["--preset paper", "--adversarial trades"])
+@pytest.mark.parametrize("flags", ["--preset paper", "--preset fast"])
 @pytest.mark.parametrize("first, then", [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_run_moves_between_devices(tmp_path, flags, first, then):
-    run(tmp_path, f"{flags} --epochs 2 --device {first} --time-limit 0")
-    assert run(tmp_path, f"{flags} --epochs 2 --device {then} --resume")["config"]["device"] == then
+def test_a_run_moves_between_devices(script, tmp_path, flags, first, then):
+    run(script, tmp_path, f"{flags} --epochs 2 --device {first} --time-limit 0")
+    assert (
+        run(script, tmp_path, f"{flags} --epochs 2 --device {then} --resume")["config"]["device"]
+        == then
+    )
     assert {tensor.device.type for tensor in weights(tmp_path).values()} == {"cpu"}
-
-
-@pytest.mark.gpu
-def test_inbiased_beats_plain_on_cuda(tmp_path):
-    assert gain_over_plain(tmp_path, "--epochs 1 --device cuda") > 40

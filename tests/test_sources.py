@@ -147,6 +147,32 @@ def test_faults_in_class_folders_are_named(folders, damage, message):
         datasets.load("cifar10", folders.parent)
 
 
+def test_bar_takes_labels_from_file_names(tmp_path):
+    with pytest.raises(ValueError, match="needs train/ and test/: git clone"):
+        datasets.load("bar", tmp_path)
+    for split in ("train", "test"):
+        write(tmp_path / "BAR" / split / "Thumbs.db", b"stray")
+        for label, action in enumerate(datasets.ACTIONS):
+            for k in range(5):
+                Image.new("L", (9, 7), label).save(tmp_path / "BAR" / split / f"{action}_{k}.png")
+    data = datasets.load("bar", tmp_path)
+    assert [len(split) for split in (data.train, data.val, data.test)] == [24, 6, 30]
+    for split in (data.train, data.val, data.test):
+        assert split.images[:, 0, 127, 127].tolist() == split.labels.tolist()
+    Image.new("L", (9, 7)).save(tmp_path / "BAR/test/holiday.jpg")
+    with pytest.raises(ValueError, match=r"holiday\.jpg is not named"):
+        datasets.load("bar", tmp_path)
+
+
+@pytest.mark.real_data("BAR/train")
+def test_real_bar(data_dir):
+    data = datasets.load("bar", data_dir)
+    assert (len(data.train), len(data.val), data.classes[3]) == (1641, 300, "pole vaulting")
+    counts = data.train.labels.bincount() + data.val.labels.bincount()
+    assert counts.tolist() == [326, 520, 163, 279, 336, 317]
+    assert data.test.labels.bincount().tolist() == [105, 159, 42, 131, 132, 85]
+
+
 @pytest.mark.real_data("MNIST/raw/t10k-labels-idx1-ubyte")
 def test_real_mnist(data_dir):
     data = datasets.load("colored-mnist-fg", data_dir)

@@ -1,0 +1,230 @@
+"""The mathematics of entropic_aug.py: networks, each term's value and reach, our additions."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from scipy import stats
+from torch import nn
+
+import entropic_aug
+
+LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
+SMALL = "--preset paper --width 0.125"
+
+
+def build(flags, size=16):
+    args = entropic_aug.parse_args(flags.split())
+    networks = entropic_aug.build_networks(args, size, 3)
+    return entropic_aug.Step(networks, args), networks, torch.rand(6, 3, size, size)
+
+
+def test_table_4():
+    def shapes(network):
+        return [tuple(p.shape) for name, p in network.named_parameters() if "weight" in name]
+
+    _, networks, x = build("--preset paper --arch lenet", size=32)
+    lenet = [(64, 3, 5, 5), (128, 64, 5, 5), (1024, 3200), (1024, 1024), (3, 1024)]
+    assert shapes(networks.first) == shapes(networks.final) == lenet
+    assert shapes(networks.encoder) == [
+        (32, 3, 3, 3),
+        (64, 32, 3, 3),
+        (64, 64, 3, 3),
+        (128, 64, 3, 3),
+    ]
+    assert shapes(networks.decoder) == [
+        (256, 64, 4, 4),
+        (64, 64, 3, 3),
+        (64, 32, 3, 3),
+        (32, 6, 3, 3),
+    ]
+    assert [code.shape[1:] for code in networks.encoder(x)] == [(128, 12, 12)]
+    assert networks.first.features(x).shape[1:] == (128, 5, 5)
+
+
+def test_resnet18_is_torchvisions():
+    theirs = torchvision.models.resnet18().eval()
+    extractor, _, head = entropic_aug.resnet18(32, 64, 1000)
+    extractor.load_state_dict({k: v for k, v in theirs.state_dict().items() if "fc" not in k})
+    head[-1].load_state_dict(theirs.fc.state_dict())
+    x = torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(head(extractor.eval()(x)), theirs(x))
+
+
+def test_the_unet_decoder_reads_every_encoder_output():
+    _, networks, x = build(f"{SMALL} --arch resnet18-cifar", size=32)
+    codes = [code.detach().requires_grad_() for code in networks.encoder(x)]
+    assert [code.shape[-1] for code in codes] == [32, 16, 8, 4]
+    for image in networks.decoder(codes, networks.first.features(x)):
+        assert all(g.any() for g in torch.autograd.grad(image.sum(), codes, retain_graph=True))
+
+
+@pytest.mark.parametrize("arch", entropic_aug.ARCHS)
+@pytest.mark.parametrize("size", [16, 18, 28, 30, 50])
+def test_every_even_size_works(arch, size):
+    step, networks, x = build(f"--preset paper --arch {arch} --width 0.1", size)
+    assert all(loss.isfinite() for loss in step(x, LABELS)[0].values())
+    assert [row.shape for row in entropic_aug.figure_3(networks, x, step.args)] == [x.shape] * 5
+
+
+def test_uniform_cross_entropy_and_entropy():
+    p = torch.tensor([[0.5, 0.25, 0.25], [0.8, 0.1, 0.1]])
+    by_hand = -math.log(0.5 * 0.25 * 0.25 * 0.8 * 0.1 * 0.1) / 6
+    assert entropic_aug.uniform_cross_entropy(p.log() + 7) == pytest.approx(by_hand)
+    assert entropic_aug.entropy(p.log() + 7) == pytest.approx(stats.entropy(p, axis=1).mean())
+
+    sure = torch.tensor([[1000.0, 0.0]], requires_grad=True)
+    assert entropic_aug.entropy(sure) == 0
+    entropic_aug.uniform_cross_entropy(sure).backward()
+    assert sure.grad.tolist() == [[0.5, -0.5]]
+
+
+def test_every_term_matches_the_equations():
+    weights = "--alpha 2 --beta 3 --gamma 5 --entropy-weight 7 --mu 11 --nu 13"
+    step, networks, x = build(f"{SMALL} --arch lenet {weights}")
+    for weight in networks.parameters():  # large enough for every input to matter
+        weight.data *= 2.5
+    C0, Cf, E = networks.first, networks.final, networks.encoder
+    F0, x2 = C0.features, x[[5, 0, 1, 2, 3, 4]]
+    reconstructed, entropic = networks.decoder(E(x), F0(x))
+    hybrid = networks.decoder(E(x), F0(x2))[0]
+    expected = {
+        "first_ce": F.cross_entropy(C0(x), LABELS),
+        "reconstruction": 2 * ((2 * reconstructed - 1) - (2 * x - 1)).abs().mean(),
+        "hybrid_code": 3 * (E(hybrid)[0] - E(x)[0]).abs().mean(),
+        "consistency": 5 * -(C0(x2).softmax(1) * C0(hybrid).softmax(1).log()).sum(1).mean(),
+        "uniform_ce": 7 * -(Cf(entropic).softmax(1).log() / 3).sum(1).mean(),
+        "expected_image": 11 * ((2 * entropic - 1) - (2 * hybrid - 1)).abs().mean(),
+        "entropic_code": 13 * (E(entropic)[0] - E(x)[0]).abs().mean(),
+        "final_ce": (F.cross_entropy(Cf(x), LABELS) + F.cross_entropy(Cf(entropic), LABELS)) / 2,
+    }
+    losses, measures = step(x, LABELS)
+    torch.testing.assert_close(losses, expected)
+    torch.testing.assert_close(measures, {"entropy": entropic_aug.entropy(Cf(entropic))})
+
+
+CLASSIFIERS = {"first_ce": {"first"}, "final_ce": {"final"}}
+BOTH = {"encoder", "decoder"}
+EQ_1 = dict.fromkeys(["reconstruction", "hybrid_code", "consistency"], BOTH)
+EQ_2 = dict.fromkeys(["uniform_ce", "expected_image", "entropic_code"], {"decoder"})
+
+
+@pytest.mark.parametrize(
+    "setting", [f"{SMALL} --arch lenet", SMALL, "--decoder-batch 4 --no-entropic-encoder"]
+)
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("--train-on-hybrids", CLASSIFIERS | EQ_1 | EQ_2),
+        ("--method plain", {"final_ce": {"final"}}),
+        ("--method no-disentanglement", CLASSIFIERS | {"identity": BOTH, "uniform_ce": BOTH}),
+        ("--method no-entropy", CLASSIFIERS | EQ_1 | {"expected_image": {"decoder"}}),
+    ],
+)
+def test_each_term_reaches_only_its_networks(setting, flags, expected):
+    assert networks_reached(f"{setting} {flags}") == expected
+
+
+def test_entropic_encoder_lets_eq_2_reach_the_encoder():
+    reach = networks_reached(f"{SMALL} --entropic-encoder")
+    assert reach == CLASSIFIERS | dict.fromkeys(EQ_1 | EQ_2, BOTH)
+
+
+def networks_reached(flags):
+    step, networks, x = build(flags)
+    reach = {}
+    for term, loss in step(x, LABELS)[0].items():
+        networks.zero_grad()
+        loss.backward(retain_graph=True)
+        for name, weight in networks.named_parameters():
+            if weight.grad is not None and weight.grad.any():
+                reach.setdefault(term, set()).add(name.split(".")[0])
+    return reach
+
+
+def test_the_hybrids_in_eq_2_are_a_fixed_target():
+    step, networks, x = build(f"{SMALL} --arch lenet")
+    losses, bias = step(x, LABELS)[0], networks.decoder[-1][-1].bias  # D_R's three, then D_H's
+    for terms, moved in ((EQ_1, [True] * 3 + [False] * 3), (EQ_2, [False] * 3 + [True] * 3)):
+        (gradient,) = torch.autograd.grad(sum(losses[t] for t in terms), bias, retain_graph=True)
+        assert (gradient != 0).tolist() == moved
+
+
+def test_generated_images_do_not_move_the_first_classifiers_batchnorm():
+    step, networks, x = build(SMALL)
+    twin = entropic_aug.Classifier(step.args, 16, 3)
+    twin.load_state_dict(networks.first.state_dict())
+    step(x, LABELS)
+    twin(x)
+    torch.testing.assert_close(networks.first.state_dict(), twin.state_dict())
+    norms = [m for m in networks.final.modules() if isinstance(m, nn.BatchNorm2d)]
+    assert {int(norm.num_batches_tracked) for norm in norms} == {1}
+
+
+def seen_by_final(step, x):
+    seen = []
+    step.networks.final.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    loss = step(x, LABELS)[0]["final_ce"]
+    return seen[-1], loss
+
+
+def test_a_smaller_decoder_batch_and_training_on_hybrids():
+    step, networks, x = build(f"{SMALL} --arch lenet --decoder-batch 3 --train-on-hybrids")
+    hybrids = entropic_aug.figure_3(networks, x[:3], step.args)[2]
+    entropic = entropic_aug.figure_3(networks, x, step.args)[4]
+    seen, loss = seen_by_final(step, x)
+    torch.testing.assert_close(seen, torch.cat([x[:3], entropic, hybrids]))
+    assert loss == F.cross_entropy(
+        networks.final(seen), torch.cat([LABELS[:3], LABELS, LABELS[:3]])
+    )
+
+
+def test_a_transplant_is_a_share_of_what_the_neighbour_lost():
+    step, networks, x = build(f"{SMALL} --arch lenet --transplant")
+    entropic = entropic_aug.figure_3(networks, x, step.args)[4]
+    added = (seen_by_final(step, x)[0][6:] - entropic).flatten(1)
+    lost = (x - entropic).roll(1, 0).flatten(1)
+    shares = added.norm(dim=1) / lost.norm(dim=1)
+    torch.testing.assert_close(added, shares[:, None] * lost)
+    assert shares.max() < 1 and shares.std() > 0.1
+
+
+@pytest.mark.parametrize(
+    "flag, normalised", [("--instance-norm", True), ("--no-instance-norm", False)]
+)
+def test_instance_norm_takes_each_channels_mean_from_the_codes(flag, normalised):
+    _, networks, x = build(flag)
+    assert (networks.encoder(x)[0].mean(dim=(2, 3)).abs().max() < 1e-4) == normalised
+
+
+def test_decoder_momentum_leaves_the_classifiers_alone():
+    step, networks, _ = build("--decoder-momentum 0.3")
+    groups = entropic_aug.build_optimiser(networks, step.args).param_groups
+    momenta = {name: group["betas"][0] for name, group in zip(networks, groups, strict=True)}
+    assert momenta == {"final": 0.9, "first": 0.9, "encoder": 0.3, "decoder": 0.3}
+
+
+def test_plain_training_gets_the_noise_too():
+    step, _, x = build("--method plain --noise 0.3")
+    assert (seen_by_final(step, x)[0] - x).std() == pytest.approx(0.3, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("--dataset colored-mnist-mean", "arch=lenet optimiser=adam lr=0.0001 epochs=100"),
+        ("--dataset located-patch-cifar10", "alpha=1.0 beta=0.1 gamma=0.1 mu=1.0 nu=0.1"),
+        ("--dataset bar", "arch=resnet18 weights=imagenet entropy_weight=0.001 batch_size=128"),
+        ("--dataset bar", "noise=0.0 transplant=False train_on_hybrids=False decoder_batch=0"),
+        ("--dataset bar", "instance_norm=False entropic_encoder=False decoder_momentum=0.9"),
+        ("--dataset bar --weights none", "weights=None flip=False epoch_steps=None"),
+        ("--dataset bar --method plain", "optimiser=sgd lr=0.001"),
+        ("--dataset bar --method no-entropy", "beta=1.0 gamma=1.0 entropy_weight=0.0 nu=0.0"),
+        ("--dataset cifar10 --no-transplant --noise 0", "preset=fast transplant=False noise=0.0"),
+    ],
+)
+def test_presets(flags, expected):
+    settings = {f"{k}={v}" for k, v in vars(entropic_aug.parse_args(flags.split())).items()}
+    assert set(expected.split()) <= settings

@@ -1,0 +1,100 @@
+"""Whole runs of inbiased.py: each method, and that it learns."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+from tiny_runs import FILES, contents, run, weights
+
+import datasets
+import inbiased
+
+pytestmark = pytest.mark.usefixtures("digits_drawn_once")
+
+
+@pytest.mark.parametrize(
+    "flags, networks, rows",
+    [
+        ("--method inbiased", ["rgb", "shape", "ensemble"], 2),
+        ("--method plain", ["rgb"], 1),
+        ("--method shape", ["shape"], 1),
+        ("--method self-distil", ["rgb", "twin", "ensemble"], 2),
+        ("--method inbiased --adversarial madry", ["rgb", "shape", "ensemble"], 3),
+        ("--method inbiased --adversarial trades", ["rgb", "shape", "ensemble"], 3),
+        ("--method plain --adversarial madry", ["rgb"], 2),
+        ("--method plain --adversarial trades", ["rgb"], 2),
+        ("--preset paper", ["rgb", "shape", "ensemble"], 2),
+        ("--arch resnet18 --batch-size 13", ["rgb", "shape", "ensemble"], 2),
+        ("--arch mlp --batch-size 500", ["rgb", "shape", "ensemble"], 2),
+    ],
+)
+def test_a_run_saves_models_that_score_as_reported(tmp_path, flags, networks, rows):
+    result = run(inbiased, tmp_path, flags)
+    assert set(contents(tmp_path)) == FILES
+    assert json.loads((tmp_path / "result.json").read_text()) == result
+    assert list(result["test_accuracy_by_network"]) == networks
+    assert result["test_accuracy"] == result["test_accuracy_by_network"][networks[0]]
+    assert (result["format_version"], result["data"]["train"]) == (1, 40)
+    with Image.open(tmp_path / "samples.png") as samples:
+        assert samples.size == (10 * 18 + 2, rows * 18 + 2)
+
+    test = datasets.load("drawn-digits", "data", 16, limit=40).test
+    for network, reported in result["test_accuracy_by_network"].items():
+        model = inbiased.load_model(tmp_path, network)
+        assert (model.training, model.classes, model.image_size) == (False, list("0123456789"), 16)
+        correct = model(test.images / 255).argmax(1) == test.labels
+        assert 100 * correct.double().mean() == pytest.approx(reported)
+
+
+@pytest.mark.parametrize("scheme, passes", [("madry", 1), ("trades", 2)])
+def test_only_training_passes_move_batchnorm(tmp_path, scheme, passes):
+    run(inbiased, tmp_path, f"--adversarial {scheme} --epochs 2")  # 3 steps an epoch
+    counts = {(k.split(".")[0], int(v)) for k, v in weights(tmp_path).items() if "tracked" in k}
+    assert counts == {("rgb", 6 * passes), ("shape", 6)}
+
+
+def test_clipping_bounds_each_networks_step(tmp_path):
+    one_step = "--arch mlp --batch-size 40 --weight-decay 0 --clip 0.01"
+    run(inbiased, tmp_path / "before", f"{one_step} --lr 0")
+    run(inbiased, tmp_path / "after", f"{one_step} --lr 1")
+    before, after = weights(tmp_path / "before"), weights(tmp_path / "after")
+    for network in ("rgb", "shape"):
+        change = [(after[k] - before[k]).flatten() for k in before if k.startswith(network)]
+        assert torch.cat(change).double().norm() == pytest.approx(0.01, rel=0.01)
+
+
+def test_a_custom_edge_function(tmp_path):
+    def negative(images):
+        return 1 - images
+
+    assert run(inbiased, tmp_path, edges=negative)["config"]["edges"] == "custom"
+    with Image.open(tmp_path / "samples.png") as samples:
+        assert samples.getpixel((2, 2)) == (0, 0, 0) and samples.getpixel((2, 20)) == (255,) * 3
+    assert inbiased.load_model(tmp_path, "shape", negative).edges is negative
+    assert list(inbiased.load_model(tmp_path).networks) == ["rgb"]
+    with pytest.raises(ValueError, match="custom edge function"):
+        inbiased.load_model(tmp_path, "ensemble")
+
+
+def gain_over_plain(tmp_path, flags):
+    plain, cured = (
+        run(inbiased, tmp_path / m, f"--method {m}", flags) for m in ("plain", "inbiased")
+    )
+    return cured["test_accuracy"] - plain["test_accuracy"]
+
+
+def test_inbiased_beats_plain_on_drawn_digits(tmp_path):
+    assert gain_over_plain(tmp_path, "--epochs 1") > 40
+
+
+@pytest.mark.real_data("MNIST/raw/t10k-labels-idx1-ubyte")
+def test_inbiased_beats_plain_on_colored_mnist(tmp_path, data_dir):
+    (tmp_path / "data").symlink_to(data_dir.resolve())
+    flags = f"--dataset colored-mnist-both --data-dir {tmp_path}/data --preset fast --holdout"
+    assert gain_over_plain(tmp_path, f"{flags} --epochs 1 --limit 20000") > 40
+
+
+@pytest.mark.gpu
+def test_inbiased_beats_plain_on_cuda(tmp_path):
+    assert gain_over_plain(tmp_path, "--epochs 1 --device cuda") > 40
