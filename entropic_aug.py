@@ -180,8 +180,8 @@ class Classifier(nn.Module):
     def __init__(self, args: argparse.Namespace, size: int, class_count: int) -> None:
         super().__init__()
         self.normalise = Normalise(*IMAGENET) if args.weights else Normalise([0.5], [0.5])
-        parts = ARCHS[args.arch][0](round(32 * args.width), size, class_count)
-        self.extractor, self.channels, self.head = parts
+        w = 32 if args.weights else round(32 * args.width)  # weights come in one width
+        self.extractor, self.channels, self.head = ARCHS[args.arch][0](w, size, class_count)
 
     def features(self, images: Tensor) -> Tensor:
         return self.extractor(self.normalise(images))
@@ -650,7 +650,7 @@ FAST = {
     "noise": 0.025,
 }
 FAST_PHOTOS = {
-    "epochs": 6,
+    "epochs": 5,
     "batch_size": 64,
     "lr": 2e-3,
     "entropy_weight": 0.03,
@@ -726,7 +726,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("training").add_argument
     add("--preset", choices=["paper", "fast"], help="default: paper on the paper's data sets")
     add("--arch", choices=ARCHS, help="the classifiers; the encoder and decoder go with them")
-    add("--width", type=at_least(1 / 32), default=1.0, help="scales every layer (default: 1)")
+    add("--width", type=at_least(1 / 32), default=1.0, help="scales all but pretrained layers")
     add("--weights", help="start --arch resnet18 from: imagenet, a file, or none")
     add("--epochs", type=at_least(1, int), help="passes over the training images")
     add("--epoch-steps", type=at_least(1, int), help="cut each epoch short after this many steps")
@@ -750,8 +750,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args.weights = None if args.weights == "none" else args.weights
     if args.image_size and (args.image_size < 16 or args.image_size % 2):
         parser.error("--image-size must be even, and 16 or more")
-    if args.weights and (args.arch, args.width) != ("resnet18", 1):
-        parser.error("weights need --arch resnet18 at --width 1; to do without, --weights none")
+    if args.weights and args.arch != "resnet18":
+        parser.error("pretrained weights need --arch resnet18; to do without, add --weights none")
     if args.method == "no-entropy" and args.entropy_weight:
         parser.error("--method no-entropy has no --entropy-weight")
     if args.method == "no-disentanglement" and args.train_on_hybrids:

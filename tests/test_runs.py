@@ -177,7 +177,8 @@ def test_pretrained_weights(script, tmp_path, monkeypatch, source):
         torch.save(resnet.state_dict(), "hub/checkpoints/resnet18-f37072fd.pth")
     else:
         (torch.save if source.endswith("pth") else save_file)(resnet.state_dict(), source)
-    run(script, tmp_path / "run", f"--arch resnet18 --weights {source} --lr 0 --limit 10")
+    flags = "--arch resnet18 --lr 0 --limit 10" + " --width 0.1" * (script is entropic_aug)
+    run(script, tmp_path / "run", f"{flags} --weights {source}")
     stems = [w for name, w in weights(tmp_path / "run").items() if w.shape == (64, 3, 7, 7)]
     assert len(stems) == 2 and all(torch.equal(stem, resnet.conv1.weight) for stem in stems)
 
@@ -204,7 +205,7 @@ def test_wrong_weights_are_refused(script, tmp_path):
         (inbiased, "--method shape --adversarial madry", "--method shape has none"),
         (entropic_aug, "--image-size 33", "must be even, and 16 or more"),
         (entropic_aug, "--image-size 8", "must be even, and 16 or more"),
-        (entropic_aug, "--dataset bar --width 0.5", "--weights none"),
+        (entropic_aug, "--dataset bar --arch lenet", "--weights none"),
         (entropic_aug, "--method no-entropy --entropy-weight 1", "has no --entropy-weight"),
         (entropic_aug, "--method no-disentanglement --train-on-hybrids", "no hybrids"),
         (entropic_aug, "--decoder-batch 1", "needs two images"),
