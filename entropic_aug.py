@@ -208,11 +208,16 @@ class Encoder(nn.ModuleList):
 class Decoder(nn.ModuleList):
     """D: E's codes and F_0's features -> the reconstruction D_R and the entropic image D_H."""
 
+    def __init__(self, stages: list[nn.Sequential], overshoot: float) -> None:
+        super().__init__(stages)
+        # Ours. A tanh never quite reaches black, so L1 on a black ground pushes it until it dies.
+        self.gain = 1 + overshoot
+
     def forward(self, codes: list[Tensor], features: Tensor) -> tuple[Tensor, ...]:
         x = features
         for stage, code in zip(self, reversed(codes), strict=True):
             x = stage(torch.cat([F.interpolate(x, code.shape[2:]), code], dim=1))
-        return ((x + 1) / 2).chunk(2, dim=1)
+        return ((self.gain * x + 1) / 2).chunk(2, dim=1)
 
 
 def build_networks(args: argparse.Namespace, size: int, class_count: int) -> nn.ModuleDict:
@@ -223,7 +228,8 @@ def build_networks(args: argparse.Namespace, size: int, class_count: int) -> nn.
         if args.instance_norm:  # ours, after MUNIT: an image's overall look must come from F_0
             encoder[0].append(InstanceNorm())
         networks["first"] = Classifier(args, size, class_count)
-        networks["encoder"], networks["decoder"] = Encoder(encoder), Decoder(decoder)
+        networks["encoder"] = Encoder(encoder)
+        networks["decoder"] = Decoder(decoder, args.overshoot)
     return networks.to(memory_format=torch.channels_last)  # much faster for thin layers
 
 
@@ -624,6 +630,7 @@ PAPER = {  # supplement, sections C and D
     "noise": 0.0,
     "transplant": False,
     "instance_norm": False,
+    "overshoot": 0.0,
     "train_on_hybrids": False,
 }
 PAPER_DATASETS: dict[str, dict[str, Any]] = {  # as changes to PAPER
@@ -661,6 +668,7 @@ FAST_DIGITS = {  # a thin stroke is cheap to erase, so eps stays small
     "batch_size": 48,
     "lr": 3e-3,
     "instance_norm": True,
+    "overshoot": 0.05,
     "train_on_hybrids": True,
 }
 
@@ -720,6 +728,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--instance-norm", action=switch, help="normalise the encoder's first stage per image")
     add("--entropic-encoder", action=switch, help="let Eq. 2 train the encoder too")
     add("--decoder-momentum", type=at_least(0), help="Adam's beta_1 for encoder and decoder")
+    add("--overshoot", type=at_least(0), help="let the decoder reach past black and white")
     add("--noise", type=at_least(0), help="its standard deviation, on the classifiers' inputs")
     add("--decoder-batch", type=at_least(0, int), help="images a step for Eq. 1 and 2; 0 is all")
 

@@ -8,7 +8,7 @@ import torch
 
 import datasets
 
-DATA_DIR = Path(os.environ.get("NOSHORTCUTS_DATA", Path(__file__).parents[1] / "data"))
+DATA_DIR = Path(os.environ.get("NOSHORTCUTS_DATA", Path(__file__).parents[1] / "data")).resolve()
 load_once = functools.cache(datasets.load)
 
 

@@ -199,6 +199,13 @@ def test_instance_norm_takes_each_channels_mean_from_the_codes(flag, normalised)
     assert (networks.encoder(x)[0].mean(dim=(2, 3)).abs().max() < 1e-4) == normalised
 
 
+@pytest.mark.parametrize("overshoot, darkest", [(0, 0), (0.1, -0.05)])
+def test_overshoot_lets_the_decoder_reach_past_black(overshoot, darkest):
+    step, networks, x = build(f"--overshoot {overshoot}")
+    networks.decoder[-1][-2].bias.data.fill_(-100)
+    assert entropic_aug.figure_3(networks, x, step.args)[4].min() == pytest.approx(darkest)
+
+
 def test_decoder_momentum_leaves_the_classifiers_alone():
     step, networks, _ = build("--decoder-momentum 0.3")
     groups = entropic_aug.build_optimiser(networks, step.args).param_groups

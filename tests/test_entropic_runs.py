@@ -59,7 +59,7 @@ def test_epoch_steps_cuts_an_epoch_short(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_method_beats_plain_on_drawn_digits(tmp_path, device):
-    size = f"--image-size 16 --epochs 1 --epoch-steps 250 --device {device}"
+    size = f"--epochs 1 --epoch-steps 300 --device {device}"
     plain, cured = (
         run(entropic_aug, tmp_path / method, f"--method {method}", size)["test_accuracy"]
         for method in ("plain", "entropic")

@@ -160,9 +160,10 @@ def test_the_data_flags_reach_the_data(script, tmp_path):
 
 
 @pytest.mark.real_data("MNIST/raw/t10k-labels-idx1-ubyte")
-def test_validation_accuracy_is_on_the_biased_images(script, tmp_path, data_dir):
-    (tmp_path / "data").symlink_to(data_dir.resolve())
-    flags = f"--dataset colored-mnist-mean --data-dir {tmp_path}/data --preset fast --method plain"
+def test_validation_accuracy_is_on_the_biased_images(script, tmp_path, data_dir, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("real").symlink_to(data_dir)
+    flags = "--dataset colored-mnist-mean --data-dir real --preset fast --method plain"
     result = run(script, tmp_path / "run", f"{flags} --limit 1000")
     assert result["val_accuracy"] > 90 and result["test_accuracy"] < 70
 
