@@ -426,9 +426,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
         history = saved["history"]
         save_run(out, saved)  # it may have been killed between two of its files
     elif args.weights:
-        load_weights(
-            args.weights, [n.extractor for n in networks.values() if isinstance(n, Classifier)]
-        )
+        extractors = [n.extractor for n in networks.values() if isinstance(n, Classifier)]
+        load_weights(args.weights, extractors)
     seconds_before = history[-1]["seconds"] if history else 0.0
 
     frozen = "first" in networks and args.first_steps > 0
@@ -447,9 +446,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             if frozen:
                 networks["first"].eval()
             totals: dict[str, Tensor] = {}
-            for i, batch in enumerate(
-                datasets.batches(len(labels), args.batch_size, device)[:steps]
-            ):
+            batches = datasets.batches(len(labels), args.batch_size, device)
+            for i, batch in enumerate(batches[:steps]):
                 x = datasets.crop_and_flip(images[batch], 0, args.flip) / 255
                 losses, measures = step(x, labels[batch])
                 for group in optimiser.param_groups:
@@ -729,7 +727,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--entropic-encoder", action=switch, help="let Eq. 2 train the encoder too")
     add("--decoder-momentum", type=at_least(0), help="Adam's beta_1 for encoder and decoder")
     add("--overshoot", type=at_least(0), help="let the decoder reach past black and white")
-    add("--noise", type=at_least(0), help="its standard deviation, on the classifiers' inputs")
+    add("--noise", type=at_least(0), help="std of the noise on the classifiers' inputs")
     add("--decoder-batch", type=at_least(0, int), help="images a step for Eq. 1 and 2; 0 is all")
 
     add = parser.add_argument_group("training").add_argument

@@ -380,9 +380,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
         history = saved["history"]
         save_run(out, saved)  # it may have been killed between two of its files
     elif args.weights:
-        load_weights(
-            args.weights, [network.get_submodule("encoder") for network in networks.values()]
-        )
+        load_weights(args.weights, [networks.get_submodule(f"{name}.encoder") for name in names])
     seconds_before = history[-1]["seconds"] if history else 0.0
 
     images, labels = data.train.images.to(device), data.train.labels.to(device)
