@@ -763,6 +763,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--method no-entropy has no --entropy-weight")
     if args.method == "no-disentanglement" and args.train_on_hybrids:
         parser.error("--method no-disentanglement has no hybrids to train on")
+    if args.decoder_momentum >= 1:
+        parser.error("--decoder-momentum must be below 1")
     if args.decoder_batch == 1:
         parser.error("--decoder-batch must be 0, or 2 or more: a hybrid needs two images")
     args.device = choose_device(args.device)
@@ -778,7 +780,7 @@ def choose_device(name: str | None) -> str:
 
 
 def main() -> None:
-    torch.set_flush_denormal(True)  # decayed weights turn denormal, which is slow on a CPU
+    torch.set_flush_denormal(True)  # vanishing gradients turn denormal, which is slow on a CPU
     try:
         args = parse_args()
         result = train(args)

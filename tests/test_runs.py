@@ -209,6 +209,7 @@ def test_wrong_weights_are_refused(script, tmp_path):
         (entropic_aug, "--dataset bar --arch lenet", "--weights none"),
         (entropic_aug, "--method no-entropy --entropy-weight 1", "has no --entropy-weight"),
         (entropic_aug, "--method no-disentanglement --train-on-hybrids", "no hybrids"),
+        (entropic_aug, "--decoder-momentum 9", "must be below 1"),
         (entropic_aug, "--decoder-batch 1", "needs two images"),
     ],
 )
