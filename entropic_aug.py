@@ -666,7 +666,7 @@ FAST_DIGITS = {  # a thin stroke is cheap to erase, so eps stays small
     "batch_size": 48,
     "lr": 3e-3,
     "instance_norm": True,
-    "overshoot": 0.05,
+    "overshoot": 0.01,
     "train_on_hybrids": True,
 }
 
