@@ -55,7 +55,9 @@ def test_invariant_sobel_matches_scipy():
 
 def test_only_the_invariant_sobel_hides_the_colours():
     blob = (255 * (torch.rand(1, 1, 12, 12) > 0.7)).byte().repeat(10, 3, 1, 1)
-    images = datasets.colour_both(datasets.Split(blob, torch.arange(10)), True).images / 255
+    images = (
+        datasets.colour_both(datasets.Split(blob, torch.arange(10)), torch.arange(10)).images / 255
+    )
     assert inbiased.invariant_sobel(images).std(0).max() < 1e-5
     assert inbiased.sobel(images).std(0).max() > 0.1
 
