@@ -192,7 +192,7 @@ class Classifier(nn.Module):
 
 class InstanceNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return F.group_norm(x, num_groups=x.shape[1])  # nn.InstanceNorm2d is slower on a CPU
+        return F.group_norm(x, num_groups=x.shape[1])  # one group a channel, at any width
 
 
 class Encoder(nn.ModuleList):
