@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(RUN) inbiased.py --dataset drawn-digits --method inbiased --out runs/demo/inbiased
 
 test: .venv/installed-test
-	$(RUN) -m pytest
+	$(RUN) -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-lint
 	$(RUN) -m ruff check .

@@ -22,6 +22,7 @@ import os
 import platform
 import sys
 import time
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -88,7 +89,7 @@ def stridenet(w: int, size: int, class_count: int) -> ClassifierParts:
             nn.BatchNorm2d(shape[1]),
             nn.ReLU(True),
         ]
-    head = nn.Sequential(nn.Flatten(), nn.Linear(4 * w * math.ceil(size / 8) ** 2, class_count))
+    head = nn.Sequential(nn.Flatten(), nn.Linear(4 * w * ((size + 6) // 8) ** 2, class_count))
     return nn.Sequential(*layers), 4 * w, head
 
 
@@ -144,7 +145,7 @@ def shallow_unet(w: int, size: int, channels: int) -> Stages:
     """Ours, for a laptop. It is nearly linear, so it draws sharp images within a minute."""
     down, up, relu = nn.Conv2d, nn.ConvTranspose2d, nn.LeakyReLU(0.2, True)
     encoder = [nn.Sequential(down(3, w, 4, 2, 1), relu), nn.Sequential(down(w, w, 3, 2, 1), relu)]
-    deep = down(channels + w, w, 1), relu, down(w, w, 3, 1, 1), PixelBias(w, math.ceil(size / 4))
+    deep = down(channels + w, w, 1), relu, down(w, w, 3, 1, 1), PixelBias(w, (size + 2) // 4)
     shallow = down(2 * w, w, 1), PixelBias(w, size // 2), relu, up(w, 6, 4, 2, 1)
     # Without the tanh, a shortcut hides in a black background as shades darker than black.
     return encoder, [nn.Sequential(*deep, relu, up(w, w, 2, 2)), nn.Sequential(*shallow, nn.Tanh())]
@@ -208,8 +209,9 @@ class Encoder(nn.ModuleList):
 class Decoder(nn.ModuleList):
     """D: E's codes and F_0's features -> the reconstruction D_R and the entropic image D_H."""
 
-    def __init__(self, stages: list[nn.Sequential], overshoot: float) -> None:
+    def __init__(self, stages: list[nn.Sequential], size: int, overshoot: float) -> None:
         super().__init__(stages)
+        self.size = size
         # Ours. A tanh never quite reaches black, so L1 on a black ground pushes it until it dies.
         self.gain = 1 + overshoot
 
@@ -217,6 +219,8 @@ class Decoder(nn.ModuleList):
         x = features
         for stage, code in zip(self, reversed(codes), strict=True):
             x = stage(torch.cat([F.interpolate(x, code.shape[2:]), code], dim=1))
+        if gap := self.size - x.shape[-1]:  # strides leave an odd size one pixel out
+            x = F.pad(x, [0, gap, 0, gap], mode="replicate")
         return ((self.gain * x + 1) / 2).chunk(2, dim=1)
 
 
@@ -229,7 +233,7 @@ def build_networks(args: argparse.Namespace, size: int, class_count: int) -> nn.
             encoder[0].append(InstanceNorm())
         networks["first"] = Classifier(args, size, class_count)
         networks["encoder"] = Encoder(encoder)
-        networks["decoder"] = Decoder(decoder, args.overshoot)
+        networks["decoder"] = Decoder(decoder, size, args.overshoot)
     return networks.to(memory_format=torch.channels_last)  # much faster for thin layers
 
 
@@ -382,13 +386,22 @@ def learning_rate(args: argparse.Namespace, epochs_done: float) -> float:
     return args.lr * min(1, 2 * (1 - epochs_done / args.epochs))  # to 0 over the second half
 
 
-def train_first(first: nn.Module, images: Tensor, labels: Tensor, args: argparse.Namespace) -> None:
+def take(split: datasets.Split, batch: Tensor, device: str) -> tuple[Tensor, Tensor]:
+    images = split.images[batch].to(device, memory_format=torch.channels_last)
+    return images / 255, split.labels[batch].to(device)
+
+
+def train_first(first: nn.Module, split: datasets.Split, args: argparse.Namespace) -> None:
     """Train the first classifier beforehand. The hybrids swap only what it has learned by then."""
     optimiser = torch.optim.Adam(first.parameters(), args.lr)
     for _ in tqdm(range(args.first_steps), "first classifier", mininterval=1):
-        batch = torch.randint(len(labels), (args.batch_size,), device=labels.device)
+        if args.balance_classes:
+            batch = datasets.batches(split.labels, args.batch_size, balance=True)[0]
+        else:
+            batch = torch.randint(len(split), (args.batch_size,), device=split.labels.device)
+        images, labels = take(split, batch, args.device)
         optimiser.zero_grad()
-        F.cross_entropy(first(noisy(images[batch] / 255, args)), labels[batch]).backward()
+        F.cross_entropy(first(noisy(images, args)), labels).backward()
         optimiser.step()
 
 
@@ -401,8 +414,9 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     deadline = math.inf if args.time_limit is None else started + args.time_limit
     out, device, config = Path(args.out), torch.device(args.device), vars(args)
     saved = open_run(out, config)
-    if saved and "test_accuracy" in saved:  # it has finished
-        return saved
+    finished = saved if saved and "test_accuracy" in saved else None
+    if finished and finished["config"]["dataset"] == args.dataset:
+        return finished
 
     options = {key: config[key] for key in ("holdout", "limit", "counter_examples", "label_noise")}
     data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
@@ -410,13 +424,15 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     record |= {"data": data.describe()}
     if saved and saved["data"] != record["data"]:
         raise ValueError(f"cannot resume {out}: the images have changed since it was started")
-    print(" ".join(f"{key}={value}" for key, value in config.items()))
-    print(f"{len(data.train)} training images ({data.source}), {len(data.test)} to score on")
+    if finished:  # and its images have only moved
+        return finished
+    print(" ".join(f"{key}={value}" for key, value in config.items()), data.summary(), sep="\n")
 
     torch.manual_seed(args.seed)
-    images = data.train.images.to(device, memory_format=torch.channels_last)
-    labels = data.train.labels.to(device)
-    networks = build_networks(args, images.shape[-1], len(data.classes))
+    split = data.train
+    if datasets.fits(split.images, device):  # or else they stay memory-mapped
+        split = datasets.Split(split.images.to(device), split.labels.to(device))
+    networks = build_networks(args, split.images.shape[-1], len(data.classes))
     step, model = Step(networks, args).to(device), networks["final"]
     optimiser = build_optimiser(networks, args)
     history: list[dict[str, float]] = []
@@ -433,12 +449,15 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     frozen = "first" in networks and args.first_steps > 0
     if frozen:
         if not saved:
-            train_first(networks["first"], images, labels, args)
+            train_first(networks["first"], split, args)
         networks["first"].requires_grad_(False)
     out.mkdir(parents=True, exist_ok=True)
+    labels = split.labels
     shown = torch.stack([(labels == label).nonzero()[0, 0] for label in labels.unique()[:10]])
 
-    steps = len(datasets.batches(len(labels), args.batch_size, device)[: args.epoch_steps])
+    steps = len(datasets.batches(labels, args.batch_size)[: args.epoch_steps])
+    if args.epochs is None:  # a small set needs more passes to get its steps
+        args = argparse.Namespace(**config | {"epochs": min(math.ceil(FAST_STEPS / steps), 100)})
     with tqdm(total=args.epochs * steps, initial=len(history) * steps, mininterval=1) as bar:
         for epoch in range(len(history), args.epochs):
             torch.manual_seed(100_003 * args.seed + epoch + 1)  # so no random state is saved
@@ -446,10 +465,10 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             if frozen:
                 networks["first"].eval()
             totals: dict[str, Tensor] = {}
-            batches = datasets.batches(len(labels), args.batch_size, device)
+            batches = datasets.batches(labels, args.batch_size, args.balance_classes)
             for i, batch in enumerate(batches[:steps]):
-                x = datasets.crop_and_flip(images[batch], 0, args.flip) / 255
-                losses, measures = step(x, labels[batch])
+                x, y = take(split, batch, args.device)
+                losses, measures = step(datasets.crop_and_flip(x, 0, args.flip), y)
                 for group in optimiser.param_groups:
                     group["lr"] = learning_rate(args, epoch + i / steps)
                 optimiser.zero_grad()
@@ -459,7 +478,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
                 bar.update()
 
             metrics = {name: total.item() / steps for name, total in totals.items()}
-            if not math.isfinite(sum(metrics.values())):
+            healthy = all(weight.isfinite().all() for weight in networks.state_dict().values())
+            if not healthy or not math.isfinite(sum(metrics.values())):
                 raise ValueError(
                     f"the loss is not finite in epoch {epoch + 1}: start anew with a lower --lr"
                 )
@@ -467,7 +487,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             metrics["test_accuracy"] = accuracy(model, data.test, device)
             metrics["seconds"] = seconds_before + time.monotonic() - started
             history.append({"epoch": epoch + 1} | metrics)
-            save_samples(out, figure_3(networks, images[shown] / 255, args))
+            save_samples(out, figure_3(networks, take(split, shown, args.device)[0], args))
             state = {"networks": networks.state_dict(), "optimiser": optimiser.state_dict()}
             save_run(out, record | state | {"history": history})
             watched = {key: metrics[key] for key in ("entropy", "test_accuracy") if key in metrics}
@@ -490,16 +510,26 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
 
 SCRIPT = "entropic_aug"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
-MAY_CHANGE = {"data_dir", "out", "device", "time_limit", "resume"}  # when a run is resumed
+MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume"}  # on --resume
+IF_ABSENT = {"balance_classes": False}  # settings that a saved config may lack
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file whole or not at all, whenever the run is killed."""
-    temporary = path.with_name(f"{path.name}.tmp")
-    with temporary.open("wb") as file:
-        yield file
-    os.replace(temporary, path)
+    """Write a file whole or not at all, whenever the run is killed or the disk fills."""
+    content, temporary = io.BytesIO(), path.with_name(f"{path.name}.tmp")
+    yield content
+    try:
+        with temporary.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        raise OSError(
+            f"cannot write {path} ({error.strerror}): mend that, then --resume"
+        ) from error
 
 
 def save_samples(out: Path, rows: list[Tensor]) -> None:
@@ -525,14 +555,19 @@ def read_saved(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".json":
             saved = json.loads(content)
+        elif broken := zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch skips the checksums
+            raise zipfile.BadZipFile(broken)
         else:
             saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         raise ValueError(f"{path} is damaged, or was not written by {SCRIPT}.py") from error
     if not isinstance(saved, dict) or saved.get("script") != SCRIPT:
         raise ValueError(f"{path} was not written by {SCRIPT}.py")
-    if saved["format_version"] > FORMAT_VERSION:
+    if saved.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
+    own = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy"}.get(path.name, "networks")
+    if missing := {"config", "data", own} - saved.keys():
+        raise ValueError(f"{path} is damaged: it has no {' or '.join(sorted(missing))}")
     return saved
 
 
@@ -546,7 +581,7 @@ def open_run(out: Path, config: dict[str, Any]) -> dict[str, Any] | None:
         if not config["resume"]:
             raise ValueError(f"{out} holds a run: add --resume to go on, or choose another --out")
         saved = read_saved(path)
-        for key, value in saved["config"].items():
+        for key, value in (IF_ABSENT | saved["config"]).items():
             if key not in MAY_CHANGE and config[key] != value:
                 raise ValueError(f"cannot resume {out}: {key} was {value}, not {config[key]}")
         return saved
@@ -661,6 +696,7 @@ FAST_PHOTOS = {
     "entropy_weight": 0.03,
     "transplant": True,
 }
+FAST_STEPS = 1750  # of a run on your own images, whose number the preset cannot know
 FAST_DIGITS = {  # a thin stroke is cheap to erase, so eps stays small
     "epochs": 4,
     "batch_size": 48,
@@ -676,20 +712,23 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
     name = args.preset or ("paper" if args.dataset in PAPER_DATASETS else "fast")
     if name == "fast":
         changes = FAST | (FAST_DIGITS if digits else FAST_PHOTOS)
+        changes |= {} if args.dataset in datasets.DATASETS else {"epochs": None}
     else:
         changes = PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
     if args.method == "no-disentanglement":
         changes = changes | {"train_on_hybrids": False}
     if args.method == "no-entropy":  # Table II, 2
         changes = changes | {"entropy_weight": 0.0, "nu": 0.0}
-    out = f"runs/{args.dataset}-{args.method}-{args.seed}"
+    out = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
     return PAPER | {"preset": name, "out": out} | changes
 
 
 def at_least(low: float, kind: type = float) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not low <= kind(text) < math.inf:
+        if not low <= kind(text):
             raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
+        if kind(text) > (9e13 if kind is int else 3e38):  # torch's seeds and floats would overflow
+            raise argparse.ArgumentTypeError(f"{text} is too large")
         return kind(text)
 
     return number
@@ -697,13 +736,15 @@ def at_least(low: float, kind: type = float) -> Callable[[str], float]:
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
     add = parser.add_argument_group("data").add_argument
-    add("--dataset", default="drawn-digits", help=f"one of {', '.join(datasets.DATASETS)}")
-    add("--data-dir", default="data", help="where data sets are kept (default: data)")
-    add("--image-size", type=at_least(1, int), help="resize to this many pixels a side")
+    names = ", ".join(datasets.DATASETS)
+    add("--dataset", default="drawn-digits", help=f"a folder, a .csv list, or one of {names}")
+    add("--data-dir", default="data", help="where data sets and the cache are kept (default: data)")
+    add("--image-size", type=at_least(8, int), help="resize to this many pixels a side")
     add("--limit", type=at_least(2, int), help="keep this many images a split, stratified")
     add("--holdout", action="store_true", help="to tune: score on training images set aside")
+    add("--balance-classes", action="store_true", help="draw rare classes as often as common ones")
     chance: dict[str, Any] = {"type": float, "default": 0.0, "metavar": "P"}
     add("--counter-examples", **chance, help="the chance that an image has a random shortcut")
     add("--label-noise", **chance, help="the chance of a random label; the test set is then biased")
@@ -751,12 +792,13 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--time-limit", type=at_least(0), help="stop at the first epoch's end after these seconds")
 
     args = parser.parse_args(argv)
+    args.dataset = datasets.locate(args.dataset, to_train=True)
     for key, value in preset(args).items():
         if getattr(args, key) is None:
             setattr(args, key, value)
     args.weights = None if args.weights == "none" else args.weights
-    if args.image_size and (args.image_size < 16 or args.image_size % 2):
-        parser.error("--image-size must be even, and 16 or more")
+    if args.arch == "lenet" and (args.image_size or 16) < 16:
+        parser.error("--arch lenet needs an --image-size of 16 or more")
     if args.weights and args.arch != "resnet18":
         parser.error("pretrained weights need --arch resnet18; to do without, add --weights none")
     if args.method == "no-entropy" and args.entropy_weight:
@@ -786,6 +828,8 @@ def main() -> None:
         result = train(args)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit("error: the device is out of memory: lower --batch-size or --image-size")
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on from the last epoch, run the same command with --resume.")
     if result is None:

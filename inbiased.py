@@ -21,6 +21,7 @@ import os
 import platform
 import sys
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -354,8 +355,9 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     config: dict[str, Any] = vars(args) | ({"edges": "custom"} if edges else {})
     edges = edges or EDGES[args.edges]
     saved = open_run(out, config)
-    if saved and "test_accuracy" in saved:  # it has finished
-        return saved
+    finished = saved if saved and "test_accuracy" in saved else None
+    if finished and finished["config"]["dataset"] == args.dataset:
+        return finished
 
     options = {key: config[key] for key in ("holdout", "limit", "counter_examples", "label_noise")}
     data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
@@ -363,8 +365,9 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     record |= {"data": data.describe()}
     if saved and saved["data"] != record["data"]:
         raise ValueError(f"cannot resume {out}: the images have changed since it was started")
-    print(" ".join(f"{key}={value}" for key, value in config.items()))
-    print(f"{len(data.train)} training images ({data.source}), {len(data.test)} to score on")
+    if finished:  # and its images have only moved
+        return finished
+    print(" ".join(f"{key}={value}" for key, value in config.items()), data.summary(), sep="\n")
 
     torch.manual_seed(args.seed)
     names, networks = METHODS[args.method], build_networks(record)
@@ -383,22 +386,30 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
         load_weights(args.weights, [networks.get_submodule(f"{name}.encoder") for name in names])
     seconds_before = history[-1]["seconds"] if history else 0.0
 
-    images, labels = data.train.images.to(device), data.train.labels.to(device)
-    if "shape" in networks:
-        images = stack_edges(images, edges)
+    images, labels = data.train.images, data.train.labels
+    if datasets.fits(images, device):  # or else they stay memory-mapped
+        images, labels = images.to(device), labels.to(device)
+        images = stack_edges(images, edges) if "shape" in networks else images
+
+    def take(batch: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        x, y = images[batch].to(device), labels[batch].to(device)
+        x = stack_edges(x, edges) if "shape" in networks and x.shape[1] == 3 else x
+        return make_views(x, y, model, args), y
+
     out.mkdir(parents=True, exist_ok=True)
     shown = torch.stack([(labels == label).nonzero()[0, 0] for label in labels.unique()[:10]])
-    save_samples(out, [*make_views(images[shown], labels[shown], model, args).values()])
+    save_samples(out, [*take(shown)[0].values()])
 
-    steps = len(datasets.batches(len(labels), args.batch_size, device))
+    steps = len(datasets.batches(labels, args.batch_size))
     with tqdm(total=args.epochs * steps, initial=len(history) * steps, mininterval=1) as bar:
         for epoch in range(len(history), args.epochs):
             torch.manual_seed(100_003 * args.seed + epoch + 1)  # so no random state is saved
             step.train()
             totals: dict[str, Tensor] = {}
-            for i, batch in enumerate(datasets.batches(len(labels), args.batch_size, device)):
-                views = make_views(images[batch], labels[batch], model, args)
-                losses = step(views, labels[batch])
+            for i, batch in enumerate(
+                datasets.batches(labels, args.batch_size, args.balance_classes)
+            ):
+                losses = step(*take(batch))
                 optimiser.param_groups[0]["lr"] = learning_rate(args, epoch + i / steps)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
@@ -410,7 +421,8 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
                 bar.update()
 
             metrics = {name: total.item() / steps for name, total in totals.items()}
-            if not math.isfinite(sum(metrics.values())):
+            healthy = all(weight.isfinite().all() for weight in networks.state_dict().values())
+            if not healthy or not math.isfinite(sum(metrics.values())):
                 raise ValueError(
                     f"the loss is not finite in epoch {epoch + 1}: start a new run with a lower "
                     "--lr, --decision-weights or --feature-weights"
@@ -442,16 +454,26 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
 
 SCRIPT = "inbiased"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
-MAY_CHANGE = {"data_dir", "out", "device", "time_limit", "resume"}  # when a run is resumed
+MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume"}  # on --resume
+IF_ABSENT = {"balance_classes": False}  # settings that a saved config may lack
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file whole or not at all, whenever the run is killed."""
-    temporary = path.with_name(f"{path.name}.tmp")
-    with temporary.open("wb") as file:
-        yield file
-    os.replace(temporary, path)
+    """Write a file whole or not at all, whenever the run is killed or the disk fills."""
+    content, temporary = io.BytesIO(), path.with_name(f"{path.name}.tmp")
+    yield content
+    try:
+        with temporary.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        raise OSError(
+            f"cannot write {path} ({error.strerror}): mend that, then --resume"
+        ) from error
 
 
 def save_samples(out: Path, rows: list[Tensor]) -> None:
@@ -477,14 +499,19 @@ def read_saved(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".json":
             saved = json.loads(content)
+        elif broken := zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch skips the checksums
+            raise zipfile.BadZipFile(broken)
         else:
             saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         raise ValueError(f"{path} is damaged, or was not written by {SCRIPT}.py") from error
     if not isinstance(saved, dict) or saved.get("script") != SCRIPT:
         raise ValueError(f"{path} was not written by {SCRIPT}.py")
-    if saved["format_version"] > FORMAT_VERSION:
+    if saved.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
+    own = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy"}.get(path.name, "networks")
+    if missing := {"config", "data", own} - saved.keys():
+        raise ValueError(f"{path} is damaged: it has no {' or '.join(sorted(missing))}")
     return saved
 
 
@@ -498,7 +525,7 @@ def open_run(out: Path, config: dict[str, Any]) -> dict[str, Any] | None:
         if not config["resume"]:
             raise ValueError(f"{out} holds a run: add --resume to go on, or choose another --out")
         saved = read_saved(path)
-        for key, value in saved["config"].items():
+        for key, value in (IF_ABSENT | saved["config"]).items():
             if key not in MAY_CHANGE and config[key] != value:
                 raise ValueError(f"cannot resume {out}: {key} was {value}, not {config[key]}")
         return saved
@@ -632,14 +659,16 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
         changes = FAST_DIGITS if digits else FAST_PHOTOS
     else:  # adversarial training has 100 epochs (section A.4)
         changes = TABLE_4.get(args.dataset, {}) | ({"epochs": 100} if args.adversarial else {})
-    out = f"runs/{args.dataset}-{args.method}-{args.seed}"
+    out = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
     return PAPER | {"preset": name, "flip": not digits, "out": out} | changes
 
 
 def at_least(low: float, kind: type = float) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not low <= kind(text) < math.inf:
+        if not low <= kind(text):
             raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
+        if kind(text) > (9e13 if kind is int else 3e38):  # torch's seeds and floats would overflow
+            raise argparse.ArgumentTypeError(f"{text} is too large")
         return kind(text)
 
     return number
@@ -647,13 +676,15 @@ def at_least(low: float, kind: type = float) -> Callable[[str], float]:
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
     add = parser.add_argument_group("data").add_argument
-    add("--dataset", default="drawn-digits", help=f"one of {', '.join(datasets.DATASETS)}")
-    add("--data-dir", default="data", help="where data sets are kept (default: data)")
+    names = ", ".join(datasets.DATASETS)
+    add("--dataset", default="drawn-digits", help=f"a folder, a .csv list, or one of {names}")
+    add("--data-dir", default="data", help="where data sets and the cache are kept (default: data)")
     add("--image-size", type=at_least(8, int), help="resize to this many pixels a side")
     add("--limit", type=at_least(2, int), help="keep this many images a split, stratified")
     add("--holdout", action="store_true", help="to tune: score on training images set aside")
+    add("--balance-classes", action="store_true", help="draw rare classes as often as common ones")
     chance: dict[str, Any] = {"type": float, "default": 0.0, "metavar": "P"}
     add("--counter-examples", **chance, help="the chance that an image has a random shortcut")
     add("--label-noise", **chance, help="the chance of a random label; the test set is then biased")
@@ -690,6 +721,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--time-limit", type=at_least(0), help="stop at the first epoch's end after these seconds")
 
     args = parser.parse_args(argv)
+    args.dataset = datasets.locate(args.dataset, to_train=True)
     if args.adversarial and args.method == "shape":
         parser.error("--adversarial trains the RGB network, and --method shape has none")
     for key, value in preset(args).items():
@@ -717,6 +749,8 @@ def main() -> None:
         result = train(args)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit("error: the device is out of memory: lower --batch-size or --image-size")
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on from the last epoch, run the same command with --resume.")
     if result is None:

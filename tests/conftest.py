@@ -1,6 +1,7 @@
 import functools
 import os
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,12 @@ import torch
 import datasets
 
 DATA_DIR = Path(os.environ.get("NOSHORTCUTS_DATA", Path(__file__).parents[1] / "data")).resolve()
-load_once = functools.cache(datasets.load)
+draw_once = functools.cache(lambda: datasets.drawn_digits(None))
+
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -26,9 +32,11 @@ def data_dir():
     return DATA_DIR
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def digits_drawn_once(monkeypatch):
-    monkeypatch.setattr(datasets, "load", load_once)
+    recipe = datasets.DATASETS["drawn-digits"]
+    cached = replace(recipe, source=lambda data_dir: replace(draw_once()))
+    monkeypatch.setitem(datasets.DATASETS, "drawn-digits", cached)
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from PIL import Image
 
 import datasets
 
+UNCACHED = datasets.DATASETS["drawn-digits"]
 RED, GREEN, YELLOW, BLUE = [255, 0, 0], [0, 255, 0], [255, 255, 0], [0, 0, 255]
 ORANGE, PURPLE, CYAN, PINK = [255, 165, 0], [160, 32, 240], [0, 255, 255], [255, 192, 203]
 LIME, MAGENTA, BLACK = [173, 255, 47], [255, 0, 255], [0, 0, 0]
@@ -185,10 +186,11 @@ def test_drawn_digits_are_more_than_templates(digits):
     assert 0.2 < matched.float().mean() < 0.8
 
 
-def test_no_draw_depends_on_the_global_seed():
+def test_no_draw_depends_on_the_global_seed(monkeypatch):
     checksums = set()
     for seed in (1, 2):
         torch.manual_seed(seed)
+        monkeypatch.setitem(datasets.DATASETS, "drawn-digits", UNCACHED)
         chances = {"counter_examples": 0.5, "label_noise": 0.5}
         data = datasets.load("drawn-digits", holdout=True, limit=99, **chances)
         checksums.add(data.describe()["sha256"])
@@ -232,9 +234,15 @@ def test_read_image_matches_training(tmp_path):
 
 @pytest.mark.parametrize("count, sizes", [(10, [4, 4, 2]), (9, [4, 4]), (8, [4, 4]), (3, [3])])
 def test_batches_drop_only_a_last_batch_of_one(count, sizes):
-    batches = datasets.batches(count, 4, torch.device("cpu"))
+    batches = datasets.batches(torch.zeros(count), 4)
     assert [len(batch) for batch in batches] == sizes
     assert len(torch.cat(batches).unique()) == sum(sizes)
+
+
+def test_balanced_batches_draw_each_class_as_often():
+    labels = torch.tensor([0] * 2900 + [1] * 99 + [3])
+    drawn = labels[torch.cat(datasets.batches(labels, 64, balance=True))]
+    assert drawn.bincount().tolist() == pytest.approx([1000, 1000, 0, 1000], abs=80)
 
 
 @pytest.mark.parametrize("padding, flip", [(0, False), (0, True), (2, False), (2, True)])

@@ -6,12 +6,10 @@ import math
 import pytest
 import torch
 from PIL import Image
-from tiny_runs import FILES, contents, curve, run, weights
+from tiny_runs import FILES, contents, curve, make_folders, run, weights
 
 import datasets
 import entropic_aug
-
-pytestmark = pytest.mark.usefixtures("digits_drawn_once")
 
 
 @pytest.mark.parametrize(
@@ -50,6 +48,17 @@ def test_the_first_classifier_trains_alongside_or_is_frozen(tmp_path, steps, mov
         states.append({k: v for k, v in weights(tmp_path).items() if k.startswith("first")})
     assert {not torch.equal(states[0][k], states[1][k]) for k in states[0]} == {moved}
     assert states[1]["first.extractor.1.num_batches_tracked"] == (steps or 6)
+
+
+def test_a_small_folder_gets_more_epochs_unless_they_are_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(entropic_aug, "FAST_STEPS", 7)
+    make_folders(tmp_path / "pets")
+    size = "--dataset pets --image-size 17 --batch-size 5 --first-steps 1 --arch lenet --width 0.1"
+    assert run(entropic_aug, "run", "--time-limit 0", size) is None
+    run(entropic_aug, "run", "--resume", size)
+    run(entropic_aug, "given", "--epochs 2", size)
+    assert (len(curve(tmp_path / "run")), len(curve(tmp_path / "given"))) == (4, 2)
 
 
 def test_epoch_steps_cuts_an_epoch_short(tmp_path):

@@ -10,8 +10,6 @@ from tiny_runs import FILES, contents, run, weights
 import datasets
 import inbiased
 
-pytestmark = pytest.mark.usefixtures("digits_drawn_once")
-
 
 @pytest.mark.parametrize(
     "flags, networks, rows",

@@ -1,10 +1,10 @@
 """What both method scripts promise: the run folder, resuming, weights, and clear errors."""
 
 import copy
+import errno
 import inspect
 import os
-import shutil
-import subprocess
+import re
 import sys
 from pathlib import Path
 
@@ -12,18 +12,20 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import save_file
-from tiny_runs import FILES, TINY, contents, curve, run, weights
+from tiny_runs import FILES, TINY, contents, curve, make_folders, run, weights
 
 import datasets
 import entropic_aug
 import inbiased
 
-pytestmark = pytest.mark.usefixtures("digits_drawn_once")
-
-ROOT = Path(__file__).parents[1]
 SCRIPTS = [inbiased, entropic_aug]
 MISTAKES = [
-    ("--dataset mnst", "unknown data set 'mnst'"),
+    ("--dataset mnst", "unknown data set 'mnst'.*did you mean mnist"),
+    ("--dataset no/such/folder", "no such name, folder or .csv file"),
+    ("--dataset imagenet-r", "test images only"),
+    ("--image-size 100000", "from 1 to 2048"),
+    ("--seed 100000000000000000000", "too large"),
+    ("--limit -3", "must be 2 or more"),
     ("--device cuda:99", "no device 'cuda:99'"),
     ("--epochs -1", "must be 1 or more"),
     ("--lr nan", "must be 0 or more"),
@@ -204,8 +206,7 @@ def test_wrong_weights_are_refused(script, tmp_path):
     [
         *((script, *mistake) for script in SCRIPTS for mistake in MISTAKES),
         (inbiased, "--method shape --adversarial madry", "--method shape has none"),
-        (entropic_aug, "--image-size 33", "must be even, and 16 or more"),
-        (entropic_aug, "--image-size 8", "must be even, and 16 or more"),
+        (entropic_aug, "--arch lenet --image-size 8", "16 or more"),
         (entropic_aug, "--dataset bar --arch lenet", "--weights none"),
         (entropic_aug, "--method no-entropy --entropy-weight 1", "has no --entropy-weight"),
         (entropic_aug, "--method no-disentanglement --train-on-hybrids", "no hybrids"),
@@ -218,28 +219,98 @@ def test_mistakes_get_a_message(script, tmp_path, monkeypatch, capsys, flags, me
     monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
     with pytest.raises(SystemExit) as stop:
         script.main()
-    assert stop.value.code and message in f"{stop.value.code}{capsys.readouterr().err}"
+    (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
+    assert stop.value.code and re.search(message, line)
     assert not contents(tmp_path)
 
 
-@pytest.mark.parametrize("start", ["copy/{}.py", "-m copy_as_package.{}"])
-def test_the_two_files_work_when_copied(script, tmp_path, start):
-    for folder in ("copy", "copy_as_package"):
-        (tmp_path / folder).mkdir()
-        for name in (f"{script.__name__}.py", "datasets.py"):
-            shutil.copy(ROOT / name, tmp_path / folder)
-    (tmp_path / "datasets.py").write_text("raise SystemExit('this is some other datasets module')")
-    command = [
-        sys.executable,
-        *start.format(script.__name__).split(),
-        *TINY.split(),
-        "--method",
-        "plain",
-    ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "test accuracy" in done.stdout
-    assert set(contents(tmp_path / "runs/drawn-digits-plain-0")) == FILES
+@pytest.fixture
+def pets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return make_folders(Path("pets"), classes=("cat", "dog", "fox"))
+
+
+@pytest.mark.parametrize("size", [9, 18, 21])
+@pytest.mark.parametrize(
+    "script, arch",
+    [
+        (inbiased, "convnet"),
+        *((entropic_aug, f"{a} --width 0.1") for a in ("stridenet", "resnet18")),
+    ],
+)
+def test_a_folder_trains_at_any_size(script, pets, arch, size):
+    run(script, "run", f"--dataset pets --arch {arch} --image-size {size}")
+    model = script.load_model("run")
+    assert (model.classes, model.image_size) == (["cat", "dog", "fox"], size)
+    assert model(datasets.read_image(pets / "test/cat/0.png", size)[None] / 255).shape == (1, 3)
+
+
+def test_a_memory_mapped_set_trains_like_a_resident_one(script, pets, monkeypatch):
+    run(script, "resident", "--dataset pets --epochs 2")
+    monkeypatch.setattr(datasets, "LARGE", 0)
+    run(script, "mapped", "--dataset pets --epochs 2")
+    torch.testing.assert_close(weights(Path("mapped")), weights(Path("resident")), rtol=0, atol=0)
+
+
+def test_a_run_follows_its_images_to_another_folder_but_not_other_images(script, pets):
+    run(script, "run", "--dataset pets --epochs 2 --time-limit 0")
+    make_folders(Path("other"), classes=("cat", "dog", "fox"), count=6)
+    for moved in ("moved", "moved-again"):  # unfinished, and then finished
+        pets = pets.rename(moved)
+        with pytest.raises(ValueError, match="images have changed"):
+            run(script, "run", "--dataset other --epochs 2 --resume")
+        assert run(script, "run", f"--dataset {moved} --epochs 2 --resume")
+
+
+def test_balance_classes_reaches_the_batches(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_folders(Path("pets"), count=60)
+    for i in range(1, 60):
+        Path(f"pets/train/cat/{i}.png").unlink()
+    seen, forward = [], script.Step.forward
+    monkeypatch.setattr(script.Step, "forward", lambda s, x, y: seen.append(y) or forward(s, x, y))
+    run(script, "run", "--dataset pets --limit 100 --balance-classes")
+    assert 20 < (torch.cat(seen) == 0).sum() < 41  # of 61
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(script, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run(script, tmp_path, "--epochs 2 --time-limit 0")
+    before = contents(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left.*--resume"):
+        patch.setattr(os, "fsync", full)
+        run(script, tmp_path, "--epochs 2 --resume")
+    assert contents(tmp_path) == before
+    assert run(script, tmp_path, "--epochs 2 --resume")
+
+
+def test_a_damaged_checkpoint_is_refused_and_kept(script, tmp_path):
+    run(script, tmp_path, "--epochs 2 --time-limit 0")
+    whole = (tmp_path / "checkpoint.pt").read_bytes()
+    stem = next(iter(weights(tmp_path).values())).permute(0, 2, 3, 1).numpy().tobytes()
+    one_weight_changed = whole.replace(stem, bytes(4) + stem[4:])
+    for content in (whole[:-99], one_weight_changed, (tmp_path / "model.pt").read_bytes()):
+        (tmp_path / "checkpoint.pt").write_bytes(content)
+        with pytest.raises(ValueError, match="checkpoint.pt is damaged"):
+            run(script, tmp_path, "--epochs 2 --resume")
+        assert (tmp_path / "checkpoint.pt").read_bytes() == content
+
+
+def test_ctrl_c_and_the_time_limit_say_how_to_go_on(script, pets, monkeypatch, capsys):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    flags = f"script.py --dataset pets --method plain {TINY} --epochs 2 --time-limit 0 --resume"
+    monkeypatch.setattr(sys, "argv", flags.split())
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
+    script.main()
+    assert "same command with --resume" in capsys.readouterr().out
+    monkeypatch.setattr(script.Step, "forward", interrupt)
+    with pytest.raises(SystemExit, match="same command with --resume"):
+        script.main()
+    assert len(curve(Path("runs/pets-plain-0"))) == 1
 
 
 @pytest.mark.gpu

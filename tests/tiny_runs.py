@@ -1,8 +1,10 @@
-"""Start a tiny run of either method script, and read its folder."""
+"""Make a tiny data set, start a tiny run of either method script, and read its folder."""
 
 import json
 
+import numpy as np
 import torch
+from PIL import Image
 
 import entropic_aug
 
@@ -28,3 +30,19 @@ def curve(out):
 
 def contents(out):
     return {path.name: path.read_bytes() for path in out.iterdir()}
+
+
+def picture(label, index, size=16):
+    """The same pixels on any machine: brighter for a higher label, patterned by the index."""
+    pattern = np.arange(size * size * 3).reshape(size, size, 3) * (index + 3) % 61
+    return Image.fromarray((pattern + 60 * label).astype(np.uint8))
+
+
+def make_folders(root, splits=("train", "test"), classes=("cat", "dog"), count=5):
+    """Write root/<split>/<class>/<i>.png. The split "" gives class folders alone."""
+    for s, split in enumerate(splits):
+        for label, name in enumerate(classes):
+            (root / split / name).mkdir(parents=True)
+            for i in range(count):
+                picture(label, s * count + i).save(root / split / name / f"{i}.png")
+    return root

@@ -1,0 +1,72 @@
+"""The scripts run when installed or copied, away from the checkout and beside Hugging Face."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tiny_runs import FILES, contents, make_folders
+
+ROOT = Path(__file__).parents[1]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+FLAGS = ["--dataset", "pets", "--image-size", "16", "--epochs", "1", "--device", "cpu"]
+
+
+def call(*command, cwd, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def work(tmp_path):
+    return make_folders(tmp_path / "work" / "pets").parent
+
+
+@pytest.mark.parametrize("route, script", [("wheel", "inbiased"), ("git", "entropic_aug")])
+def test_the_installed_package(tmp_path, work, route, script):
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
+    for file in [
+        *ROOT.glob("*.py"),
+        *(ROOT / n for n in ("pyproject.toml", "README.md", "LICENSE")),
+    ]:
+        shutil.copy(file, source)
+    if route == "wheel":
+        call(*PIP, "wheel", *OFFLINE, source, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
+            call("git", *command, cwd=source)
+        package = f"git+{source.as_uri()}"
+    call(*PIP, "install", *OFFLINE, "--target", site, package, cwd=tmp_path)
+    shutil.rmtree(source)
+    assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["noshortcuts"]
+
+    program = f"""
+import datasets, runpy
+script = runpy.run_module("noshortcuts.{script}", run_name="__main__")
+print(datasets.__version__, script["datasets"].__file__)
+"""
+    out = call(sys.executable, "-c", program, *FLAGS, cwd=work, PYTHONPATH=str(site))
+    assert f"{importlib.metadata.version('datasets')} {site / 'noshortcuts/datasets.py'}" in out
+    assert set(contents(next(work.glob("runs/pets-*-0")))) == FILES
+
+
+@pytest.mark.parametrize(
+    "script, start", [("inbiased", "mine/{}.py"), ("entropic_aug", "-m mine.{}")]
+)
+def test_a_script_copied_with_datasets_alone(work, script, start):
+    (work / "mine").mkdir()
+    for name in (f"{script}.py", "datasets.py"):
+        shutil.copy(ROOT / name, work / "mine")
+    out = call(sys.executable, *start.format(script).split(), *FLAGS, cwd=work)
+    assert "train: 10 images (cat: 5, dog: 5)" in out and "test accuracy" in out
+    assert set(contents(next(work.glob("runs/pets-*-0")))) == FILES

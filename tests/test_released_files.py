@@ -1,0 +1,45 @@
+"""Files in format version 1, kept as the first release wrote them, still open and resume."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_runs import make_folders, run, weights
+
+import entropic_aug
+import inbiased
+
+FLAGS = {
+    inbiased: "--image-size 8",
+    entropic_aug: "--image-size 16 --width 0.07 --first-steps 2",
+}
+
+
+@pytest.fixture(params=FLAGS, ids=lambda script: script.__name__)
+def released(request, tmp_path, monkeypatch):
+    """A script, its run's files, and a function that resumes that run in ./run."""
+    script = request.param
+    monkeypatch.chdir(tmp_path)
+    make_folders(Path("data/cifar10"))
+    Path("run").mkdir()
+    size = f"--dataset cifar10 --preset fast --epochs 2 --batch-size 4 --resume {FLAGS[script]}"
+    files = Path(__file__).parent / "format1" / script.__name__
+    return script, files, lambda flags="": run(script, "run", flags, size)
+
+
+def test_a_checkpoint_of_epoch_1_resumes_to_the_released_model(released):
+    _, files, resume = released
+    shutil.copy(files / "checkpoint.pt", "run")
+    with pytest.raises(ValueError, match="balance_classes was False"):
+        resume("--balance-classes")
+    resume()
+    torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
+
+
+def test_a_result_and_a_model_open(released):
+    script, files, resume = released
+    shutil.copy(files / "result.json", "run")
+    assert resume() == json.loads((files / "result.json").read_text())
+    assert script.load_model(files).classes == ["cat", "dog"]
