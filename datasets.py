@@ -64,9 +64,7 @@ class Data:
     test: Split
     source: str  # where the images came from, in words
     groups: list[str] = field(default_factory=list)  # names; a planted shortcut has its class's
-    random_split: bool = (
-        False  # the test images were cut from the training images, shortcut and all
-    )
+    random_split: bool = False  # the test set was cut from the training set, shortcut and all
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. The checksum lets it notice a changed image."""
@@ -283,9 +281,7 @@ def read_folder(root: Path) -> dict[str, Rows]:
     folders = subfolders(root)
     named = [folder for folder in folders if folder.name.lower() in SPLITS]
     if not (named and named == folders or sum(bool(subfolders(f)) for f in named) > 1):
-        for (
-            folder
-        ) in folders:  # "train" may be a class, beside "bus", if it holds the images itself
+        for folder in folders:  # "train" may be a class, beside "bus", if it holds images itself
             if re.search(r"(?<![a-z])train", folder.name.lower()) and subfolders(folder)[1:]:
                 raise ValueError(
                     f"{folder} looks like a split, not a class: name the splits train, val and "
@@ -297,7 +293,10 @@ def read_folder(root: Path) -> dict[str, Rows]:
         raise ValueError(f"{root} has two folders for one split: {some(f.name for f in named)}")
     if others := [folder.name for folder in folders if folder not in named]:
         note(f"skipped the folders in {root} that are not train, val or test: {some(others)}")
-    return {s: class_folders(innermost(f), may_be_empty=s != "train") for s, f in splits.items()}
+    for split, folder in splits.items():
+        if subfolders(folder) == [folder / folder.name]:  # train/train/, as Kaggle's often are
+            splits[split] = folder / folder.name
+    return {s: class_folders(folder, may_be_empty=s != "train") for s, folder in splits.items()}
 
 
 def read_csv(path: Path) -> dict[str, Rows]:
@@ -869,6 +868,51 @@ def redraw(labels: Tensor, probability: float, class_count: int, seed: int) -> T
     return torch.randint(class_count, labels.shape, generator=generator).where(chosen, labels)
 
 
+def plan(
+    source: str | Path,
+    data_dir: Path,
+    holdout: bool = False,
+    counter_examples: float = 0.0,
+    label_noise: float = 0.0,
+) -> Data:
+    """A whole set with its shortcut planted, and any files not yet decoded. See `load`."""
+    recipe = find(source)
+    for name, chance in (("counter-examples", counter_examples), ("label-noise", label_noise)):
+        if not 0 <= chance <= 1:
+            raise ValueError(f"--{name} is a probability from 0 to 1, not {chance}")
+    if counter_examples and not recipe.shortcut:
+        raise ValueError(f"{source} has no planted shortcut, so it cannot have counter-examples")
+    data = recipe.source(data_dir)
+    class_count = len(data.classes)
+    if recipe.shortcut and class_count > 10:
+        raise ValueError(f"{source} has 10 classes, but there are {class_count} class folders")
+    if holdout:
+        held = stratified(data.train.labels, len(data.train) // 5)
+        data.train, data.test = data.train[~held], data.train[held]
+        kept = data.train.labels.bincount(minlength=class_count).tolist()
+        small = [name for name, count in zip(data.classes, kept, strict=True) if not count]
+        if small or not data.test:
+            raise ValueError(
+                f"too few training images for --holdout: {some(small or data.classes)}"
+            )
+        data.random_split = not recipe.shortcut
+
+    def plant(split: Split, biased: bool, seed: int) -> Split:
+        if recipe.shortcut:
+            groups = redraw(split.labels, counter_examples, class_count, seed)
+            split = recipe.shortcut(split, groups if biased else None)
+        return replace(split, labels=redraw(split.labels, label_noise, class_count, seed + 1))
+
+    val = data.test if recipe.biased_val else data.val
+    return replace(
+        data,
+        train=plant(data.train, biased=True, seed=10),
+        val=plant(val, biased=True, seed=20) if val else None,
+        test=plant(data.test, biased=label_noise > 0, seed=30),
+        groups=data.classes if recipe.shortcut else data.groups,
+    )
+
+
 def load(
     source: str | Path,
     data_dir: str | Path = "data",
@@ -887,53 +931,31 @@ def load(
     `label_noise` is the chance of a random label, in every split. As in the entropic paper's
     Table III, the test set is then biased like the training set.
     """
-    recipe, data_dir = find(source), Path(data_dir).expanduser()
+    data_dir = Path(data_dir).expanduser()
     if image_size is not None and not 1 <= image_size <= MAX_IMAGE_SIZE:
         raise ValueError(f"--image-size must be from 1 to {MAX_IMAGE_SIZE}, not {image_size}")
-    for name, chance in (("counter-examples", counter_examples), ("label-noise", label_noise)):
-        if not 0 <= chance <= 1:
-            raise ValueError(f"--{name} is a probability from 0 to 1, not {chance}")
-    if counter_examples and not recipe.shortcut:
-        raise ValueError(f"{source} has no planted shortcut, so it cannot have counter-examples")
-    data = recipe.source(data_dir)
-    class_count = len(data.classes)
-    if recipe.shortcut and class_count > 10:
-        raise ValueError(f"{source} has 10 classes, but there are {class_count} class folders")
-    if limit is not None and limit < class_count:
-        raise ValueError(f"a limit of {limit} images cannot cover {class_count} classes")
-    if holdout:
-        held = stratified(data.train.labels, len(data.train) // 5)
-        data.train, data.test = data.train[~held], data.train[held]
-        kept = data.train.labels.bincount(minlength=class_count).tolist()
-        small = [name for name, count in zip(data.classes, kept, strict=True) if not count]
-        if small or not data.test:
-            raise ValueError(
-                f"too few training images for --holdout: {some(small or data.classes)}"
-            )
-        data.random_split = not recipe.shortcut
-
-    def prepare(split: Split, biased: bool, seed: int) -> Split:
-        if recipe.shortcut:
-            groups = redraw(split.labels, counter_examples, class_count, seed)
-            split = recipe.shortcut(split, groups if biased else None)
-        split = replace(split, labels=redraw(split.labels, label_noise, class_count, seed + 1))
-        if limit and limit < len(split):
-            split = split[stratified(split.labels, limit)]
-        key = locate(source), holdout, limit, label_noise, seed
-        split = decode(split, image_size or recipe.size, data_dir, key)
-        return resize(split, image_size) if image_size else split
-
-    val = data.test if recipe.biased_val else data.val
-    return replace(
-        data,
-        train=prepare(data.train, biased=True, seed=10) if data.train else data.train,
-        val=prepare(val, biased=True, seed=20) if val else None,
-        test=prepare(data.test, biased=label_noise > 0, seed=30),
-        groups=data.classes if recipe.shortcut else data.groups,
-    )
+    data = plan(source, data_dir, holdout, counter_examples, label_noise)
+    if limit is not None and limit < len(data.classes):
+        raise ValueError(f"a limit of {limit} images cannot cover {len(data.classes)} classes")
+    for name in ("train", "val", "test"):
+        if split := getattr(data, name):
+            if limit and limit < len(split):
+                split = split[stratified(split.labels, limit)]
+            key = locate(source), holdout, limit, label_noise, name
+            split = decode(split, image_size or find(source).size, data_dir, key)
+            setattr(data, name, resize(split, image_size) if image_size else split)
+    return data
 
 
-# Batches and augmentation
+# Devices, batches and augmentation
+
+
+def choose_device(name: str | None) -> str:
+    usable = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    usable = ["cuda"] * bool(usable) + usable + ["mps"] * torch.mps.is_available() + ["cpu"]
+    if name and name not in usable:
+        raise ValueError(f"there is no device {name!r} here, only {', '.join(usable)}")
+    return name or usable[0]
 
 
 def fits(images: Tensor, device: torch.device) -> bool:

@@ -809,16 +809,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--decoder-momentum must be below 1")
     if args.decoder_batch == 1:
         parser.error("--decoder-batch must be 0, or 2 or more: a hybrid needs two images")
-    args.device = choose_device(args.device)
+    args.device = datasets.choose_device(args.device)
     return args
-
-
-def choose_device(name: str | None) -> str:
-    usable = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    usable = ["cuda"] * bool(usable) + usable + ["mps"] * torch.mps.is_available() + ["cpu"]
-    if name and name not in usable:
-        raise ValueError(f"there is no device {name!r} here, only {', '.join(usable)}")
-    return name or usable[0]
 
 
 def main() -> None:

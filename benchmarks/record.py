@@ -14,15 +14,16 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
 
 
-def processor() -> str:
+def machine() -> dict[str, Any]:
+    names = [platform.processor() or platform.machine()]
     if sys.platform == "linux":
-        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        return names[0] if names else platform.machine()
-    return platform.processor()
+        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or names
+    return {"processor": names[0], "cores": os.cpu_count()}
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
         sys.exit(f"{out} has not finished, so there is no record")
     command = shlex.join(["python", *args.command])
     record = {"command": command} | json.loads((out / "result.json").read_text())
-    record["hardware"] |= {"processor": processor(), "cores": os.cpu_count()}
+    record["hardware"] |= machine()
     epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     for key in ("test_accuracy", "entropy"):
         if key in epochs[0]:

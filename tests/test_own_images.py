@@ -48,6 +48,16 @@ def test_other_names_for_the_splits(load, root, tmp_path, names):
     assert load(other.parent).describe() == load(root).describe()
 
 
+def test_a_split_may_be_wrapped_and_a_class_may_have_subfolders(load, root):
+    shutil.rmtree(root / "test/cat")
+    clean = load(root).describe()
+    for folder, inner in ((root / "train", "train"), (root / "test/dog", "2024")):
+        moved = folder.rename(root / "moved")
+        folder.mkdir()
+        moved.rename(folder / inner)
+    assert load(root).describe() == clean
+
+
 def test_untidy_folders_read_like_clean_ones(load, root, capsys):
     clean = load(root).describe()
     for stray in (
