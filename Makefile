@@ -8,8 +8,11 @@ RUN := .venv/bin/python
 
 demo: .venv/installed
 	rm -rf runs/demo
-	$(RUN) inbiased.py --dataset drawn-digits --method plain --out runs/demo/plain
-	$(RUN) inbiased.py --dataset drawn-digits --method inbiased --out runs/demo/inbiased
+	$(RUN) inbiased.py --method plain --epochs 2 --out runs/demo/plain
+	$(RUN) inbiased.py --method inbiased --epochs 2 --out runs/demo/inbiased
+	$(RUN) entropic_aug.py --epochs 3 --epoch-steps 150 --out runs/demo/entropic
+	$(RUN) evaluate.py runs/demo/plain runs/demo/inbiased runs/demo/entropic \
+		--sample 200 --out runs/demo/evaluation
 
 test: .venv/installed-test
 	$(RUN) -m pytest --numprocesses 2 --dist worksteal
@@ -19,8 +22,10 @@ lint: .venv/installed-lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy *.py benchmarks
 
+# torchattacks pins an old `requests`, which it does not need for PGD.
 .venv/installed-%: .venv/installed
 	$(RUN) -m pip install --quiet --editable '.[$*]'
+	test $* != test || $(RUN) -m pip install --quiet --no-deps torchattacks
 	touch $@
 
 # A .pth file lends PYTHON's packages even when it is itself in a virtual environment,

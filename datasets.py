@@ -362,7 +362,7 @@ def assemble(rows: dict[str, Rows], source: str) -> Data:
     groups = sorted({group for split in rows.values() for _, _, group in split if group})
     label_of, group_of = ({name: i for i, name in enumerate(each)} for each in (classes, groups))
     splits = {}
-    for split, listed in ({"train": []} | rows).items():
+    for split, listed in (rows | {"train": rows.get("train", [])}).items():
         kept = [row for row in listed if row[1] in label_of]
         if len(kept) < len(listed):
             unknown = some(sorted({name for _, name, _ in listed} - set(classes)))
@@ -496,7 +496,7 @@ ACTIONS = ["climbing", "diving", "fishing", "pole vaulting", "racing", "throwing
 def decoded(data: Data, size: int, data_dir: Path, key: Any) -> Data:
     for name in ("train", "val", "test"):
         if split := getattr(data, name):
-            data = replace(data, **{name: decode(split, size, data_dir, (key, name))})
+            setattr(data, name, decode(split, size, data_dir, (key, name)))
     return data
 
 

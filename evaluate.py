@@ -770,7 +770,7 @@ def cell(row: dict[str, Any], *keys: Any) -> str:
     return "n/a" if mean is None else f"{mean:.1f}" + ("" if sd is None else f" ± {sd:.1f}")
 
 
-def by_model(rows: dict[str, Any], columns: dict[Any, Sequence[Any]], corner: str = "Model") -> str:
+def by_model(rows: dict[str, Any], columns: dict[Any, list[Any]], corner: str = "Model") -> str:
     """A line for each model, and a column for each path of keys into its results."""
     lines = [[name, *(cell(row, *keys) for keys in columns.values())] for name, row in rows.items()]
     return table([corner, *columns], lines)
@@ -797,7 +797,7 @@ def plot(study: Study, axes: Any, rows: dict[str, Any], xs: Sequence[float], *ke
 
 
 def show(axes: Any, image: Tensor) -> Any:
-    axes.imshow(floats(image).permute(1, 2, 0).cpu().clamp(0, 1), interpolation="nearest")
+    axes.imshow(floats(image).permute(1, 2, 0).cpu().clamp(0, 1).numpy(), interpolation="nearest")
     axes.set(xticks=[], yticks=[], frame_on=False)
     return axes
 
@@ -844,9 +844,11 @@ def report_accuracy(study: Study) -> None:
         result["per_class"] = dict(zip_longest(test.classes, result["per_class"]))
         if groups is not None:
             result["per_group"] = dict(zip_longest(test.groups, result["per_group"]))
-            cells = zip_longest(test.classes, result["per_class_and_group"], fillvalue=[])
-            result["per_class_and_group"] = {c: dict(zip_longest(test.groups, r)) for c, r in cells}
-        if planted:
+            result["per_class_and_group"] = {
+                name: dict(zip_longest(test.groups, row or []))
+                for name, row in zip_longest(test.classes, result["per_class_and_group"])
+            }
+        if planted and groups is not None:
             result["follows_shortcut"] = percent((guesses == groups)[groups != labels])
         return result
 
@@ -898,7 +900,7 @@ def report_accuracy(study: Study) -> None:
         study.report += ["Ensembles average their networks' softmax.", summary(study.ensembles)]
 
     parts: dict[str, list[tuple[str, ...]]] = {"Class": [("per_class", c) for c in test.classes]}
-    if groups is not None:
+    if groups is not None and not planted:  # "Follows the shortcut" sums those up
         parts["Group"] = [("per_group", group) for group in test.groups]
         parts["Class / group"] = [
             ("per_class_and_group", c, group) for c in test.classes for group in test.groups
@@ -1028,7 +1030,7 @@ def report_fourier(study: Study) -> None:
         "low_pass": (low_pass, cutoffs, "Radial low-pass: cut-off (cycles an image)"),
         "hamming": (hamming_filter, [0, 1, 2, 3, 4], "The authors' Hamming filter: radius"),
     }
-    changes = {
+    changes: Any = {
         (name, x): partial(lambda images, f, x: f(images, x), f=function, x=x)
         for name, (function, xs, _) in filters.items()
         for x in xs
@@ -1039,7 +1041,7 @@ def report_fourier(study: Study) -> None:
     study.results["fourier"] = settings | {"models": rows}
 
     figure, example = new_figure(9, 4), test.images[max(test.images)][:1] / 255
-    halves = figure.subfigures(1, 2, width_ratios=[len(cutoffs), 5])
+    halves: Any = figure.subfigures(1, 2, width_ratios=[len(cutoffs), 5])
     for half, (name, (function, xs, label)) in zip(halves, filters.items(), strict=True):
         top, bottom = half.subfigures(2, 1, height_ratios=[1, 3])
         strip(top, [function(example, x)[0] for x in xs], xs)
@@ -1084,21 +1086,21 @@ def report_styles(study: Study) -> None:
     study.results["texture"] = settings | {"models": rows}
 
     figure, shown = new_figure(9, 3.8), [0.1, 0.4, 0.7, 1.0]
-    left, right = figure.subfigures(1, 2)
+    halves: Any = figure.subfigures(1, 2)
     example = test.images[largest][:1].to(args.device) / 255
-    grid = left.subplots(len(names[:5]), 5, squeeze=False)
+    grid = halves[0].subplots(len(names[:5]), 5, squeeze=False)
     for row, name in zip(grid, names, strict=False):
         show(row[0], styles[largest][name]).set_ylabel(Path(name).stem[:12], fontsize=7)
         for axes, strength in zip(row[1:], shown, strict=True):
             show(axes, stylise(example, name, strength)[0])
     for axes, title in zip(grid[0], ["Style", *shown], strict=True):
         axes.set_title(title)
-    plot(study, axes := right.subplots(), rows, strengths, "all_styles")
+    plot(study, axes := halves[1].subplots(), rows, strengths, "all_styles")
     axes.set_xlabel(f"{method}: strength")
     study.report += [
         "## Texture",
-        f"Accuracy on {len(test.labels):,} images redrawn in {len(names)} styles, averaged over the "
-        "styles. A model that leans on colour or texture falls sooner."
+        f"Accuracy on {len(test.labels):,} images redrawn in {len(names)} styles, averaged over "
+        "the styles. A model that leans on colour or texture falls sooner."
         + " This is not the paper's AdaIN, which needs `--adain DIR`."
         * (not args.adain),
         save(study, figure, "texture"),
@@ -1174,7 +1176,7 @@ def report_shape_bias(study: Study) -> None:
     study.report += [
         "## Shape bias",
         f"{next(iter(rows.values()))['mean']['conflicts']:,} images have one class's shape and "
-        "another's texture. The shape bias is the share of shape among the answers that name either."
+        "another's texture. The shape bias is the share of shape among answers that name either."
         + f" With only {len(names)} of the 16 classes, it is not comparable with published figures."
         * (len(names) < 16),
         by_model(rows, {title: [key] for title, key in columns.items()}),
@@ -1264,8 +1266,8 @@ def report_calibration(study: Study, source: str | None = None) -> None:
     file = f"calibration-ood-{study.args.ood.index(source) + 1}" if source else "calibration"
     study.report += [
         f"## Calibration: {escape(short(study, source)) if source else 'test set'}",
-        f"ECE is the mean gap between a model's confidence and its accuracy, in percent, over {bins} "
-        "bins. Lower is better. Bars under the diagonal are overconfidence.",
+        "ECE is the mean gap between a model's confidence and its accuracy, in percent, over "
+        f"{bins} bins. Lower is better. Bars under the diagonal are overconfidence.",
         by_model(rows, {"ECE": ["ece"]}),
         save(study, figure, file, legend=False),
     ]
@@ -1297,7 +1299,7 @@ def report_grad_cam(study: Study) -> None:
     for row, (name, (images, heat, answers)) in zip(grid, maps.items(), strict=True):
         for axes, image, weights, answer in zip(row, images, heat, answers, strict=True):
             show(axes, image.mean(0).expand_as(image)).set_title(answer[:16], fontsize=8)
-            overlay = axes.imshow(weights, cmap="inferno", alpha=0.6, vmin=0, vmax=1)
+            overlay = axes.imshow(weights.numpy(), cmap="inferno", alpha=0.6, vmin=0, vmax=1)
         row[0].set_ylabel(textwrap.fill(name, 16), color=look(study, name)["color"])
     figure.colorbar(overlay, ax=np.array(grid), label="Evidence", fraction=0.02, pad=0.01)
     study.report += [

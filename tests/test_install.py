@@ -51,13 +51,16 @@ def test_the_installed_package(tmp_path, work, route, script):
     assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["noshortcuts"]
 
     program = f"""
-import datasets, runpy
+import datasets, glob, runpy
 script = runpy.run_module("noshortcuts.{script}", run_name="__main__")
 print(datasets.__version__, script["datasets"].__file__)
+from noshortcuts import evaluate
+evaluate.compare(evaluate.parse_args([*glob.glob("runs/*"), "--tests", "accuracy"]))
 """
     out = call(sys.executable, "-c", program, *FLAGS, cwd=work, PYTHONPATH=str(site))
     assert f"{importlib.metadata.version('datasets')} {site / 'noshortcuts/datasets.py'}" in out
     assert set(contents(next(work.glob("runs/pets-*-0")))) == FILES
+    assert "## Accuracy" in (work / "runs/evaluation/report.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

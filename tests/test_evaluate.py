@@ -1,0 +1,260 @@
+"""The evaluate.py command, from run folders to report."""
+
+import json
+import re
+import shutil
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tiny_runs import contents, make_folders, picture, run
+
+import entropic_aug
+import evaluate
+import inbiased
+
+QUICK = "--device cpu --sample 20 --eps 2 8 --pgd-steps 2 --out out"
+# In make_folders, a picture's mean is about 30 for the first class, 90 for the next, and so on.
+NETWORKS = '''
+import torch
+
+class Brightness(torch.nn.Module):
+    image_size = 16
+
+    def __init__(self, levels, change=lambda x: x):
+        super().__init__()
+        self.classes, self.levels, self.change = list(levels), list(levels.values()), change
+
+    def forward(self, images):
+        brightness = 255 * self.change(images).mean((1, 2, 3))[:, None]
+        return -(brightness - torch.tensor(self.levels)).abs()
+
+def backwards(): return Brightness({"fox": 150, "dog": 90, "cat": 30})
+def rounding(): return Brightness({"cat": 30, "dog": 90}, lambda x: (255 * x).round() / 255)
+def detached(): return Brightness({"cat": 30, "dog": 90}, torch.Tensor.detach)
+def always_wrong(): return Brightness({"cat": 90, "dog": 30})
+def nameless(): return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(7))
+def number(): return 3
+
+def imagenet():
+    """Sure of a tabby cat, which is one of its category's six; a knife is alone in its own."""
+    layer = torch.nn.Linear(3, 1000).requires_grad_(False)
+    layer.weight.zero_(), layer.bias.fill_(-20)
+    layer.bias[281], layer.bias[499] = 1, 0
+    return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), layer)
+'''
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    for seed in (0, 1):
+        run(inbiased, root / f"plain-{seed}", f"--method plain --seed {seed}")
+    run(inbiased, root / "inbiased", "--epochs 2")
+    run(inbiased, root / "mlp", "--arch mlp --method plain")
+    run(entropic_aug, root / "entropic")
+    return root
+
+
+@pytest.fixture(autouse=True)
+def work(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    shutil.copytree(finished, "runs")
+    make_folders(Path("pets"))
+    Path("mine.py").write_text(NETWORKS)
+
+
+def compare(flags):
+    return evaluate.compare(evaluate.parse_args(f"{flags} {QUICK}".split()))
+
+
+def mean(results, name):
+    return results["models"][name]["mean"]
+
+
+def report():
+    return Path("out/report.md").read_text(encoding="utf-8")
+
+
+def test_a_comparison_needs_only_the_runs():
+    names = ["plain-0", "plain-1", "inbiased", "entropic"]
+    before = [contents(Path("runs", name)) for name in names]
+    results = compare(" ".join(f"runs/{name}" for name in names))
+    assert before == [contents(Path("runs", name)) for name in names]
+    assert results == json.loads(Path("out/results.json").read_text())
+    assert not results["failed"] and set(results["skipped"]) == {"ood", "shape bias"}
+    figures = {
+        f"{n}.png" for n in ("training", "fourier", "texture", "pgd", "calibration", "gradcam")
+    }
+    assert set(re.findall(r"\((\w+\.png)\)", report())) == figures
+    assert set(contents(Path("out"))) == figures | {"report.md", "results.json"}
+
+    own = {n: json.loads(Path("runs", n, "result.json").read_text()) for n in names}
+    seeds = [own[name]["test_accuracy"] for name in names[:2]]
+    rows = results["accuracy"]["models"]
+    assert [run["accuracy"] for run in rows["plain"]["runs"]] == seeds
+    assert rows["plain"]["sd"]["accuracy"] == statistics.stdev(seeds)
+    assert f"| plain (2 seeds) | {statistics.mean(seeds):.1f} ± " in report()
+    assert rows["entropic"]["mean"]["accuracy"] == own["entropic"]["test_accuracy"]
+    ensemble = own["inbiased"]["test_accuracy_by_network"]["ensemble"]
+    assert rows["inbiased + ShapeNet"]["mean"]["accuracy"] == ensemble
+    assert "plain, DeepEnsemble of 2" in rows
+    assert "entropy" in results["curves"]["entropic"][0][0]
+    assert results["texture"]["method"] == "Fourier amplitude transfer"
+
+
+def test_the_batch_size_changes_no_result():
+    flags = "--model mine.py:backwards --dataset pets --tests accuracy fourier pgd --restarts 2"
+    small, large = (compare(f"{flags} --batch-size {n}") for n in (3, 128))
+    assert small | {"config": None} == large | {"config": None}
+
+
+def test_load_model_opens_either_scripts_runs():
+    images = torch.rand(2, 3, 16, 16)
+    rgb, shape, both = (
+        evaluate.load_model("runs/inbiased", n) for n in ("rgb", "shape", "ensemble")
+    )
+    torch.testing.assert_close(both(images), evaluate.Ensemble([rgb, shape])(images))
+    model = evaluate.load_model("runs/entropic/model.pt")
+    assert model.classes == list("0123456789") and not model.training
+    with pytest.raises(ValueError, match="no 'shape' network"):
+        evaluate.load_model("runs/entropic", "shape")
+
+
+def test_ood_classes_match_by_name_with_and_without_masking():
+    make_folders(Path("shifted"), splits=[""], classes=["cat", "wolf", "Dog"])  # as bright as foxes
+    results = compare("--model mine:backwards --dataset pets --ood shifted --tests accuracy ece")
+    assert mean(results["accuracy"], "mine:backwards")["accuracy"] == 100
+    ood = results["ood"]["shifted"]
+    assert mean(ood, "mine:backwards") == {"unmasked": 50, "masked": 100}
+    assert (ood["images"], ood["images_in_all"], ood["unknown_classes"]) == (10, 15, ["wolf"])
+    assert set(results["ece"]) == {"test", "ood: shifted"}
+
+
+def test_a_corruption_set_in_the_data_folder_is_found_and_scored_cell_by_cell():
+    for name, severities in (("fog", "12345"), ("spatter", "1")):
+        for severity in severities:
+            classes = ["cat", "dog"] if name == "fog" and severity < "5" else ["dog", "cat"]
+            make_folders(Path("data/Tiny-ImageNet-C", name), [severity], classes, count=2)
+    results = compare("--model mine.py:backwards --dataset pets --tests ood")
+    scores = mean(results["ood"]["tiny-imagenet-c"], "mine.py:backwards")
+    assert scores["per_corruption"] == {"fog": 80, "spatter": 0} and scores["without_extras"] == 80
+    assert "lacks some of the five severities of spatter" in results["warnings"][0]
+
+
+def test_the_19_corruptions_come_from_the_library(monkeypatch):
+    import imagecorruptions
+
+    calls = []
+
+    def corrupt(image, severity, name, **options):
+        calls.append((name, severity))
+        return image if severity < 5 else np.zeros_like(image)
+
+    images = torch.rand(2, 3, 16, 16)
+    once, again = (evaluate.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab")
+    assert torch.equal(once, again) and once.shape == images.shape and not once.equal(images)
+    monkeypatch.setattr(imagecorruptions, "corrupt", corrupt)
+    flags = "--model mine.py:backwards --dataset pets --tests ood --ood corruptions"
+    scores = mean(compare(flags)["ood"]["corruptions"], "mine.py:backwards")
+    assert len(set(calls)) == 19 * 5 and scores["per_severity"] == [100, 100, 100, 100, 50]
+    monkeypatch.setitem(sys.modules, "imagecorruptions", None)
+    assert "pip install imagecorruptions-imaug" in compare(flags)["failed"]["ood corruptions"]
+
+
+def test_a_random_split_is_flagged_and_odd_class_names_stay_text():
+    make_folders(Path("odd"), splits=[""], classes=["$x^$", "a|b", "<b>"], count=6)
+    run(inbiased, "run", "--dataset odd --method plain")
+    results = compare("run --tests accuracy gradcam")
+    assert not results["failed"] and "--ood FOLDER" in results["warnings"][0]
+    assert all(f"\n| {name} | " in report() for name in (r"\$x^\$", r"a\|b", r"\<b\>"))
+    picture(0, 99).save("odd/a|b/new.png")
+    assert "some test images were training" in compare("run --tests accuracy")["warnings"][0]
+
+
+def test_a_csv_lists_groups_are_scored_with_their_sizes():
+    lines = ["path,label,split,group"]
+    for split in ("train", "test"):
+        lines += [f"pets/{split}/{c}/0.png,{c},{split},home" for c in ("cat", "dog")]
+    Path("list.csv").write_text("\n".join([*lines, "pets/test/cat/1.png,dog,test,street"]))
+    results = compare("--model mine.py:backwards --dataset list.csv --tests accuracy")
+    assert mean(results["accuracy"], "mine.py:backwards")["worst_group"] == 0
+    assert "| cat / street | 0 | n/a |" in report() and "| home | 2 | 100.0 |" in report()
+
+
+def test_what_does_not_apply_is_skipped_unless_it_is_asked_for(monkeypatch, capsys):
+    monkeypatch.setattr(evaluate, "TESTS", ["ood", "gradcam"])
+    assert set(compare("runs/mlp runs/inbiased")["skipped"]) == {"ood", "gradcam of mlp"}
+    assert "skipped: gradcam of mlp: it has no convolutional" in capsys.readouterr().err
+    for test, name in (("gradcam", "gradcam of mlp"), ("ood", "ood")):
+        assert set(compare(f"runs/mlp --tests {test}")["failed"]) == {name}
+
+
+def test_one_failing_test_loses_no_other(monkeypatch):
+    monkeypatch.setattr(evaluate, "low_pass", lambda images, cutoff: 1 / 0)
+    monkeypatch.setattr(sys, "argv", f"e runs/mlp --tests accuracy fourier ece {QUICK}".split())
+    with pytest.raises(SystemExit, match="1"):
+        evaluate.main()
+    results = json.loads(Path("out/results.json").read_text())
+    assert {"accuracy", "ece"} <= set(results) and "ZeroDivision" in results["failed"]["fourier"]
+
+
+def test_masked_gradients_are_flagged():
+    models = "mine.py:backwards mine.py:rounding mine.py:always_wrong"
+    results = compare(f"--model {models} --dataset pets --tests pgd")
+    (warning,) = results["warnings"]
+    assert warning.startswith("mine.py:rounding may mask its gradients") and not results["failed"]
+    results = compare("--model mine.py:detached --dataset pets --tests pgd")
+    assert "no gradient reaches" in results["failed"]["pgd"]
+
+
+def test_paintings_become_the_styles():
+    results = compare("runs/mlp --tests texture --styles pets/test/dog")
+    styles = mean(results["texture"], "mlp")["per_style"]
+    assert list(styles) == [f"{i}.png" for i in range(5)] and len(styles["0.png"]) == 10
+
+
+def test_shape_bias_scores_a_category_by_the_mean_of_its_classes():
+    for name in ("knife/knife1-cat1", "knife/knife2-cat1", "cat/cat1-knife1", "cat/cat2-cat1"):
+        (file := Path(f"data/cue-conflict/{name}.png")).parent.mkdir(parents=True, exist_ok=True)
+        picture(0, 0).save(file)
+    results = compare("--model mine.py:imagenet --tests texture")
+    expected = {"shape_bias": 200 / 3, "shape": 2, "texture": 1, "conflicts": 3}
+    assert mean(results["shape_bias"], "mine.py:imagenet") == expected
+    assert sum(map(len, evaluate.CATEGORIES.values())) == 207
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("", "give at least one run folder"),
+        ("runs/absent", "there is no runs/absent"),
+        ("mine.py", "damaged, or is not ours"),
+        ("runs/mlp --ood imagnet-r", "did you mean imagenet-r"),
+        ("runs/mlp --sample 0", "1 or more"),
+        ("runs/mlp --eps -1", "from 0 to 255"),
+        ("runs/mlp --styles absent", "no folder absent"),
+        ("runs/mlp --device cuda:99", "no device"),
+        ("--model mine", "must be MODULE:FUNCTION"),
+        ("--model mine.py:absent", "has no absent"),
+        ("--model mine.py:number", "must return an nn.Module"),
+        ("--model mine.py:nameless --dataset pets", "7 outputs for 2 classes"),
+    ],
+)
+def test_mistakes_get_a_message(monkeypatch, capsys, flags, message):
+    monkeypatch.setattr(sys, "argv", ["evaluate.py", *flags.split()])
+    with pytest.raises(SystemExit) as stop:
+        evaluate.main()
+    (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
+    assert message in line
+
+
+@pytest.mark.gpu
+def test_every_test_runs_on_a_gpu():
+    args = evaluate.parse_args(f"runs/inbiased runs/entropic {QUICK} --device cuda".split())
+    results = evaluate.compare(args)
+    assert not results["failed"] and "pgd" in results
