@@ -7,6 +7,7 @@ Every draw that defines a data set (its splits, subsets and test colours) has a 
 own, so all runs see the same images.
 """
 
+import atexit
 import csv
 import difflib
 import hashlib
@@ -16,9 +17,9 @@ import sys
 import tempfile
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
 from PIL import Image, ImageDraw, ImageFont, ImageOps
@@ -782,7 +784,9 @@ def palette(groups: Tensor | None) -> Tensor:
 
 
 def colour_ink(split: Split, groups: Tensor | None) -> Split:
-    images = (split.images * (palette(groups) / 255)).round_().byte()
+    inks = (palette(groups) / 255).expand(len(split), 3, 1, 1)
+    parts = zip(split.images.split(256), inks.split(256), strict=True)  # as floats, all is 0.7 GB
+    images = torch.cat([(part * ink).round_().byte() for part, ink in parts])
     return Split(images, split.labels, groups)
 
 
@@ -955,7 +959,15 @@ def choose_device(name: str | None) -> str:
     usable = ["cuda"] * bool(usable) + usable + ["mps"] * torch.mps.is_available() + ["cpu"]
     if name and name not in usable:
         raise ValueError(f"there is no device {name!r} here, only {', '.join(usable)}")
-    return name or usable[0]
+    name = name or usable[0]
+    if name == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun: a GPU for each process
+        return choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    return name
+
+
+def has_bf16(device: str) -> bool:
+    """Whether this is a GPU that computes in bfloat16 natively: Ampere or later."""
+    return device.startswith("cuda") and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def fits(images: Tensor, device: torch.device) -> bool:
@@ -966,15 +978,25 @@ def fits(images: Tensor, device: torch.device) -> bool:
 
 
 def batches(labels: Tensor, batch_size: int, balance: bool = False) -> list[Tensor]:
-    """One epoch's shuffled indices. A last batch of one is dropped: BatchNorm needs two."""
-    count = len(labels)
+    """One epoch's shuffled indices. A last batch of one is dropped: BatchNorm needs two.
+
+    Under torchrun, every process draws the same batches and keeps an equal share of each.
+    """
+    count, processes = len(labels), world_size()
+    if batch_size % processes or min(batch_size, count) < 2 * processes > 2:
+        raise ValueError(
+            f"{processes} processes need equal shares of a batch, of 2 images or more: "
+            f"--batch-size is {batch_size}, and there are {count} training images"
+        )
     if balance:  # draw with replacement, each class as often as any other
         classes = labels.cpu()
         order = torch.multinomial(1 / classes.bincount()[classes].double(), count, True)
     else:
         order = torch.randperm(count)
-    indices = list(order.to(labels.device).split(batch_size))
-    return indices[:-1] if count % batch_size == 1 else indices
+    if processes > 1:  # from here on, each draws its own augmentation
+        torch.manual_seed(int(torch.randint(2**62, ())) + rank())
+    order = shard(order[: count - count % processes]).to(labels.device)
+    return [batch for batch in order.split(batch_size // processes) if len(batch) != 1]
 
 
 def crop_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
@@ -991,3 +1013,61 @@ def crop_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
     padded = F.pad(images, [padding] * 4).permute(0, 2, 3, 1)
     cropped = padded[arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
     return cropped.permute(0, 3, 1, 2)
+
+
+# Several processes, under torchrun. In a single one, these functions change nothing.
+
+
+def join(device: torch.device) -> None:
+    """Meet the other processes. Only the first one, rank 0, prints and writes."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and world_size() == 1:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def shard(batch: Tensor) -> Tensor:
+    """This process's share."""
+    return batch[rank() :: world_size()]
+
+
+def gather(share: Tensor) -> Tensor:
+    """The whole batch from its equal shares, without a gradient."""
+    if world_size() == 1:
+        return share
+    shares = [share.new_empty(share.shape) for _ in range(world_size())]
+    dist.all_gather(shares, share.contiguous())
+    return torch.stack(shares, dim=1).flatten(0, 1)
+
+
+def from_rank_0(value: Any) -> Any:
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def share_buffers(network: torch.nn.Module) -> None:
+    """Give every process the BatchNorm statistics of rank 0, which are the ones saved."""
+    if world_size() > 1:
+        for buffer in network.buffers():
+            dist.broadcast(buffer, 0)
+
+
+@contextmanager
+def rank_0_first() -> Iterator[None]:
+    """So that the others find its download and its cache."""
+    if rank() > 0:
+        dist.barrier()
+    yield
+    if rank() == 0 and world_size() > 1:
+        dist.barrier()

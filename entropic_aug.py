@@ -221,13 +221,13 @@ class Decoder(nn.ModuleList):
             x = stage(torch.cat([F.interpolate(x, code.shape[2:]), code], dim=1))
         if gap := self.size - x.shape[-1]:  # strides leave an odd size one pixel out
             x = F.pad(x, [0, gap, 0, gap], mode="replicate")
-        return ((self.gain * x + 1) / 2).chunk(2, dim=1)
+        return ((self.gain * x.float() + 1) / 2).chunk(2, dim=1)
 
 
 def build_networks(args: argparse.Namespace, size: int, class_count: int) -> nn.ModuleDict:
     final = Classifier(args, size, class_count)
     networks = nn.ModuleDict({"final": final})
-    if args.method != "plain":
+    if args.method in ("entropic", "no-disentanglement", "no-entropy"):
         encoder, decoder = ARCHS[args.arch][1](round(32 * args.width), size, final.channels)
         if args.instance_norm:  # ours, after MUNIT: an image's overall look must come from F_0
             encoder[0].append(InstanceNorm())
@@ -273,7 +273,7 @@ def fixed(network: nn.Module, images: Tensor) -> Any:
 
 def partner(batch: Tensor) -> Tensor:
     """x_2 for each x_1. Batches come shuffled, so the neighbour is a random image."""
-    return batch.roll(1, 0)
+    return datasets.shard(datasets.gather(batch).roll(1, 0))
 
 
 def noisy(images: Tensor, args: argparse.Namespace) -> Tensor:
@@ -303,10 +303,10 @@ class Step(nn.Module):
         features = first.features(images)
         first_logits = first.head(features)
         losses = {"first_ce": F.cross_entropy(first_logits, labels)}
-        features, first_logits = features.detach(), first_logits.detach()
+        features, first_logits = features.detach(), first_logits.detach().float()
 
         # The paper has n = the whole batch. A smaller n saves most of a step's time.
-        n = args.decoder_batch or len(images)
+        n = math.ceil(args.decoder_batch / datasets.world_size()) or len(images)
         x, f = images[:n], features[:n]
         codes = encoder(x)
         reconstructed, entropic = decoder(codes, f)
@@ -327,7 +327,7 @@ class Step(nn.Module):
                 _, entropic = decoder(codes, f)  # the same images, cut off from the encoder
             losses["expected_image"] = args.mu * image_distance(entropic, hybrids)
             losses["entropic_code"] = args.nu * code_distance(fixed(encoder, entropic), codes)
-        logits = fixed(final, noisy(entropic, args))
+        logits = fixed(final, noisy(entropic, args)).float()
         losses["uniform_ce"] = args.entropy_weight * uniform_cross_entropy(logits)
 
         # The final classifier learns from the originals and the entropic images.
@@ -352,7 +352,7 @@ def figure_3(networks: nn.ModuleDict, x1: Tensor, args: argparse.Namespace) -> l
         return [x1]
     first: Any = networks["first"].eval()
     encoder, decoder = networks["encoder"], networks["decoder"]
-    x2 = partner(x1)
+    x2 = x1.roll(1, 0)
     e1, e2, f1, f2 = encoder(x1), encoder(x2), first.features(x1), first.features(x2)
     if args.method == "no-disentanglement":
         return [x1, decoder(e1, f1)[1]]
@@ -365,18 +365,27 @@ def figure_3(networks: nn.ModuleDict, x1: Tensor, args: argparse.Namespace) -> l
 @torch.no_grad()
 def accuracy(model: nn.Module, split: datasets.Split, device: torch.device) -> float:
     model.eval()
-    guesses = [model(images.to(device) / 255).argmax(1) for images in split.images.split(128)]
-    return 100 * int((torch.cat(guesses).cpu() == split.labels).sum()) / len(split)
+    images, labels = datasets.shard(split.images), datasets.shard(split.labels)
+    guesses = torch.cat([model(x.to(device) / 255).argmax(1) for x in images.split(128)])
+    hits = (guesses == labels.to(device)).sum(0, keepdim=True)
+    return 100 * int(datasets.gather(hits).sum()) / len(split)
+
+
+def accelerate(step: nn.Module, args: argparse.Namespace) -> Callable[..., Any]:
+    """The step, with its gradients averaged over torchrun's processes, and compiled."""
+    if datasets.world_size() > 1:
+        step = nn.parallel.DistributedDataParallel(step)
+    return torch.compile(step, dynamic=False) if args.compile else step
 
 
 def build_optimiser(networks: nn.ModuleDict, args: argparse.Namespace) -> torch.optim.Optimizer:
     if args.optimiser == "sgd":
-        return torch.optim.SGD(networks.parameters(), args.lr, momentum=0.9, fused=True)
+        return torch.optim.SGD(networks.parameters(), args.lr, momentum=0.9, fused=args.fused)
     groups = []
     for network in networks.values():
         momentum = 0.9 if isinstance(network, Classifier) else args.decoder_momentum
         groups.append({"params": network.parameters(), "betas": (momentum, 0.999)})
-    return torch.optim.Adam(groups, args.lr, fused=True)
+    return torch.optim.Adam(groups, args.lr, fused=args.fused)
 
 
 def learning_rate(args: argparse.Namespace, epochs_done: float) -> float:
@@ -386,20 +395,24 @@ def learning_rate(args: argparse.Namespace, epochs_done: float) -> float:
     return args.lr * min(1, 2 * (1 - epochs_done / args.epochs))  # to 0 over the second half
 
 
-def take(split: datasets.Split, batch: Tensor, device: str) -> tuple[Tensor, Tensor]:
-    images = split.images[batch].to(device, memory_format=torch.channels_last)
-    return images / 255, split.labels[batch].to(device)
+def layout(args: argparse.Namespace) -> torch.memory_format:
+    return torch.channels_last if args.channels_last else torch.contiguous_format
+
+
+def take(split: datasets.Split, batch: Tensor, args: argparse.Namespace) -> tuple[Tensor, Tensor]:
+    images = split.images[batch].to(args.device).contiguous(memory_format=layout(args))
+    return images / 255, split.labels[batch].to(args.device)
 
 
 def train_first(first: nn.Module, split: datasets.Split, args: argparse.Namespace) -> None:
     """Train the first classifier beforehand. The hybrids swap only what it has learned by then."""
     optimiser = torch.optim.Adam(first.parameters(), args.lr)
-    for _ in tqdm(range(args.first_steps), "first classifier", mininterval=1):
+    for _ in tqdm(range(args.first_steps), "first classifier", disable=datasets.rank() > 0):
         if args.balance_classes:
             batch = datasets.batches(split.labels, args.batch_size, balance=True)[0]
         else:
             batch = torch.randint(len(split), (args.batch_size,), device=split.labels.device)
-        images, labels = take(split, batch, args.device)
+        images, labels = take(split, batch, args)
         optimiser.zero_grad()
         F.cross_entropy(first(noisy(images, args)), labels).backward()
         optimiser.step()
@@ -413,32 +426,35 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     started = time.monotonic()
     deadline = math.inf if args.time_limit is None else started + args.time_limit
     out, device, config = Path(args.out), torch.device(args.device), vars(args)
-    saved = open_run(out, config)
+    datasets.join(device)
+    saved = datasets.from_rank_0(open_run(out, config))
     finished = saved if saved and "test_accuracy" in saved else None
     if finished and finished["config"]["dataset"] == args.dataset:
         return finished
 
     options = {key: config[key] for key in ("holdout", "limit", "counter_examples", "label_noise")}
-    data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
+    with datasets.rank_0_first():
+        data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
     record = {"format_version": FORMAT_VERSION, "script": SCRIPT, "config": config}
     record |= {"data": data.describe()}
     if saved and saved["data"] != record["data"]:
         raise ValueError(f"cannot resume {out}: the images have changed since it was started")
     if finished:  # and its images have only moved
         return finished
-    print(" ".join(f"{key}={value}" for key, value in config.items()), data.summary(), sep="\n")
+    if not (quiet := datasets.rank() > 0):
+        print(" ".join(f"{k}={v}" for k, v in config.items()), data.summary(), sep="\n")
 
     torch.manual_seed(args.seed)
     split = data.train
-    if datasets.fits(split.images, device):  # or else they stay memory-mapped
+    if args.on_device and datasets.fits(split.images, device):  # or else they stay memory-mapped
         split = datasets.Split(split.images.to(device), split.labels.to(device))
     networks = build_networks(args, split.images.shape[-1], len(data.classes))
-    step, model = Step(networks, args).to(device), networks["final"]
+    step, model = Step(networks, args).to(device, memory_format=layout(args)), networks["final"]
     optimiser = build_optimiser(networks, args)
     history: list[dict[str, float]] = []
     if saved:
         networks.load_state_dict(saved["networks"])
-        optimiser.load_state_dict(saved["optimiser"])
+        load_optimiser(optimiser, saved["optimiser"])
         history = saved["history"]
         save_run(out, saved)  # it may have been killed between two of its files
     elif args.weights:
@@ -452,23 +468,25 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             train_first(networks["first"], split, args)
         networks["first"].requires_grad_(False)
     out.mkdir(parents=True, exist_ok=True)
-    labels = split.labels
+    labels = data.train.labels
     shown = torch.stack([(labels == label).nonzero()[0, 0] for label in labels.unique()[:10]])
 
     steps = len(datasets.batches(labels, args.batch_size)[: args.epoch_steps])
     if args.epochs is None:  # a small set needs more passes to get its steps
         args = argparse.Namespace(**config | {"epochs": min(math.ceil(FAST_STEPS / steps), 100)})
-    with tqdm(total=args.epochs * steps, initial=len(history) * steps, mininterval=1) as bar:
+    forward, done = accelerate(step, args), len(history) * steps
+    with tqdm(total=args.epochs * steps, initial=done, mininterval=1, disable=quiet) as bar:
         for epoch in range(len(history), args.epochs):
             torch.manual_seed(100_003 * args.seed + epoch + 1)  # so no random state is saved
             step.train()
             if frozen:
                 networks["first"].eval()
             totals: dict[str, Tensor] = {}
-            batches = datasets.batches(labels, args.batch_size, args.balance_classes)
+            batches = datasets.batches(split.labels, args.batch_size, args.balance_classes)
             for i, batch in enumerate(batches[:steps]):
-                x, y = take(split, batch, args.device)
-                losses, measures = step(datasets.crop_and_flip(x, 0, args.flip), y)
+                x, y = take(split, batch, args)
+                with torch.autocast(device.type, torch.bfloat16, args.bf16):  # losses stay float32
+                    losses, measures = forward(datasets.crop_and_flip(x, 0, args.flip), y)
                 for group in optimiser.param_groups:
                     group["lr"] = learning_rate(args, epoch + i / steps)
                 optimiser.zero_grad()
@@ -477,7 +495,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
                 totals = {k: totals.get(k, 0) + v.detach() for k, v in (losses | measures).items()}
                 bar.update()
 
-            metrics = {name: total.item() / steps for name, total in totals.items()}
+            datasets.share_buffers(networks)
+            metrics = {k: datasets.gather(v[None]).mean().item() / steps for k, v in totals.items()}
             healthy = all(weight.isfinite().all() for weight in networks.state_dict().values())
             if not healthy or not math.isfinite(sum(metrics.values())):
                 raise ValueError(
@@ -487,12 +506,12 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             metrics["test_accuracy"] = accuracy(model, data.test, device)
             metrics["seconds"] = seconds_before + time.monotonic() - started
             history.append({"epoch": epoch + 1} | metrics)
-            save_samples(out, figure_3(networks, take(split, shown, args.device)[0], args))
+            save_samples(out, figure_3(networks, take(split, shown, args)[0], args))
             state = {"networks": networks.state_dict(), "optimiser": optimiser.state_dict()}
             save_run(out, record | state | {"history": history})
             watched = {key: metrics[key] for key in ("entropy", "test_accuracy") if key in metrics}
             bar.set_postfix({"epoch": epoch + 1} | watched)
-            if time.monotonic() > deadline and epoch + 1 < args.epochs:
+            if datasets.from_rank_0(time.monotonic() > deadline) and epoch + 1 < args.epochs:
                 return None
 
     result = record | {
@@ -511,6 +530,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
 SCRIPT = "entropic_aug"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
 MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume"}  # on --resume
+MAY_CHANGE |= {"bf16", "channels_last", "fused", "on_device", "compile"}
 IF_ABSENT = {"balance_classes": False}  # settings that a saved config may lack
 
 
@@ -519,6 +539,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file whole or not at all, whenever the run is killed or the disk fills."""
     content, temporary = io.BytesIO(), path.with_name(f"{path.name}.tmp")
     yield content
+    if datasets.rank() > 0:
+        return
     try:
         with temporary.open("wb") as file:
             file.write(content.getbuffer())
@@ -588,6 +610,13 @@ def open_run(out: Path, config: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
+def load_optimiser(optimiser: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Fused kernels walk through memory, so the state must be laid out as its weights now are."""
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": saved["state"]})
+    for weight, state in optimiser.state.items():
+        state |= {k: torch.empty_like(weight).copy_(v) for k, v in state.items() if v.dim() == 4}
+
+
 def load_weights(source: str, resnets: list[nn.Module]) -> None:
     """Start ResNet-18s from "imagenet" or a file with torchvision's names, less its last layer."""
     try:
@@ -634,6 +663,7 @@ def environment(device: torch.device) -> dict[str, Any]:
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
             "threads": torch.get_num_threads(),
+            "processes": datasets.world_size(),
         },
     }
 
@@ -778,12 +808,19 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--weights", help="start --arch resnet18 from: imagenet, a file, or none")
     add("--epochs", type=at_least(1, int), help="passes over the training images")
     add("--epoch-steps", type=at_least(1, int), help="cut each epoch short after this many steps")
-    add("--batch-size", type=at_least(2, int), help="images a step")
+    add("--batch-size", type=at_least(2, int), help="images a step, over all processes")
     add("--optimiser", choices=["adam", "sgd"], help="for all the networks")
     add("--lr", type=at_least(0), help="the highest learning rate")
     add("--schedule", choices=["constant", "linear"], help="linear: to 0 over the second half")
     add("--flip", action=switch, default=False, help="mirror at random; the paper does not")
     add("--seed", type=at_least(0, int), default=0, help="of the weights, order and augmentation")
+
+    add = parser.add_argument_group("speed").add_argument
+    add("--bf16", action=switch, help="run the networks in bfloat16 (default: on a GPU with it)")
+    add("--channels-last", action=switch, default=True, help="the faster layout for convolutions")
+    add("--fused", action=switch, default=True, help="update all weights in one kernel")
+    add("--on-device", action=switch, default=True, help="keep the images there, if they fit")
+    add("--compile", action=switch, default=False, help="torch.compile the step: slow to start")
 
     add = parser.add_argument_group("run").add_argument
     add("--out", help="the run folder (default: runs/<data set>-<method>-<seed>)")
@@ -810,6 +847,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     if args.decoder_batch == 1:
         parser.error("--decoder-batch must be 0, or 2 or more: a hybrid needs two images")
     args.device = datasets.choose_device(args.device)
+    args.bf16 = datasets.has_bf16(args.device) if args.bf16 is None else args.bf16
     return args
 
 
@@ -824,6 +862,8 @@ def main() -> None:
         sys.exit("error: the device is out of memory: lower --batch-size or --image-size")
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on from the last epoch, run the same command with --resume.")
+    if datasets.rank() > 0:
+        return
     if result is None:
         print("Time is up. To go on, run the same command with --resume.")
         return

@@ -93,8 +93,12 @@ def load_model(run_or_file: str | Path, network: str = "rgb") -> nn.Module:
 
     A run of inbiased.py may also have a "shape" network, and the "ensemble" of the two.
     """
-    if read_model(run_or_file)["script"] == "inbiased":
+    saved = read_model(run_or_file)
+    if saved["script"] == "inbiased":
         return inbiased.load_model(run_or_file, network)
+    if saved["config"]["method"] == "ldd":
+        flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
+        raise ValueError(f"LDD has two encoders, which only its own script can build: give {flag}")
     if network != "rgb":
         raise ValueError(f"{run_or_file} has no {network!r} network, only rgb")
     return entropic_aug.load_model(run_or_file)
@@ -518,17 +522,20 @@ def history(model: Model) -> list[dict[str, float]]:
 
 
 def open_network(name: str, args: argparse.Namespace) -> Model:
-    """Call MODULE:FUNCTION or FILE.py:FUNCTION. Classes and size default to the data set's."""
-    module, _, function = name.rpartition(":")
-    if not module:
+    """Call MODULE:FUNCTION or FILE.py:FUNCTION, with any text that follows an "=".
+
+    Classes and size default to the data set's.
+    """
+    if not (parts := re.fullmatch(r"(.+?):(\w+)(?:=(.*))?", name)):
         raise ValueError(f"--model {name} must be MODULE:FUNCTION, such as my_models:resnet")
+    module, function, argument = parts.groups()
     sys.path.append(os.path.dirname(os.path.abspath(module)))
     try:
         is_file = module.endswith(".py")
         scope = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
         if function not in scope:
             raise ImportError(f"{module} has no {function}")
-        network = scope[function]()
+        network = scope[function](argument) if argument else scope[function]()
     except Exception as error:  # the user's code fails in many ways
         raise ValueError(f"--model {name} failed with {type(error).__name__}: {error}") from error
     if not isinstance(network, nn.Module):
@@ -1418,7 +1425,8 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
         model.network.to(args.device)
     args.out.mkdir(parents=True, exist_ok=True)
     study.report.append(
-        f"# What the models have learned: {escape(Path(args.dataset or 'no test set').name)}"
+        "# What the models have learned"
+        + (f": {escape(Path(args.dataset).name)}" if args.dataset else "")
     )
     if any(row[1:] for row in rows.values()):
         study.report.append("± is the standard deviation over runs that differ only in their seed.")

@@ -273,18 +273,24 @@ class Step(nn.Module):
         super().__init__()
         self.networks, self.args = networks, args
 
+    def run(self, name: str, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Only the networks run in bfloat16. Edges, attacks and losses stay in float32."""
+        with torch.autocast(self.args.device.split(":")[0], torch.bfloat16, self.args.bf16):
+            logits, features = self.networks[name](images)
+        return logits.float(), features.float()
+
     def forward(self, views: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
         args = self.args
         logits, features, losses = {}, {}, {}
-        for name, network in self.networks.items():
+        for name in self.networks:
             madry = name == "rgb" and args.adversarial == "madry"  # Algorithm 3, line 7
-            logits[name], features[name] = network(views["adversarial" if madry else name])
+            logits[name], features[name] = self.run(name, views["adversarial" if madry else name])
             losses[f"{name}_ce"] = F.cross_entropy(logits[name], labels)
 
         if args.adversarial == "trades":
             # Line 10, but with the cross-entropy on clean images, as in standard TRADES.
             clean_logits = logits["rgb"]
-            logits["rgb"], features["rgb"] = self.networks["rgb"](views["adversarial"])
+            logits["rgb"], features["rgb"] = self.run("rgb", views["adversarial"])
             losses["rgb_trades"] = TRADES_WEIGHT * kl_divergence(clean_logits, logits["rgb"])
 
         if len(self.networks) == 2:
@@ -332,8 +338,17 @@ def stack_edges(images: Tensor, edges: EdgeFunction) -> Tensor:
 @torch.no_grad()
 def accuracy(model: nn.Module, split: datasets.Split, device: torch.device) -> float:
     model.eval()
-    guesses = [model(images.to(device) / 255).argmax(1) for images in split.images.split(128)]
-    return 100 * int((torch.cat(guesses).cpu() == split.labels).sum()) / len(split)
+    images, labels = datasets.shard(split.images), datasets.shard(split.labels)
+    guesses = torch.cat([model(x.to(device) / 255).argmax(1) for x in images.split(128)])
+    hits = (guesses == labels.to(device)).sum(0, keepdim=True)
+    return 100 * int(datasets.gather(hits).sum()) / len(split)
+
+
+def accelerate(step: nn.Module, args: argparse.Namespace) -> Callable[..., Any]:
+    """The step, with its gradients averaged over torchrun's processes, and compiled."""
+    if datasets.world_size() > 1:
+        step = nn.parallel.DistributedDataParallel(step)
+    return torch.compile(step, dynamic=False) if args.compile else step
 
 
 def learning_rate(args: argparse.Namespace, epochs_done: float) -> float:
@@ -354,32 +369,37 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     out, device = Path(args.out), torch.device(args.device)
     config: dict[str, Any] = vars(args) | ({"edges": "custom"} if edges else {})
     edges = edges or EDGES[args.edges]
-    saved = open_run(out, config)
+    datasets.join(device)
+    saved = datasets.from_rank_0(open_run(out, config))
     finished = saved if saved and "test_accuracy" in saved else None
     if finished and finished["config"]["dataset"] == args.dataset:
         return finished
 
     options = {key: config[key] for key in ("holdout", "limit", "counter_examples", "label_noise")}
-    data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
+    with datasets.rank_0_first():
+        data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
     record = {"format_version": FORMAT_VERSION, "script": SCRIPT, "config": config}
     record |= {"data": data.describe()}
     if saved and saved["data"] != record["data"]:
         raise ValueError(f"cannot resume {out}: the images have changed since it was started")
     if finished:  # and its images have only moved
         return finished
-    print(" ".join(f"{key}={value}" for key, value in config.items()), data.summary(), sep="\n")
+    if not (quiet := datasets.rank() > 0):
+        print(" ".join(f"{k}={v}" for k, v in config.items()), data.summary(), sep="\n")
 
     torch.manual_seed(args.seed)
     names, networks = METHODS[args.method], build_networks(record)
-    step, models = Step(networks, args).to(device), classifiers(networks, edges)
+    layout = torch.channels_last if args.channels_last else torch.contiguous_format
+    step = Step(networks, args).to(device, memory_format=layout)
+    models = classifiers(networks, edges)
     model = models[names[0]]  # the one to keep
     optimiser = torch.optim.SGD(
-        step.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay, fused=True
+        step.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay, fused=args.fused
     )
     history: list[dict[str, float]] = []
     if saved:
         networks.load_state_dict(saved["networks"])
-        optimiser.load_state_dict(saved["optimiser"])
+        load_optimiser(optimiser, saved["optimiser"])
         history = saved["history"]
         save_run(out, saved)  # it may have been killed between two of its files
     elif args.weights:
@@ -387,7 +407,8 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     seconds_before = history[-1]["seconds"] if history else 0.0
 
     images, labels = data.train.images, data.train.labels
-    if datasets.fits(images, device):  # or else they stay memory-mapped
+    shown = torch.stack([(labels == label).nonzero()[0, 0] for label in labels.unique()[:10]])
+    if args.on_device and datasets.fits(images, device):  # or else they stay memory-mapped
         images, labels = images.to(device), labels.to(device)
         images = stack_edges(images, edges) if "shape" in networks else images
 
@@ -397,19 +418,18 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
         return make_views(x, y, model, args), y
 
     out.mkdir(parents=True, exist_ok=True)
-    shown = torch.stack([(labels == label).nonzero()[0, 0] for label in labels.unique()[:10]])
     save_samples(out, [*take(shown)[0].values()])
 
     steps = len(datasets.batches(labels, args.batch_size))
-    with tqdm(total=args.epochs * steps, initial=len(history) * steps, mininterval=1) as bar:
+    forward, done = accelerate(step, args), len(history) * steps
+    with tqdm(total=args.epochs * steps, initial=done, mininterval=1, disable=quiet) as bar:
         for epoch in range(len(history), args.epochs):
             torch.manual_seed(100_003 * args.seed + epoch + 1)  # so no random state is saved
             step.train()
             totals: dict[str, Tensor] = {}
-            for i, batch in enumerate(
-                datasets.batches(labels, args.batch_size, args.balance_classes)
-            ):
-                losses = step(*take(batch))
+            batches = datasets.batches(labels, args.batch_size, args.balance_classes)
+            for i, batch in enumerate(batches):
+                losses = forward(*take(batch))
                 optimiser.param_groups[0]["lr"] = learning_rate(args, epoch + i / steps)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
@@ -420,7 +440,8 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
                 totals = {k: totals.get(k, 0) + loss.detach() for k, loss in losses.items()}
                 bar.update()
 
-            metrics = {name: total.item() / steps for name, total in totals.items()}
+            datasets.share_buffers(networks)
+            metrics = {k: datasets.gather(v[None]).mean().item() / steps for k, v in totals.items()}
             healthy = all(weight.isfinite().all() for weight in networks.state_dict().values())
             if not healthy or not math.isfinite(sum(metrics.values())):
                 raise ValueError(
@@ -434,7 +455,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
             state = {"networks": networks.state_dict(), "optimiser": optimiser.state_dict()}
             save_run(out, record | state | {"history": history})
             bar.set_postfix(epoch=epoch + 1, accuracy=f"{metrics['test_accuracy']:.1f}")
-            if time.monotonic() > deadline and epoch + 1 < args.epochs:
+            if datasets.from_rank_0(time.monotonic() > deadline) and epoch + 1 < args.epochs:
                 return None
 
     scores = {name: accuracy(each, data.test, device) for name, each in models.items()}
@@ -455,6 +476,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
 SCRIPT = "inbiased"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
 MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume"}  # on --resume
+MAY_CHANGE |= {"bf16", "channels_last", "fused", "on_device", "compile"}
 IF_ABSENT = {"balance_classes": False}  # settings that a saved config may lack
 
 
@@ -463,6 +485,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file whole or not at all, whenever the run is killed or the disk fills."""
     content, temporary = io.BytesIO(), path.with_name(f"{path.name}.tmp")
     yield content
+    if datasets.rank() > 0:
+        return
     try:
         with temporary.open("wb") as file:
             file.write(content.getbuffer())
@@ -532,6 +556,13 @@ def open_run(out: Path, config: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
+def load_optimiser(optimiser: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Fused kernels walk through memory, so the state must be laid out as its weights now are."""
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": saved["state"]})
+    for weight, state in optimiser.state.items():
+        state |= {k: torch.empty_like(weight).copy_(v) for k, v in state.items() if v.dim() == 4}
+
+
 def load_weights(source: str, resnets: list[nn.Module]) -> None:
     """Start ResNet-18s from "imagenet" or a file with torchvision's names, less its last layer."""
     try:
@@ -588,6 +619,7 @@ def environment(device: torch.device) -> dict[str, Any]:
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
             "threads": torch.get_num_threads(),
+            "processes": datasets.world_size(),
         },
     }
 
@@ -705,7 +737,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--arch", choices=ENCODERS, help="the architecture of both networks")
     add("--weights", help="start --arch resnet18 from: imagenet, a file, or none")
     add("--epochs", type=at_least(1, int), help="passes over the training images")
-    add("--batch-size", type=at_least(2, int), help="images a step")
+    add("--batch-size", type=at_least(2, int), help="images a step, over all processes")
     add("--lr", type=at_least(0), help="SGD's highest learning rate")
     add("--schedule", choices=["cosine", "multistep"], help="how the learning rate falls")
     add("--weight-decay", type=at_least(0), help="SGD's weight decay")
@@ -713,6 +745,13 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--crop-padding", type=at_least(0, int), help="the largest random shift, in pixels")
     add("--no-flip", dest="flip", action="store_false", default=None, help="never mirror images")
     add("--seed", type=at_least(0, int), default=0, help="of the weights, order and augmentation")
+
+    add = parser.add_argument_group("speed").add_argument
+    add("--bf16", action=switch, help="run the networks in bfloat16 (default: on a GPU with it)")
+    add("--channels-last", action=switch, default=True, help="the faster layout for convolutions")
+    add("--fused", action=switch, default=True, help="update all weights in one kernel")
+    add("--on-device", action=switch, default=True, help="keep the images there, if they fit")
+    add("--compile", action=switch, default=False, help="torch.compile the step: slow to start")
 
     add = parser.add_argument_group("run").add_argument
     add("--out", help="the run folder (default: runs/<data set>-<method>-<seed>)")
@@ -731,6 +770,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     if args.weights and args.arch != "resnet18":
         parser.error("--weights needs --arch resnet18")
     args.device = datasets.choose_device(args.device)
+    args.bf16 = datasets.has_bf16(args.device) if args.bf16 is None else args.bf16
     return args
 
 
@@ -745,6 +785,8 @@ def main() -> None:
         sys.exit("error: the device is out of memory: lower --batch-size or --image-size")
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on from the last epoch, run the same command with --resume.")
+    if datasets.rank() > 0:
+        return
     if result is None:
         print("Time is up. To go on, run the same command with --resume.")
         return

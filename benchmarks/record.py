@@ -1,8 +1,9 @@
-"""Run a training command and keep its record, with its curve, as benchmarks/results/NAME.json.
+"""Run a command and keep its record as benchmarks/results/NAME.json.
 
     python benchmarks/record.py NAME inbiased.py --dataset colored-mnist-fg --preset fast
+    python benchmarks/record.py NAME evaluate.py runs/mine
 
-The run folder is runs/NAME. A broken run goes on, and a finished one is only recorded.
+The output folder is runs/NAME. A broken training run goes on, and a finished one is only recorded.
 """
 
 import argparse
@@ -11,8 +12,11 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +30,50 @@ def machine() -> dict[str, Any]:
     return {"processor": names[0], "cores": os.cpu_count()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("name", help="of the run folder and of the record")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="a script and its flags")
-    args = parser.parse_args()
-
-    out = Path("runs", args.name)
-    done = subprocess.run([sys.executable, *args.command, "--out", out, "--resume"])
-    if done.returncode or not (out / "result.json").exists():
-        sys.exit(f"{out} has not finished, so there is no record")
-    command = shlex.join(["python", *args.command])
-    record = {"command": command} | json.loads((out / "result.json").read_text())
-    record["hardware"] |= machine()
+def training(out: Path) -> dict[str, Any]:
+    result = json.loads((out / "result.json").read_text())
     epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     for key in ("test_accuracy", "entropy"):
         if key in epochs[0]:
-            record[f"{key}_by_epoch"] = [epoch[key] for epoch in epochs]
-    (RESULTS / f"{args.name}.json").write_text(json.dumps(record, indent=2) + "\n")
+            result[f"{key}_by_epoch"] = [epoch[key] for epoch in epochs]
+    return result
+
+
+def evaluation(out: Path) -> dict[str, Any]:
+    """results.json with each model's means alone. The training runs have their own records."""
+    text = (out / "results.json").read_text(encoding="utf-8")
+    result = json.loads(text, object_hook=lambda row: row["mean"] if "sd" in row else row)
+    return {key: value for key, value in result.items() if key not in ("runs", "curves", "gradcam")}
+
+
+def record(name: str, command: list[str], time_limit: float | None = None) -> bool:
+    """Whether the command finished, and so has a record. A failure raises CalledProcessError."""
+    out, trains = Path("runs", name), Path(command[0]).name != "evaluate.py"
+    flags = ["--out", str(out), *["--resume"] * trains]
+    if trains and time_limit is not None:
+        flags += ["--time-limit", str(time_limit)]
+    started = time.monotonic()
+    subprocess.run([sys.executable, *command, *flags], check=True)
+    if trains and not (out / "result.json").exists():
+        return False
+    result: dict[str, Any] = {"command": shlex.join(["python", *command])}
+    result["seconds"] = time.monotonic() - started  # a training run knows better
+    result |= training(out) if trains else evaluation(out)
+    result["hardware"] |= machine()
+    (out / "record.tmp").write_text(json.dumps(result, indent=2) + "\n")
+    shutil.move(out / "record.tmp", RESULTS / f"{name}.json")
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("name", help="of the output folder and of the record")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="a script and its flags")
+    args = parser.parse_args()
+    with suppress(subprocess.CalledProcessError):
+        if record(args.name, args.command):
+            return
+    sys.exit(f"runs/{args.name} has not finished, so there is no record")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ MISTAKES = [
     ("--weights imagenet", "--arch resnet18"),
 ]
 TWINS = """Normalise accuracy replacing save_samples save_run read_saved open_run load_weights
-environment at_least"""
+environment at_least accelerate load_optimiser"""
 
 
 @pytest.fixture(params=SCRIPTS, ids=lambda script: script.__name__)
