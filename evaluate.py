@@ -774,7 +774,9 @@ def dig(value: Any, keys: Sequence[Any]) -> Any:
 
 def cell(row: dict[str, Any], *keys: Any) -> str:
     mean, sd = dig(row["mean"], keys), dig(row["sd"], keys)
-    return "n/a" if mean is None else f"{mean:.1f}" + ("" if sd is None else f" ± {sd:.1f}")
+    if mean is None or type(mean) is int and sd is None:
+        return "n/a" if mean is None else f"{mean:,}"
+    return f"{mean:.1f}" + ("" if sd is None else f" ± {sd:.1f}")
 
 
 def by_model(rows: dict[str, Any], columns: dict[Any, list[Any]], corner: str = "Model") -> str:
@@ -1097,7 +1099,9 @@ def report_styles(study: Study) -> None:
     example = test.images[largest][:1].to(args.device) / 255
     grid = halves[0].subplots(len(names[:5]), 5, squeeze=False)
     for row, name in zip(grid, names, strict=False):
-        show(row[0], styles[largest][name]).set_ylabel(Path(name).stem[:12], fontsize=7)
+        show(row[0], styles[largest][name]).set_ylabel(
+            Path(name).stem[:16], fontsize=7, rotation=0, ha="right", va="center"
+        )
         for axes, strength in zip(row[1:], shown, strict=True):
             show(axes, stylise(example, name, strength)[0])
     for axes, title in zip(grid[0], ["Style", *shown], strict=True):

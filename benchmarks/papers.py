@@ -205,9 +205,13 @@ def inbiased_10(size: str) -> Table:
 def inbiased_10_celeba() -> Table:
     columns: dict[str, tuple[tuple[str, ...], tuple[str | int, ...]]]
     columns = {"Overall": (("accuracy",), ("accuracy",))}
-    for sex, hair in ((1, 1), (0, 0), (1, 0), (0, 1)):
-        name = f"{('Blond', 'Other')[hair]} {('women', 'men')[sex]}"
-        columns[name] = ("accuracy",), ("per_class_and_group", sex, hair)
+    for sex, hair in (
+        ("male", "not blond"),
+        ("female", "blond"),
+        ("male", "blond"),
+        ("female", "not blond"),
+    ):
+        columns[f"{sex}, {hair}"] = ("accuracy",), ("per_class_and_group", sex, hair)
     return with_published(
         seven_evaluations("skewed-celeba", "--tests accuracy", columns),
         [
@@ -253,9 +257,9 @@ def eleven_rows(size: str, tag: str = "", flags: str = "") -> Table:
 
 
 def ceiling(size: str, tag: str = "", flags: str = "") -> Table:
-    unbiased = zip(PATCHES, ["mnist", "cifar10", "cifar10"], strict=True)
-    cells = {n: Cell(train(ENTROPIC, dataset, size, "plain", tag, flags)) for n, dataset in unbiased}
-    return {"Plain, on unbiased images": cells}
+    mnist = Cell(train(ENTROPIC, "mnist", size, "plain", tag, f"{flags} --image-size 32"))
+    cifar = Cell(train(ENTROPIC, "cifar10", size, "plain", tag, flags))
+    return {"Plain, on unbiased images": dict(zip(PATCHES, [mnist, cifar, cifar], strict=True))}
 
 
 def entropic_1() -> Table:
@@ -311,7 +315,8 @@ def entropic_3(size: str) -> Table:
 
 def entropic_5(size: str) -> Table:
     return with_published(
-        eleven_rows(size) | ceiling(size, flags="--arch lenet" * (size == "paper")),
+        eleven_rows(size)
+        | (ceiling(size, "lenet", "--arch lenet") if size == "paper" else ceiling(size)),
         [
             [27.2, 13.2, 15.5],
             [43.0, 15.8, 15.2],
@@ -381,11 +386,13 @@ def crossed() -> Table:
     return table
 
 
-def headline(table: Table, method: str, plain: str) -> Table:
-    return {
-        f"`{name}`": {"Plain": table[plain][name], method: cell}
-        for name, cell in table[method].items()
-    }
+def headline(table: Table, method: str, script: str) -> Table:
+    """A method beside its own script's --method plain, and the first row's published figure."""
+    rows = {}
+    for name, first in next(iter(table.values())).items():
+        plain = Cell(train(script, name, "fast", "plain"), published=first.published)
+        rows[f"`{name}`"] = {"Plain": plain, method: table[method][name]}
+    return rows
 
 
 CPU = {
@@ -417,8 +424,8 @@ PAPER = {
     "entropic-6": entropic_6("paper"),
 }
 HEADLINES = {
-    "inbiased": headline(CPU["inbiased-10"], "InBiaseD", "Baseline"),
-    "entropic": headline(CPU["entropic-5"], "Entropic", "Standard training"),
+    "inbiased": headline(CPU["inbiased-10"], "InBiaseD", INBIASED),
+    "entropic": headline(CPU["entropic-5"], "Entropic", ENTROPIC),
 }
 GPU_SHORT = [  # one seed each, the most telling first
     replace(PAPER[table][row][column].run, seeds=1)

@@ -1,110 +1,154 @@
-"""Print the tables of docs/results.md from the records in benchmarks/results."""
+"""Write the manual's tables from the records in benchmarks/results, and print them.
+
+A page asks for a table with the two lines `<!-- table: NAME -->` and `<!-- end -->`.
+"""
 
 import json
+import os
+import re
 import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import papers
+import record
+from papers import Cell, Run, Table
+
+ROOT = Path(__file__).parents[1]
 Record = dict[str, Any]
-RECORDS: list[Record] = [
-    json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("results/*.json"))
-]
-INBIASED = {  # its Table 10, the RGB network: plain, InBiaseD
-    "colored-mnist-fg": (9.9, 57.3),
-    "colored-mnist-bg": (9.9, 33.8),
-    "colored-mnist-both": (12.4, 20.5),
-    "tinted-stl10": (14.7, 57.3),
-}
-ENTROPIC = {  # its Table V: plain, entropic; and the unbiased set that gives our ceiling
-    "colored-mnist-mean": (27.2, 98.4, "mnist"),
-    "colored-patch-cifar10": (13.2, 69.2, "cifar10"),
-    "located-patch-cifar10": (15.5, 67.3, "cifar10"),
-}
 
 
-def runs(script: str, **settings: str) -> list[Record]:
-    return [r for r in RECORDS if r["script"] == script and settings.items() <= r["config"].items()]
+def read(name: str) -> Record:
+    return json.loads((record.RESULTS / f"{name}.json").read_text())
 
 
-def summary(scores: list[float]) -> str:
-    if not scores:
-        return "not run"
-    spread = f" ± {statistics.stdev(scores):.1f}" if len(scores) > 1 else ""
-    return f"{statistics.mean(scores):.1f}{spread}"
+def records(run: Run) -> dict[int, Record]:
+    seeds = [s for s in range(3) if (record.RESULTS / f"{run.name}-{s}.json").exists()]
+    return {seed: read(f"{run.name}-{seed}") for seed in seeds}
 
 
-def accuracy(script: str, dataset: str, preset: str, method: str) -> str:
-    records = runs(script, dataset=dataset, preset=preset, method=method)
-    return summary([record["test_accuracy"] for record in records])
+def scores(cell: Cell) -> list[float]:
+    found: list[Any] = []
+    for seed, value in records(cell.run).items():
+        for key in cell.keys:
+            value = value[key.format(seed=seed) if isinstance(key, str) else key]  # type: ignore[index]
+        found.append(value)
+    return found
 
 
-def markdown(header: str, rows: list[list[Any]]) -> str:
-    lines = [header, " | ".join(["---"] * len(rows[0]))]
-    lines += [" | ".join(map(str, row)) for row in rows]
-    return "\n".join(f"| {line} |" for line in lines)
+def summary(values: list[float]) -> str:
+    if len(values) > 1:
+        return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f} ({len(values)})"
+    return f"{values[0]:.1f}" if values else "not run"
 
 
-def inbiased_headline() -> str:
-    settings = [("paper", "inbiased"), ("fast", "plain"), ("fast", "inbiased")]
-    rows = [
-        [f"`{name}`", *published, *(accuracy("inbiased", name, *s) for s in settings)]
-        for name, published in INBIASED.items()
-    ]
-    published = "Published: plain | Published: InBiaseD"
-    return markdown(f"`--dataset` | {published} | `paper` | `fast`: plain | `fast`", rows)
+def markdown(header: list[Any], rows: list[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def inbiased_networks() -> str:
+def hardware(found: list[Record]) -> str:
+    names = {
+        f"{h['processor']}, {h['threads']} thread{'s' * (h['threads'] > 1)}"
+        if h["device"] == "cpu"
+        else h["device"]
+        for h in (each["hardware"] for each in found)
+    }
+    return "; ".join(sorted(names))
+
+
+def behind(cells: list[Cell]) -> list[Record]:
+    """The records of the training runs behind some cells."""
+    runs = dict.fromkeys(run for cell in cells for run in cell.run.needs or [cell.run])
+    return [each for run in runs for each in records(run).values()]
+
+
+def results(table: Table, details: bool = True) -> str:
+    columns = [*dict.fromkeys(column for row in table.values() for column in row)]
     rows = []
-    for name in INBIASED:
-        for preset in ("fast", "paper"):
-            if records := runs("inbiased", dataset=name, preset=preset, method="inbiased"):
-                scores = [r["test_accuracy_by_network"] for r in records]
-                others = [summary([s[key] for s in scores]) for key in ("shape", "ensemble")]
-                timed = [f"{r['seconds']:.0f}" for r in records if r["hardware"]["threads"] == 2]
-                seconds = ", ".join(timed) or "not timed"
-                rows.append([f"`{name}`", f"`{preset}`", len(records), *others, seconds])
-    header = "`--dataset` | `--preset` | Seeds | ShapeNet | Ensemble | Seconds on 2 threads"
-    return markdown(header, rows)
-
-
-def entropic_headline() -> str:
-    rows = []
-    for name, (*published, unbiased) in ENTROPIC.items():
-        settings = [(name, "plain"), (name, "entropic"), (unbiased, "plain")]
-        ours = [accuracy("entropic_aug", dataset, "fast", method) for dataset, method in settings]
-        rows.append([f"`{name}`", *published, *ours])
-    header = "`--dataset` | Published: plain | Published: entropic"
-    return markdown(f"{header} | `fast`: plain | `fast` | `fast`: ceiling", rows)
-
-
-def entropic_methods() -> str:
-    rows = []
-    for name in ENTROPIC:
-        for method in ("entropic", "no-entropy", "no-disentanglement"):
-            if records := runs("entropic_aug", dataset=name, preset="fast", method=method):
-                val, test = ([r[f"{s}_accuracy"] for r in records] for s in ("val", "test"))
-                seconds = [f"{r['seconds']:.0f} ({r['hardware']['threads']})" for r in records]
-                scores = [len(records), summary(val), summary(test), ", ".join(seconds)]
-                rows.append([f"`{name}`", f"`{method}`", *scores])
-    return markdown(
-        "`--dataset` | `--method` | Seeds | Validation | Test | Seconds (threads)", rows
-    )
+    for name, row in table.items():
+        line = [name]
+        for cell in map(row.get, columns):
+            published = f" *[{cell.published:.1f}]*" if cell and cell.published is not None else ""
+            line.append(summary(scores(cell)) + published if cell else "")
+        cells = [*row.values()] * details
+        if minutes := sorted(each["seconds"] / 60 for each in behind(cells)):
+            line.append(" to ".join(dict.fromkeys(f"{minutes[i]:.1f}" for i in (0, -1))))
+        rows.append(line)
+    found = behind([cell for row in table.values() for cell in row.values()])
+    if not details or not found:
+        return markdown(["", *columns], rows)
+    header = ["", *columns, "Minutes a run"]
+    presets = " and ".join(sorted({f"`{each['config']['preset']}`" for each in found}))
+    halves = sum(bool(each["config"].get("bf16")) for each in found)
+    precision = f", {halves} of {len(found)} runs with `--bf16`" * bool(halves)
+    footer = f"Preset {presets}{precision}. Hardware: {hardware(found)}."
+    return markdown(header, [(line + [""])[: len(header)] for line in rows]) + f"\n\n{footer}"
 
 
 def entropic_as_published() -> str:
-    (record,) = runs("entropic_aug", dataset="colored-mnist-mean", preset="paper")
-    epochs = range(2, record["config"]["epochs"] + 1, 2)
-    steps = " | ".join(str(epoch * record["config"]["epoch_steps"]) for epoch in epochs)
+    run = read("colored-mnist-mean-paper-entropic-cut-0")
+    epochs = range(2, run["config"]["epochs"] + 1, 2)
     rows = [
-        ["Test accuracy", *(f"{record['test_accuracy_by_epoch'][e - 1]:.1f}" for e in epochs)],
-        ["Entropy", *(f"{record['entropy_by_epoch'][e - 1]:.2f}" for e in epochs)],
+        ["Test accuracy", *(f"{run['test_accuracy_by_epoch'][e - 1]:.1f}" for e in epochs)],
+        ["Entropy", *(f"{run['entropy_by_epoch'][e - 1]:.2f}" for e in epochs)],
     ]
-    return markdown(f"Step | {steps}", rows)
+    return markdown(["Step", *(e * run["config"]["epoch_steps"] for e in epochs)], rows)
 
 
-HEADLINES = [inbiased_headline, entropic_headline]  # the README repeats these
-TABLES = [*HEADLINES, inbiased_networks, entropic_methods, entropic_as_published]
+def speed(device: str, switches: bool = False) -> str:
+    paths = sorted((record.RESULTS / "speed").glob(f"{device}-*.json"))
+    if not (found := [json.loads(path.read_text()) for path in paths]):
+        return "Not run."
+    if switches:
+        names = [*dict.fromkeys(k for r in found for k in r["median"] if k[:2] in ("--", "CU"))]
+        rows = [
+            [r["case"]]
+            + [f"{m[name] / m['floor']:.2f}" if name in m else "not run" for name in names]
+            + [f"{r['compile_seconds']:.0f}" if "compile_seconds" in r else "not run"]
+            for r, m in ((r, r["median"]) for r in found)
+        ]
+        return markdown(["Case", *(f"`{name}`" for name in names), "Seconds to compile"], rows)
+    rows = [
+        [r["case"], r["images"], f"{r['images'] / m['ours']:,.0f}"]
+        + [f"{m['baseline'] / m['ours']:.2f}", f"{m['ours'] / m['floor']:.2f}"]
+        + [f"{[*r['peak_megabytes'].values()][-1]:,}"]
+        for r, m in ((r, r["median"]) for r in found)
+    ]
+    header = ["Case", "Images an epoch", "Images a second", "Baseline / ours", "Ours / floor"]
+    return markdown([*header, "Peak MB"], rows) + f"\n\nHardware: {hardware(found)}."
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    **{f"headline {name}": partial(results, t, False) for name, t in papers.HEADLINES.items()},
+    **{f"cpu {name}": partial(results, table) for name, table in papers.CPU.items()},
+    **{f"paper {name}": partial(results, table) for name, table in papers.PAPER.items()},
+    **{f"speed {device}": partial(speed, device) for device in ("cpu", "cuda")},
+    **{f"switches {device}": partial(speed, device, True) for device in ("cpu", "cuda")},
+    "entropic as published": entropic_as_published,
+}
+
+
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def filled(text: str) -> str:
+    pattern = re.compile(r"<!-- table: (.*?) -->.*?<!-- end -->", re.DOTALL)
+    return pattern.sub(lambda m: f"<!-- table: {m[1]} -->\n{TABLES[m[1]]()}\n<!-- end -->", text)
+
+
+def write_pages() -> None:
+    for page in pages():
+        text = page.read_text(encoding="utf-8")
+        if (new := filled(text)) != text:
+            temporary = page.with_suffix(f".{os.getpid()}.tmp")
+            temporary.write_text(new, encoding="utf-8")
+            os.replace(temporary, page)
+
 
 if __name__ == "__main__":
-    print(*(table() for table in TABLES), sep="\n\n")
+    write_pages()
+    print(*(f"{name}\n\n{table()}" for name, table in TABLES.items()), sep="\n\n")

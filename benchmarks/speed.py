@@ -1,0 +1,262 @@
+"""Time epochs of both methods against the usual research code, and against the floor.
+
+    python benchmarks/speed.py
+    python benchmarks/speed.py --cases inbiased-mlp --compile
+
+Ours is the script's own `train`. After each of its epochs, every other loop runs an epoch of as
+many steps, on a copy of the networks. The first round warms up, and the rest give a median.
+Scoring and saving are left out. Each case has its own process, so that its peak memory is its own.
+"""
+
+import argparse
+import copy
+import json
+import os
+import resource
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from record import RESULTS, machine
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import datasets
+import entropic_aug
+import inbiased
+
+DIGITS, CIFAR, PATCH = (
+    "--dataset colored-mnist-fg",
+    "--dataset cifar10",
+    "--dataset located-patch-cifar10",
+)
+CASES = {  # flags; on a CPU, the steps of an epoch and the batch size
+    "inbiased-mlp": (f"{DIGITS} --preset paper", 80, 128),
+    "inbiased-convnet": (f"{DIGITS} --preset fast", 40, 128),
+    "inbiased-convnet-cifar10": (f"{CIFAR} --preset fast --image-size 32", 60, 64),
+    "inbiased-resnet18": (f"{CIFAR} --preset paper --arch resnet18", 6, 64),
+    "inbiased-resnet18-cifar": (f"{CIFAR} --preset paper", 3, 16),
+    "entropic-stridenet": (f"{PATCH} --preset fast", 30, 64),
+    "entropic-lenet": (f"{PATCH} --preset paper", 2, 128),
+    "entropic-resnet18-cifar": (f"{PATCH} --preset paper --arch resnet18-cifar", 2, 4),
+}
+GPU_STEPS = 100
+
+Loop = Callable[[], None]
+
+
+class OneAtATime(Dataset):
+    """The baseline's data: each image is coloured, filtered, cropped and flipped when asked for."""
+
+    def __init__(self, split: datasets.Split, args: argparse.Namespace) -> None:
+        self.split, self.digits = split, datasets.find(args.dataset).digits
+        self.edges = inbiased.EDGES[args.edges] if "edges" in args else None
+        if self.digits:
+            self.inks = split.images.amax((2, 3), keepdim=True) / 255
+            self.greys = split.images.amax(1, keepdim=True)
+        padding, size = getattr(args, "crop_padding", 0), split.images.shape[-1]
+        self.augment = transforms.Compose(
+            [transforms.RandomCrop(size, padding)] * bool(padding)
+            + [transforms.RandomHorizontalFlip()] * args.flip
+        )
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, i: int) -> tuple[Tensor, Tensor]:
+        image = (self.greys[i] * self.inks[i] if self.digits else self.split.images[i]) / 255
+        if self.edges:
+            image = torch.cat([image, self.edges(image[None])[0]])
+        return self.augment(image), self.split.labels[i]
+
+
+def updater(step: Any, **changes: Any) -> Callable[..., Tensor]:
+    """Forward, backward and update on a copy of the step, with some settings changed."""
+    step = copy.deepcopy(step)
+    args = step.args = argparse.Namespace(**vars(step.args) | changes)
+    step.to(memory_format=entropic_aug.layout(args))
+    if entropic := isinstance(step, entropic_aug.Step):
+        optimiser = entropic_aug.build_optimiser(step.networks, args)
+    else:
+        options = {"weight_decay": args.weight_decay, "fused": args.fused}
+        optimiser = torch.optim.SGD(step.parameters(), args.lr, momentum=0.9, **options)
+    for group in optimiser.param_groups:  # the same work, but one batch is never learned by heart
+        group |= {"lr": 1e-9, "capturable": changes.get("graph", False)}
+    forward = torch.compile(step, dynamic=False) if args.compile else step
+
+    def update(inputs: Any, labels: Tensor) -> Tensor:
+        autocast = args.bf16 and entropic
+        with torch.autocast(labels.device.type, torch.bfloat16, autocast, cache_enabled=False):
+            losses = forward(inputs, labels)
+        loss = torch.stack([*(losses[0] if entropic else losses).values()]).sum()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        return loss
+
+    return update
+
+
+def baseline(step: Any, split: datasets.Split, steps: int, workers: int) -> Loop:
+    args = step.args
+    update = updater(step, bf16=False, channels_last=False, fused=False, compile=False)
+    images = OneAtATime(split[torch.arange(min(len(split), steps * args.batch_size))], args)
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    loader = DataLoader(
+        images, args.batch_size, shuffle=True, pin_memory=args.device != "cpu", **options
+    )
+
+    def epoch() -> None:
+        for x, y in loader:
+            x = x.to(args.device)
+            inputs = {"rgb": x[:, :3], "shape": x[:, 3:]} if images.edges else x
+            update(inputs, y.to(args.device)).item()
+
+    return epoch
+
+
+def floor(step: Any, batch: Any, steps: int, **changes: Any) -> Loop:
+    """The same batch again and again. `graph` replays the whole step as one CUDA graph."""
+    update = updater(step, **changes)
+    if changes.get("channels_last") is False and isinstance(batch[0], Tensor):
+        batch = batch[0].contiguous(), batch[1]
+    graph = torch.cuda.CUDAGraph() if changes.get("graph") else None
+    if graph:
+        with torch.cuda.stream(side := torch.cuda.Stream()):  # capture needs a warm side stream
+            side.wait_stream(torch.cuda.default_stream())
+            for _ in range(3):
+                update(*batch)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            update(*batch)
+
+    def epoch() -> None:
+        for _ in range(steps):
+            graph.replay() if graph else update(*batch)
+
+    return epoch
+
+
+def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[str, Any]:
+    script: Any = inbiased if case.startswith("inbiased") else entropic_aug
+    flags, steps, batch_size = CASES[case]
+    if cuda := options.device.startswith("cuda"):
+        steps = GPU_STEPS
+    else:
+        flags += f" --batch-size {batch_size}"
+    seconds: dict[str, list[float]] = {"ours": []}
+    loops: dict[str, Loop] = {}
+    seen: dict[str, Any] = {}
+    real_batches, real_load = datasets.batches, datasets.load
+
+    def now() -> float:
+        if cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def load(*args: Any, **kwargs: Any) -> datasets.Data:
+        data = seen["data"] = real_load(*args, **kwargs)
+        data.val = None
+        return data
+
+    def start_epoch(*args: Any) -> list[Tensor]:
+        seen["started"] = now()
+        return real_batches(*args)[:steps]
+
+    def watch(step: nn.Module, args: argparse.Namespace) -> Callable[..., Any]:
+        def forward(*batch: Any) -> Any:
+            seen.setdefault("batch", batch)
+            seen["steps"] = seen.get("steps", 0) + 1
+            return step(*batch)
+
+        seen["step"] = step
+        return forward
+
+    def end_epoch(*_: Any) -> float:
+        if not (done := seen.pop("steps", 0)):  # the final scores
+            return 0.0
+        seconds["ours"].append(now() - seen["started"])
+        if not loops:
+            unit = 2**20 if sys.platform == "darwin" else 2**10
+            seen["memory"] = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // unit}
+            if cuda:
+                seen["memory"]["device"] = torch.cuda.max_memory_allocated() // 2**20
+            step, split, seen["done"] = seen["step"], seen["data"].train, done
+            for workers in (0, min(4, os.cpu_count() or 1)):
+                loops[f"baseline, {workers} workers"] = baseline(step, split, done, workers)
+            variants: dict[str, dict[str, bool]] = {"floor": {}}
+            variants |= {
+                f"--no-{k.replace('_', '-')}": {k: False} for k in ("channels_last", "fused")
+            }
+            variants["--no-bf16" if step.args.bf16 else "--bf16"] = {"bf16": not step.args.bf16}
+            variants |= {"--compile": {"compile": True}} if options.compile else {}
+            variants |= {"CUDA graph": {"graph": True}} if cuda else {}
+            loops.update({k: floor(step, seen["batch"], done, **v) for k, v in variants.items()})
+        for name, loop in loops.items():
+            started = now()
+            loop()
+            seconds.setdefault(name, []).append(now() - started)
+        return 0.0
+
+    with (
+        tempfile.TemporaryDirectory() as out,
+        patch.multiple(datasets, load=load, batches=start_epoch),
+        patch.multiple(script, accelerate=watch, accuracy=end_epoch, save_run=lambda *_: None),
+    ):
+        own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
+        args = script.parse_args([*flags.split(), *own, *extra])
+        script.train(args)
+    median = {name: statistics.median(each[1:]) for name, each in seconds.items()}
+    median["baseline"] = min(time for name, time in median.items() if "baseline" in name)
+    result = {"case": case, "flags": flags, "images": seen["done"] * args.batch_size}
+    result |= {"seconds": seconds, "median": median, "peak_megabytes": seen["memory"]}
+    if options.compile:
+        result["compile_seconds"] = seconds["--compile"][0] - median["--compile"]
+    environment = script.environment(torch.device(options.device))
+    environment["hardware"] |= machine()
+    return result | environment
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.epilog = "Other flags, such as --data-dir, go to the method script."
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    add("--rounds", type=inbiased.at_least(1, int), default=5, help="timed epochs of each loop")
+    add("--compile", action="store_true", help="also time the floor under torch.compile")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--out", type=Path, default=RESULTS / "speed", help="the folder for the records")
+    options, extra = parser.parse_known_args(argv)
+    options.out.mkdir(parents=True, exist_ok=True)
+    if len(options.cases) > 1:
+        for case in options.cases:
+            subprocess.run([sys.executable, __file__, *argv, "--cases", case], check=True)
+        return
+
+    (case,) = options.cases
+    result: dict[str, Any] = {"command": shlex.join(["python", "benchmarks/speed.py", *argv])}
+    result |= measure(case, options, extra)
+    (options.out / f"{options.device}-{case}.json").write_text(json.dumps(result, indent=2) + "\n")
+    median = result["median"]
+    print(f"\n{case} on {result['hardware']}, peak memory {result['peak_megabytes']} MB")
+    print(f"{'':22}seconds  baseline / this  this / floor")
+    for name, seconds in median.items():
+        ratios = median["baseline"] / seconds, seconds / median["floor"]
+        print(f"{name:22}{seconds:7.2f}{ratios[0]:17.2f}{ratios[1]:14.2f}")
+    if options.compile:
+        print(f"Compiling took {result['compile_seconds']:.0f} seconds more, once.")
+
+
+if __name__ == "__main__":
+    torch.set_flush_denormal(True)  # as the scripts do
+    main(sys.argv[1:])

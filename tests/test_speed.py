@@ -1,0 +1,164 @@
+"""The speed flags change no result, and an epoch never waits for the host."""
+
+import json
+from functools import partial
+
+import pytest
+import speed
+import torch
+from tiny_runs import curve, run, weights
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import datasets
+import entropic_aug
+import inbiased
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SCRIPTS = pytest.mark.parametrize("script", [inbiased, entropic_aug], ids=["inbiased", "entropic"])
+STEADY = {  # nothing random in a step, and no Adam to blow up a rounding error
+    inbiased: "--decision-weights 1 1 --feature-weights 1 1",
+    entropic_aug: "--optimiser sgd --noise 0 --first-steps 0",
+}
+
+
+def losses(out):
+    return [{k: v for k, v in line.items() if v and k != "test_accuracy"} for line in curve(out)]
+
+
+def trained(script, out, flags):
+    run(script, out, f"{STEADY[script]} {flags}")
+    return weights(out)
+
+
+@SCRIPTS
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_switch_can_be_turned_off(script, device, tmp_path):
+    flags = f"--device {device} --no-bf16"
+    expected = trained(script, tmp_path / "on", flags)
+    for switch in ("--no-channels-last", "--no-fused", "--no-on-device"):
+        result = trained(script, tmp_path / switch, f"{flags} {switch}")
+        torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
+    for folder, contiguous in (("on", False), ("--no-channels-last", True)):
+        kernels = [w for w in weights(tmp_path / folder).values() if w.shape[2:] == (3, 3)]
+        assert {kernel.is_contiguous() for kernel in kernels} == {contiguous}
+
+
+@SCRIPTS
+def test_the_switches_may_change_on_resume(script, tmp_path):
+    expected = trained(script, tmp_path / "whole", "--epochs 2")
+    trained(script, tmp_path / "a", "--epochs 2 --time-limit 0 --no-channels-last --no-fused")
+    result = trained(script, tmp_path / "a", "--epochs 2 --resume")
+    torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-3)
+
+
+class Dtypes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if args and isinstance(args[0], torch.Tensor):
+            self.seen.setdefault(function.overloadpacket.__name__, set()).add(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
+@SCRIPTS
+@pytest.mark.parametrize("device", DEVICES)
+def test_bf16_agrees_with_float32_and_leaves_the_losses_alone(script, device, tmp_path):
+    trained(script, tmp_path / "full", f"--device {device} --no-bf16")
+    with Dtypes() as dtypes:
+        result = trained(script, tmp_path / "half", f"--device {device} --bf16")
+    assert losses(tmp_path / "half")[0] == pytest.approx(
+        losses(tmp_path / "full")[0], rel=0.05, abs=1e-3
+    )
+    assert torch.bfloat16 in dtypes.seen["convolution"]
+    for name in ("_log_softmax", "_softmax", "mse_loss", "abs", "sqrt"):
+        assert torch.bfloat16 not in dtypes.seen.get(name, ())
+    assert {tensor.dtype for tensor in result.values()} == {torch.float32, torch.int64}
+
+
+def test_bf16_leaves_edges_and_attacks_in_float32(tmp_path, monkeypatch):
+    states = []
+    for name in ("attack", "edge_magnitude"):
+
+        def watched(*args, function=getattr(inbiased, name), name=name):  # noqa: B008
+            states.append((name, torch.is_autocast_enabled("cpu")))
+            return function(*args)
+
+        monkeypatch.setattr(inbiased, name, watched)
+    run(inbiased, tmp_path, "--bf16 --adversarial madry --no-on-device")
+    assert set(states) == {("attack", False), ("edge_magnitude", False)}
+
+
+def test_bf16_is_the_default_only_on_a_gpu_that_has_it(monkeypatch):
+    assert not inbiased.parse_args(["--device", "cpu"]).bf16
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for capability, expected in (((7, 5), False), ((8, 0), True)):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, c=capability: c)
+        for script in (inbiased, entropic_aug):
+            assert (script.parse_args([]).device, script.parse_args([]).bf16) == ("cuda", expected)
+            assert not script.parse_args(["--no-bf16"]).bf16
+
+
+@SCRIPTS
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_compiled_step_is_one_graph_and_agrees(script, device, tmp_path, monkeypatch):
+    # On a CPU, building the entropic step's C++ takes minutes. aot_eager stops short of that.
+    backend = "aot_eager" if (script, device) == (entropic_aug, "cpu") else "inductor"
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    flags = f"--device {device} --no-bf16 --limit 32 " + "--arch mlp" * (script is inbiased)
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    expected = trained(script, tmp_path / "eager", flags)
+    result = trained(script, tmp_path / "compiled", f"{flags} --compile")
+    torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
+    assert counts["unique_graphs"] == before + 1
+
+
+class OneDevice(TorchDispatchMode):
+    """Fail where a GPU would: when an operation mixes devices. Copies and indexing may."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        if function.overloadpacket.__name__ not in ("copy_", "index"):
+            assert len({tensor.device for tensor in tensors if tensor.dim()}) < 2, function
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "script, flags",
+    [
+        (inbiased, "--edges paper --crop-padding 2 --shuffle-channels --clip 1"),
+        (inbiased, "--arch mlp --adversarial trades --no-on-device"),
+        (entropic_aug, "--transplant --flip"),
+        (entropic_aug, "--preset paper --arch lenet --width 0.1 --first-steps 0"),
+    ],
+)
+def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_path, monkeypatch):
+    """The meta device has no values, so any read from it is an error."""
+
+    def epoch_over(networks):
+        assert all(weight.is_meta for weight in networks.parameters())
+        raise StopIteration
+
+    autocast = torch.autocast
+    monkeypatch.setattr(torch, "autocast", lambda _, *args: autocast("cpu", *args))
+    monkeypatch.setattr(datasets, "choose_device", lambda name: "meta")
+    monkeypatch.setattr(datasets, "share_buffers", epoch_over)
+    monkeypatch.setattr(script, "save_samples", lambda out, rows: None)
+    with pytest.raises(StopIteration), OneDevice():
+        run(script, tmp_path, f"{flags} --no-fused --limit 16")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("case", ["inbiased-mlp", "entropic-stridenet"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_benchmark_times_every_loop(case, device, tmp_path):
+    tiny = "--dataset drawn-digits --limit 32 --batch-size 16 --image-size 16"
+    speed.main(f"--cases {case} --rounds 1 --device {device} --out {tmp_path} {tiny}".split())
+    record = json.loads((tmp_path / f"{device}-{case}.json").read_text())
+    assert record["images"] == 32 and record["peak_megabytes"]["host"] > 100
+    assert {"ours", "floor", "baseline, 0 workers", "--no-fused"} < record["seconds"].keys()
+    assert {len(each) for each in record["seconds"].values()} == {2}
+    assert ("CUDA graph" in record["median"]) == (device == "cuda")
