@@ -449,7 +449,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.on_device and datasets.fits(split.images, device):  # or else they stay memory-mapped
         split = datasets.Split(split.images.to(device), split.labels.to(device))
     networks = build_networks(args, split.images.shape[-1], len(data.classes))
-    step, model = Step(networks, args).to(device, memory_format=layout(args)), networks["final"]
+    step, model = Step(networks, args).to(device).to(memory_format=layout(args)), networks["final"]
     optimiser = build_optimiser(networks, args)
     history: list[dict[str, float]] = []
     if saved:

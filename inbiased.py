@@ -390,7 +390,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
     torch.manual_seed(args.seed)
     names, networks = METHODS[args.method], build_networks(record)
     layout = torch.channels_last if args.channels_last else torch.contiguous_format
-    step = Step(networks, args).to(device, memory_format=layout)
+    step = Step(networks, args).to(device).to(memory_format=layout)
     models = classifiers(networks, edges)
     model = models[names[0]]  # the one to keep
     optimiser = torch.optim.SGD(

@@ -211,7 +211,7 @@ class JTT(Standard):
         with torch.no_grad():
             guesses = [first.eval()(x.to(args.device) / 255) for x in split.images.split(128)]
         wrong = torch.cat(guesses).argmax(1) != split.labels.to(args.device)
-        self.repeats += round(args.strength) * wrong
+        self.repeats.add_(round(args.strength) * wrong)
         outcome = "" if wrong.any() else ", so the second run is standard training"
         print(f"JTT: the first run gets {int(wrong.sum())} of {len(wrong)} images wrong{outcome}")
 
@@ -224,10 +224,10 @@ class TwoEncoders(nn.Module):
 
     def __init__(self, args: argparse.Namespace, size: int, class_count: int) -> None:
         super().__init__()
-        self.intrinsic: Any = Classifier(args, size, class_count)
-        self.bias: Any = Classifier(args, size, class_count)
-        for half in (self.intrinsic, self.bias):
+        halves: list[Any] = [Classifier(args, size, class_count) for _ in range(2)]
+        for half in halves:
             half.head[-1] = nn.Linear(2 * half.head[-1].in_features, class_count)
+        self.intrinsic, self.bias = halves
 
     def forward(self, images: Tensor) -> Tensor:
         z_i, z_b = embed(self.intrinsic, images), embed(self.bias, images)
@@ -334,7 +334,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     split = data.train
     if args.on_device and datasets.fits(split.images, device):
         split = datasets.Split(split.images.to(device), split.labels.to(device))
-    method = METHODS[args.method](args, data).to(device, memory_format=entropic_aug.layout(args))
+    method = METHODS[args.method](args, data).to(device)
+    method.to(memory_format=entropic_aug.layout(args))
     optimiser = build_optimiser(method, args)
     checkpoint: dict[str, Any] = saved or record | {"history": []}
     history = checkpoint["history"]

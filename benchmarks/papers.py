@@ -7,6 +7,7 @@ InBiaseD's Table 2 repeats cells of its Tables 8 to 10. The papers' other tables
 from dataclasses import dataclass, replace
 
 INBIASED, ENTROPIC, BASELINES = "inbiased.py", "entropic_aug.py", "benchmarks/baselines.py"
+Keys = tuple[str | int, ...]  # the way to a figure in a record
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Run:
 @dataclass(frozen=True)
 class Cell:
     run: Run
-    keys: tuple[str | int, ...] = ("test_accuracy",)  # the way to the figure in the run's record
+    keys: Keys = ("test_accuracy",)
     published: float | None = None
 
 
@@ -34,7 +35,8 @@ def train(script: str, dataset: str, size: str, method: str, tag: str = "", flag
     preset = "" if "--preset" in flags else f"--preset {size}"
     command = f"{script} --dataset {dataset} {preset} --method {method} {flags}"
     headline = not tag and method in ("inbiased", "entropic") and dataset in (*SHORTCUTS, *PATCHES)
-    return Run(name, command, seeds=3 if size == "paper" or headline else 1)
+    unsteady = name == "colored-mnist-mean-fast-entropic-counter"
+    return Run(name, command, seeds=3 if size == "paper" or headline or unsteady else 1)
 
 
 def folder(run: Run) -> str:
@@ -78,9 +80,7 @@ def seven_rows(names: list[str], size: str) -> Table:
     }
 
 
-def seven_evaluations(
-    dataset: str, flags: str, columns: dict[str, tuple[tuple[str, ...], tuple[str | int, ...]]]
-) -> Table:
+def seven_evaluations(dataset: str, flags: str, columns: dict[str, tuple[Keys, Keys]]) -> Table:
     """A column has the keys before and after the model's name in results.json."""
     runs, names = {}, {}
     for row, (*settings, network) in SEVEN_ROWS.items():
@@ -120,7 +120,7 @@ def inbiased_1(size: str) -> Table:
     return with_published(table, published) if size == "paper" else table
 
 
-def tiny_imagenet(size: str, test: str, key: str, columns: list[str]) -> Table:
+def tiny_imagenet(size: str, columns: dict[str, tuple[Keys, Keys]]) -> Table:
     runs = [train(INBIASED, "tiny-imagenet", size, method) for method in ("plain", "inbiased")]
     flags = "--styles data/styles --ood corruptions --pgd-steps 10 --sample 200"
     if size == "paper":
@@ -128,13 +128,17 @@ def tiny_imagenet(size: str, test: str, key: str, columns: list[str]) -> Table:
         flags += " --styles data/styles --adain data/adain"
     scored = evaluation(f"tiny-imagenet-{size}-evaluation", runs, flags)
     return {
-        row: {c: Cell(scored, (test, "models", folder(run), key, i)) for i, c in enumerate(columns)}
+        row: {c: Cell(scored, (*a, "models", folder(run), *b)) for c, (a, b) in columns.items()}
         for row, run in zip(("Baseline", "InBiaseD"), runs, strict=True)
     }
 
 
+def curve(size: str, test: str, key: str, columns: list[str]) -> Table:
+    return tiny_imagenet(size, {c: ((test,), (key, i)) for i, c in enumerate(columns)})
+
+
 def inbiased_5(size: str) -> Table:
-    table = tiny_imagenet(size, "fourier", "hamming", [f"Radius {r}" for r in range(5)])
+    table = curve(size, "fourier", "hamming", [f"Radius {r}" for r in range(5)])
     published: list[list[float | None]] = [
         [62.20, 29.20, 15.66, 5.65, 1.88],
         [65.66, 33.78, 18.78, 7.34, 2.51],
@@ -143,11 +147,11 @@ def inbiased_5(size: str) -> Table:
 
 
 def inbiased_6(size: str) -> Table:
-    return tiny_imagenet(size, "texture", "all_styles", [f"{i / 10}" for i in range(1, 11)])
+    return curve(size, "texture", "all_styles", [f"{i / 10}" for i in range(1, 11)])
 
 
 def inbiased_7(size: str) -> Table:
-    table = tiny_imagenet(size, "pgd", "accuracy", [f"eps {e}" for e in (0, 0.25, 0.5, 1, 2, 4)])
+    table = curve(size, "pgd", "accuracy", [f"eps {e}" for e in (0, 0.25, 0.5, 1, 2, 4)])
     published: list[list[float | None]] = [
         [62.20, 49.00, 36.12, 15.75, 2.43, 0.23],
         [65.66, 54.29, 44.02, 24.87, 6.52, 0.79],
@@ -203,8 +207,7 @@ def inbiased_10(size: str) -> Table:
 
 
 def inbiased_10_celeba() -> Table:
-    columns: dict[str, tuple[tuple[str, ...], tuple[str | int, ...]]]
-    columns = {"Overall": (("accuracy",), ("accuracy",))}
+    columns: dict[str, tuple[Keys, Keys]] = {"Overall": (("accuracy",), ("accuracy",))}
     for sex, hair in (
         ("male", "not blond"),
         ("female", "blond"),
@@ -371,6 +374,37 @@ def bar() -> Table:
     return with_published(table, [[49.1], [54.3], [54.4], [None], [None]])
 
 
+def overview() -> Table:
+    columns: dict[str, tuple[Keys, Keys]] = {
+        "Accuracy": (("accuracy",), ("accuracy",)),
+        "Under 19 corruptions": (("ood", "corruptions"), ("unmasked",)),
+        "ECE": (("ece", "test"), ("ece",)),
+        "ECE under corruptions": (("ece", "ood: corruptions"), ("ece",)),
+    }
+    return tiny_imagenet("fast", columns)
+
+
+def edge_functions() -> Table:
+    name = "colored-mnist-both"
+    runs = {
+        "Sobel, as published": train(INBIASED, name, "fast", "inbiased", "sobel", "--edges paper"),
+        "Invariant Sobel": train(INBIASED, name, "fast", "inbiased"),
+        "Canny": train("benchmarks/canny.py", name, "fast", "inbiased", "canny"),
+    }
+    networks = {"InBiaseD": "rgb", "ShapeNet": "shape"}
+    return {
+        row: {c: Cell(run, ("test_accuracy_by_network", n)) for c, n in networks.items()}
+        for row, run in runs.items()
+    }
+
+
+def noise_curve() -> Table:
+    """Short epochs, for the entropic paper's Figure 4."""
+    flags, name = "--label-noise 0.01 --limit 10000 --epochs 16 --epoch-steps 30", PATCHES[0]
+    rows = ["Standard training", "LfF"]
+    return {r: {name: compared(name, "fast", ELEVEN_ROWS[r], "curve", flags)} for r in rows}
+
+
 def crossed() -> Table:
     """Each method's fast preset on the other's benchmarks, with no tuning for them."""
     table = {}
@@ -407,6 +441,9 @@ CPU = {
     "entropic-6": entropic_6("fast"),
     "bar": bar(),
     "crossed": crossed(),
+    "tiny-imagenet": overview(),
+    "edges": edge_functions(),
+    "noise-curve": noise_curve(),
 }
 PAPER = {
     "inbiased-1": inbiased_1("paper"),

@@ -111,7 +111,7 @@ def baseline(step: Any, split: datasets.Split, steps: int, workers: int) -> Loop
     args = step.args
     update = updater(step, bf16=False, channels_last=False, fused=False, compile=False)
     images = OneAtATime(split[torch.arange(min(len(split), steps * args.batch_size))], args)
-    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    options: Any = {"num_workers": workers, "persistent_workers": workers > 0}
     loader = DataLoader(
         images, args.batch_size, shuffle=True, pin_memory=args.device != "cpu", **options
     )

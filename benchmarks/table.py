@@ -121,12 +121,26 @@ def speed(device: str, switches: bool = False) -> str:
     return markdown([*header, "Peak MB"], rows) + f"\n\nHardware: {hardware(found)}."
 
 
+def loading() -> str:
+    found = read("speed/loading")
+    starts = "first_start", "second_start"
+    rows = [
+        [f"{row['images']:,}", *(f"{row[start]['seconds']:.1f}" for start in starts)]
+        + [f"{row[start]['working_megabytes']:.0f}" for start in starts]
+        for row in found["rows"]
+    ]
+    header = ["Images", "First start, seconds", "Second start", "First start, MB", "Second start"]
+    processor, cores = found["hardware"]["processor"], found["hardware"]["cores"]
+    return markdown(header, rows) + f"\n\nHardware: {processor}, {cores} cores."
+
+
 TABLES: dict[str, Callable[[], str]] = {
     **{f"headline {name}": partial(results, t, False) for name, t in papers.HEADLINES.items()},
     **{f"cpu {name}": partial(results, table) for name, table in papers.CPU.items()},
     **{f"paper {name}": partial(results, table) for name, table in papers.PAPER.items()},
     **{f"speed {device}": partial(speed, device) for device in ("cpu", "cuda")},
-    **{f"switches {device}": partial(speed, device, True) for device in ("cpu", "cuda")},
+    "switches cpu": partial(speed, "cpu", switches=True),
+    "loading": loading,
     "entropic as published": entropic_as_published,
 }
 

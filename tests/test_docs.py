@@ -1,34 +1,97 @@
-"""The manual's figures come from the records, and its examples run."""
+"""The manual's tables come from the records, its links lead somewhere, and its examples run."""
 
+import glob
 import re
-import runpy
+import subprocess
 import sys
 import types
+from dataclasses import replace
 from pathlib import Path
 
+import baselines
 import pytest
+import reproduce
+import table
+import torch
+from tiny_runs import TINY, make_folders
 
 import datasets
 import entropic_aug
+import evaluate
 import inbiased
 
 ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in table.pages()}
+SCRIPTS = {  # and the flags that make a run tiny
+    "inbiased": (inbiased, f"{TINY} --arch convnet"),
+    "entropic_aug": (entropic_aug, f"{TINY} --first-steps 1 --arch stridenet"),
+    "baselines": (baselines, TINY),
+    "evaluate": (evaluate, "--limit 20 --sample 10 --eps 1 --pgd-steps 1"),
+}
+# Shell functions that print a command for this test to run, or pass over one that installs.
+SHELL = """python() { echo "$@"; }
+torchrun() { while [[ $1 != *.py ]]; do shift; done; echo "$@"; }
+make() { :; }; pip() { :; }; source() { :; }; hf() { :; }; mv() { :; }
+set -ef
+"""
 
 
-def test_the_tables_match_the_records():
-    script = runpy.run_path(str(ROOT / "benchmarks/table.py"))
-    for page, tables in (("README.md", "HEADLINES"), ("docs/results.md", "TABLES")):
-        for table in script[tables]:
-            assert table() in (ROOT / page).read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", PAGES)
+def test_the_tables_match_the_records(page):
+    assert table.filled(PAGES[page]) == PAGES[page], "run: python benchmarks/table.py"
 
 
-@pytest.mark.parametrize("page", ["datasets.md", "entropic.md", "inbiased.md", "runs.md"])
-def test_the_python_examples_run(page, tmp_path, monkeypatch):
-    package = types.SimpleNamespace(datasets=datasets, entropic_aug=entropic_aug, inbiased=inbiased)
+def test_every_table_is_in_the_manual():
+    shown = re.findall(r"<!-- table: (.*?) -->", "".join(PAGES.values()))
+    assert sorted(shown) == sorted(table.TABLES.keys() - {"cpu noise-curve"})  # that is a figure
+
+
+@pytest.mark.parametrize("page", table.pages(), ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page.name]):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[target.name], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def run_command(words):
+    words = words[1:] if words[0] == "-m" else words
+    name = re.split(r"[./]", words[0].removesuffix(".py"))[-1]
+    argv = [each for word in words[1:] for each in sorted(glob.glob(word)) or [word]]
+    if name == "reproduce":
+        reproduce.main([*argv, "--dry-run"])
+    elif name in SCRIPTS:
+        script, tiny = SCRIPTS[name]
+        args = script.parse_args(argv + tiny.split())
+        assert not evaluate.compare(args)["failed"] if script is evaluate else script.train(args)
+    else:  # a benchmark, which would rewrite a record or a page
+        assert Path(words[0]).is_file()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_commands_and_examples_run(page, tmp_path, monkeypatch):
+    package = types.SimpleNamespace(**{name: script for name, (script, _) in SCRIPTS.items()})
+    package.datasets = datasets
     monkeypatch.setitem(sys.modules, "noshortcuts", package)
+    digits = datasets.load("drawn-digits", image_size=32, limit=200)
+    for name, recipe in datasets.DATASETS.items():  # stand-ins for the downloads
+        if name != "drawn-digits":
+            stand_in = replace(recipe, source=lambda data_dir: replace(digits))
+            monkeypatch.setitem(datasets.DATASETS, name, stand_in)
     monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    make_folders(tmp_path / "photos")
+    make_folders(tmp_path / "shifted", [""])
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
+
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", PAGES[page], re.DOTALL)
+    assert blocks
+    for language, code in blocks:
+        if language == "python":
+            exec(code, {})
+        else:
+            lines = subprocess.check_output(["bash", "-c", SHELL + code], text=True).splitlines()
+            for line in lines:
+                run_command(line.split())

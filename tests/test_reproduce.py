@@ -24,6 +24,7 @@ SCRIPTS = {
     papers.INBIASED: inbiased,
     papers.ENTROPIC: entropic_aug,
     papers.BASELINES: baselines,
+    "benchmarks/canny.py": inbiased,
     "evaluate.py": evaluate,
 }
 NO_OPTIONS = argparse.Namespace(bf16=False, compile=False, device="cpu")
@@ -91,6 +92,7 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
             else:
                 fixed = found["config"].keys() - inbiased.MAY_CHANGE | {"dataset"}
                 expected = vars(args) | {"seed": seed}
+                expected |= {"edges": "custom"} if "canny" in found["command"] else {}
                 assert {k: found["config"][k] for k in fixed} == {k: expected[k] for k in fixed}
 
 
