@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -956,7 +957,8 @@ def load(
 
 def choose_device(name: str | None) -> str:
     usable = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    usable = ["cuda"] * bool(usable) + usable + ["mps"] * torch.mps.is_available() + ["cpu"]
+    mps = torch.mps.is_available() and "LOCAL_RANK" not in os.environ  # it has no torchrun backend
+    usable = ["cuda"] * bool(usable) + usable + ["mps"] * mps + ["cpu"]
     if name and name not in usable:
         raise ValueError(f"there is no device {name!r} here, only {', '.join(usable)}")
     name = name or usable[0]
@@ -1023,7 +1025,8 @@ def join(device: torch.device) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and world_size() == 1:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=2))  # a download may be slow
         atexit.register(dist.destroy_process_group)
 
 

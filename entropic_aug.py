@@ -423,7 +423,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
 
     Returns the content of result.json, or None if the time limit came first.
     """
-    started = time.monotonic()
+    args, started = argparse.Namespace(**IF_ABSENT | vars(args)), time.monotonic()
     deadline = math.inf if args.time_limit is None else started + args.time_limit
     out, device, config = Path(args.out), torch.device(args.device), vars(args)
     datasets.join(device)
@@ -529,9 +529,9 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
 
 SCRIPT = "entropic_aug"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
-MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume"}  # on --resume
-MAY_CHANGE |= {"bf16", "channels_last", "fused", "on_device", "compile"}
-IF_ABSENT = {"balance_classes": False}  # settings that a saved config may lack
+SPEED = {"bf16": False, "channels_last": True, "fused": True, "on_device": True, "compile": False}
+MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume", *SPEED}  # on --resume
+IF_ABSENT = {"balance_classes": False} | SPEED  # settings that a saved config may lack
 
 
 @contextmanager

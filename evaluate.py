@@ -929,7 +929,7 @@ def report_curves(study: Study) -> None:
     curves = {name: [history(model) for model in row] for name, row in study.rows.items()}
     panels = {
         f"{'Holdout' if study.args.holdout else 'Test'} accuracy (%)": ["test_accuracy"],
-        "Training cross-entropy": ["rgb_ce", "shape_ce", "final_ce"],
+        "Training cross-entropy": ["rgb_ce", "shape_ce", "final_ce", "ce"],
         "Entropy on entropic images (nats)": ["entropy"],
     }
     logged = {key for runs in curves.values() for run in runs for epoch in run for key in epoch}

@@ -364,7 +364,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
 
     Returns the content of result.json, or None if the time limit came first.
     """
-    started = time.monotonic()
+    args, started = argparse.Namespace(**IF_ABSENT | vars(args)), time.monotonic()
     deadline = math.inf if args.time_limit is None else started + args.time_limit
     out, device = Path(args.out), torch.device(args.device)
     config: dict[str, Any] = vars(args) | ({"edges": "custom"} if edges else {})
@@ -475,9 +475,9 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
 
 SCRIPT = "inbiased"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
-MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume"}  # on --resume
-MAY_CHANGE |= {"bf16", "channels_last", "fused", "on_device", "compile"}
-IF_ABSENT = {"balance_classes": False}  # settings that a saved config may lack
+SPEED = {"bf16": False, "channels_last": True, "fused": True, "on_device": True, "compile": False}
+MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume", *SPEED}  # on --resume
+IF_ABSENT = {"balance_classes": False} | SPEED  # settings that a saved config may lack
 
 
 @contextmanager

@@ -50,7 +50,6 @@ CASES = {  # flags; on a CPU, the steps of an epoch and the batch size
     "entropic-lenet": (f"{PATCH} --preset paper", 2, 128),
     "entropic-resnet18-cifar": (f"{PATCH} --preset paper --arch resnet18-cifar", 2, 4),
 }
-GPU_STEPS = 100
 
 Loop = Callable[[], None]
 
@@ -151,7 +150,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     script: Any = inbiased if case.startswith("inbiased") else entropic_aug
     flags, steps, batch_size = CASES[case]
     if cuda := options.device.startswith("cuda"):
-        steps = GPU_STEPS
+        steps = 20 if "resnet" in case else 200
     else:
         flags += f" --batch-size {batch_size}"
     seconds: dict[str, list[float]] = {"ours": []}

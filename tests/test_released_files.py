@@ -1,5 +1,6 @@
 """Files in format version 1, kept as the first release wrote them, still open and resume."""
 
+import argparse
 import json
 import shutil
 from pathlib import Path
@@ -43,3 +44,10 @@ def test_a_result_and_a_model_open(released):
     shutil.copy(files / "result.json", "run")
     assert resume() == json.loads((files / "result.json").read_text())
     assert script.load_model(files).classes == ["cat", "dog"]
+
+
+def test_released_settings_still_train(released):
+    script, files, _ = released
+    config = json.loads((files / "result.json").read_text())["config"]
+    script.train(argparse.Namespace(**config | {"out": "run", "time_limit": None}))
+    torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
