@@ -249,6 +249,8 @@ ELEVEN_ROWS = {
 
 def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "") -> Cell:
     script = ENTROPIC if method == "entropic" else BASELINES
+    if size == "fast" and not tag and method in ("lff", "jtt", "ldd"):
+        flags = "--epochs 2"  # as the other rows: there is no counter-example to meet again
     return Cell(train(script, dataset, size, method, tag, flags))
 
 
