@@ -234,6 +234,8 @@ def build_networks(args: argparse.Namespace, size: int, class_count: int) -> nn.
         networks["first"] = Classifier(args, size, class_count)
         networks["encoder"] = Encoder(encoder)
         networks["decoder"] = Decoder(decoder, size, args.overshoot)
+        if args.entropy_weight == "auto":
+            networks["decoder"].register_buffer("eps", torch.tensor(EPS_RANGE[0]))
     return networks.to(memory_format=torch.channels_last)  # much faster for thin layers
 
 
@@ -283,6 +285,21 @@ def noisy(images: Tensor, args: argparse.Namespace) -> Tensor:
     return images + args.noise * torch.randn(images.shape, device=images.device)
 
 
+DRIFT, EPS_RATE, EPS_RANGE = 0.8, 0.03, (1e-3, 0.3)
+
+
+@torch.no_grad()
+def steer(eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor) -> Tensor:
+    """Ours: --entropy-weight auto. Taking the shortcut away brings an image nearer to its hybrids,
+    and taking more moves it off again. So eps grows for as long as the entropic images are well
+    nearer to them than the originals are, and shrinks when they are not.
+    """
+    distances = torch.stack([image_distance(entropic, hybrids), image_distance(x, hybrids)])
+    drifted, original = datasets.gather(distances[None]).mean(0)
+    error = (DRIFT - drifted / (original + 1e-8)).clamp(min=-1)
+    return eps.copy_((eps * (EPS_RATE * error).exp()).clamp(*EPS_RANGE)).clone()
+
+
 class Step(nn.Module):
     """Figure 2 on one batch: every weighted loss, and the entropy on the entropic images."""
 
@@ -328,7 +345,10 @@ class Step(nn.Module):
             losses["expected_image"] = args.mu * image_distance(entropic, hybrids)
             losses["entropic_code"] = args.nu * code_distance(fixed(encoder, entropic), codes)
         logits = fixed(final, noisy(entropic, args)).float()
-        losses["uniform_ce"] = args.entropy_weight * uniform_cross_entropy(logits)
+        eps, measures = args.entropy_weight, {"entropy": entropy(logits.detach())}
+        if eps == "auto":
+            eps = measures["eps"] = steer(decoder.eps, entropic, x, hybrids)
+        losses["uniform_ce"] = eps * uniform_cross_entropy(logits)
 
         # The final classifier learns from the originals and the entropic images.
         with torch.no_grad():
@@ -342,7 +362,7 @@ class Step(nn.Module):
                 inputs, targets = [*inputs, hybrids], [*targets, labels[:n]]
             seen = noisy(torch.cat(inputs), args)
         losses["final_ce"] = F.cross_entropy(final(seen), torch.cat(targets))
-        return losses, {"entropy": entropy(logits.detach())}
+        return losses, measures
 
 
 @torch.no_grad()
@@ -416,6 +436,22 @@ def train_first(first: nn.Module, split: datasets.Split, args: argparse.Namespac
         optimiser.zero_grad()
         F.cross_entropy(first(noisy(images, args)), labels).backward()
         optimiser.step()
+
+
+@torch.no_grad()
+def shortcuts(networks: Any, split: datasets.Split, args: argparse.Namespace) -> dict[str, Tensor]:
+    """Ours. Averaged over a class, what the decoder removes is a picture of the shortcut."""
+    rows = []
+    for label in (labels := split.labels.unique()):
+        members = (split.labels == label).nonzero()[:, 0]
+        x = take(split, members[:: 1 + len(members) // 200], args)[0]
+        entropic = torch.cat([figure_3(networks, b, args)[-1] for b in x.split(args.batch_size)])
+        shown = torch.arange(3) % len(x)
+        row = torch.cat([(x - entropic).mean(0, keepdim=True), x[shown], entropic[shown]])
+        rows.append(F.adaptive_avg_pool2d(row.cpu(), min(x.shape[-1], 64)).half())
+    removed, originals, entropic = torch.stack(rows).split([1, 3, 3], dim=1)  # a row a class
+    pictures = {"removed": removed[:, 0], "originals": originals, "entropic": entropic}
+    return {"labels": labels.cpu()} | pictures
 
 
 def train(args: argparse.Namespace) -> dict[str, Any] | None:
@@ -509,11 +545,14 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             save_samples(out, figure_3(networks, take(split, shown, args)[0], args))
             state = {"networks": networks.state_dict(), "optimiser": optimiser.state_dict()}
             save_run(out, record | state | {"history": history})
-            watched = {key: metrics[key] for key in ("entropy", "test_accuracy") if key in metrics}
+            watched = {k: v for k, v in metrics.items() if k in ("entropy", "eps", "test_accuracy")}
             bar.set_postfix({"epoch": epoch + 1} | watched)
             if datasets.from_rank_0(time.monotonic() > deadline) and epoch + 1 < args.epochs:
                 return None
 
+    if "decoder" in networks:
+        with replacing(out / "shortcuts.pt") as file:
+            torch.save(record | shortcuts(networks, split, args), file)
     result = record | {
         "test_accuracy": history[-1]["test_accuracy"],
         "val_accuracy": accuracy(model, data.val, device) if data.val else None,
@@ -528,7 +567,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
 # Files
 
 SCRIPT = "entropic_aug"
-FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
+FORMAT_VERSION = 1  # of each file in a run folder
 SPEED = {"bf16": False, "channels_last": True, "fused": True, "on_device": True, "compile": False}
 MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume", *SPEED}  # on --resume
 IF_ABSENT = {"balance_classes": False} | SPEED  # settings that a saved config may lack
@@ -572,7 +611,7 @@ def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def read_saved(path: Path) -> dict[str, Any]:
-    """The content of a model.pt, checkpoint.pt or result.json that this script wrote."""
+    """The content of a .pt file or result.json that this script wrote."""
     content = path.read_bytes()
     try:
         if path.suffix == ".json":
@@ -587,8 +626,8 @@ def read_saved(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} was not written by {SCRIPT}.py")
     if saved.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
-    own = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy"}.get(path.name, "networks")
-    if missing := {"config", "data", own} - saved.keys():
+    own = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy", "shortcuts.pt": "removed"}
+    if missing := {"config", "data", own.get(path.name, "networks")} - saved.keys():
         raise ValueError(f"{path} is damaged: it has no {' or '.join(sorted(missing))}")
     return saved
 
@@ -742,7 +781,10 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
     name = args.preset or ("paper" if args.dataset in PAPER_DATASETS else "fast")
     if name == "fast":
         changes = FAST | (FAST_DIGITS if digits else FAST_PHOTOS)
-        changes |= {} if args.dataset in datasets.DATASETS else {"epochs": None}
+        if args.dataset not in datasets.DATASETS:  # your own images
+            changes |= {"epochs": None} | (
+                {"entropy_weight": "auto"} if args.method == "entropic" else {}
+            )
     else:
         changes = PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
     if args.method == "no-disentanglement":
@@ -764,6 +806,10 @@ def at_least(low: float, kind: type = float) -> Callable[[str], float]:
     return number
 
 
+def number_or_auto(text: str) -> float | str:
+    return text if text == "auto" else at_least(0)(text)
+
+
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
@@ -781,7 +827,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("method").add_argument
     add("--method", choices=PAPER_METHODS, default="entropic", help="the method, or a comparison")
-    add("--entropy-weight", type=at_least(0), help="eps in Eq. 2: the one weight to tune")
+    add(
+        "--entropy-weight", type=number_or_auto, help="eps in Eq. 2; auto (ours) lets it set itself"
+    )
     add("--alpha", type=at_least(0), help="Eq. 1: the weight of the reconstruction")
     add("--beta", type=at_least(0), help="Eq. 1: of the hybrid's code")
     add("--gamma", type=at_least(0), help="Eq. 1: of the first classifier's consistency")
@@ -842,6 +890,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--method no-entropy has no --entropy-weight")
     if args.method == "no-disentanglement" and args.train_on_hybrids:
         parser.error("--method no-disentanglement has no hybrids to train on")
+    if args.method == "no-disentanglement" and args.entropy_weight == "auto":
+        parser.error("--method no-disentanglement has no hybrids to steer --entropy-weight by")
     if args.decoder_momentum >= 1:
         parser.error("--decoder-momentum must be below 1")
     if args.decoder_batch == 1:

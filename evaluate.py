@@ -515,10 +515,14 @@ def open_runs(paths: list[str]) -> tuple[dict[str, list[Model]], dict[str, list[
     return rows, ensembles
 
 
+def run_file(model: Model, name: str) -> Path | None:
+    path = model.run and (model.run if model.run.is_dir() else model.run.parent) / name
+    return path if path and path.exists() else None
+
+
 def history(model: Model) -> list[dict[str, float]]:
-    path = model.run and (model.run if model.run.is_dir() else model.run.parent) / "metrics.jsonl"
-    lines = path.read_text().splitlines() if path and path.exists() else []
-    return [json.loads(line) for line in lines]
+    path = run_file(model, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()] if path else []
 
 
 def open_network(name: str, args: argparse.Namespace) -> Model:
@@ -1321,9 +1325,49 @@ def report_grad_cam(study: Study) -> None:
     ]
 
 
+def report_shortcuts(study: Study) -> None:
+    paths = {name: run_file(row[0], "shortcuts.pt") for name, row in study.rows.items()}
+    if not (runs := {name: entropic_aug.read_saved(path) for name, path in paths.items() if path}):
+        raise NotApplicable("no model has a shortcuts.pt: give a finished run of entropic_aug.py")
+    columns = min(12, max(len(run["labels"]) for run in runs.values()))
+    figure, results = new_figure(0.75 * columns + 2.2, 6.4 * len(runs)), {}
+    panels: Any = figure.subfigures(len(runs), 1, squeeze=False)
+    for panel, (name, run) in zip(panels[:, 0], runs.items(), strict=True):
+        classes = [run["data"]["classes"][label] for label in run["labels"]]
+        heat = run["removed"].float().abs().mean(1)  # classes x H x W
+        peaks, places = heat.flatten(1).max(1)
+        results[name] = {
+            each: {"peak": float(peak), "row_and_column": [*divmod(int(place), heat.shape[-1])]}
+            for each, peak, place in zip(classes, peaks, places, strict=True)
+        }
+        shown = peaks.argsort(descending=True)[:columns].sort().values
+        grid = panel.subplots(5, len(shown), squeeze=False, height_ratios=[1, 1, 2, 2, 2])
+        for (top, *below), i in zip(grid.T, shown, strict=True):
+            overlay = top.imshow(heat[i].numpy(), cmap="inferno", vmin=0, vmax=0.5)
+            top.set(xticks=[], yticks=[], title=classes[i][:10])
+            pairs = torch.stack([run["originals"][i], run["entropic"][i]], 1)
+            examples = [torch.cat([*pair], 1) for pair in pairs]
+            for axes, image in zip(below, [0.5 + run["removed"][i], *examples], strict=True):
+                show(axes, image.float())
+        labels = ["Mean change", "Its colour", *["Original,\nentropic"] * 3]
+        for axes, label in zip(grid[:, 0], labels, strict=True):
+            axes.set_ylabel(label, rotation=0, ha="right", va="center")
+        panel.colorbar(overlay, ax=grid, label="Mean change of a pixel (white is 1)", fraction=0.02)
+        panel.suptitle(name, color=look(study, name)["color"])
+    study.results["shortcuts"] = results
+    study.report += [
+        "## The shortcut",
+        "What the entropic method took from each class's training images, on average, is what a "
+        "classifier was leaning on. A bright spot shows where, and the second row its colour, with "
+        "grey for no change. The scale is always the same. Of many classes, these are the 12 that "
+        "changed most; of several seeds, this is the first.",
+        save(study, figure, "shortcuts", legend=False),
+    ]
+
+
 # The command
 
-TESTS = ["accuracy", "ood", "fourier", "texture", "pgd", "ece", "gradcam"]
+TESTS = ["accuracy", "shortcuts", "ood", "fourier", "texture", "pgd", "ece", "gradcam"]
 FORMAT_VERSION = 1  # of results.json
 OOD_FOLDERS = {  # sets that are tried unasked, if they are in the data folder
     "imagenet-r": "imagenet-r",
@@ -1441,6 +1485,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     args.ood = named or [name for name in at_hand if name != args.dataset]
     parts: dict[str, dict[str, Callable[[Study], None]]] = {
         "accuracy": {"accuracy": report_accuracy, "training curves": report_curves},
+        "shortcuts": {"shortcuts": report_shortcuts},
         "ood": {
             f"ood {s or ''}".strip(): partial(report_ood, source=s) for s in args.ood or [None]
         },

@@ -422,6 +422,54 @@ def crossed() -> Table:
     return table
 
 
+def automatic_eps() -> Table:
+    rows: Table = {}
+    for eps in (0.001, 0.003, 0.01, 0.03, 0.1, "auto"):
+        row = rows[f"eps {eps}"] = {}
+        for name in PATCHES:
+            preset, tried = (0.001, (0.003, 0.01)) if "mnist" in name else (0.03, (0.01, 0.1))
+            if eps == preset:
+                row[name] = Cell(train(ENTROPIC, name, "fast", "entropic"))
+            elif eps in (*tried, "auto"):
+                flags = f"--entropy-weight {eps}"
+                run = train(ENTROPIC, name, "fast", "entropic", f"eps{eps}", flags)
+                row[name] = Cell(replace(run, seeds=3 if eps == "auto" else 1))
+    return rows
+
+
+def no_shortcut() -> Table:
+    """Each cure beside its own script's --method plain."""
+    table: Table = {}
+    for name, size in (("mnist", ""), ("cifar10", "--limit 10000 --image-size 32")):
+        auto = train(ENTROPIC, name, "fast", "entropic", "epsauto", "--entropy-weight auto")
+        table[f"`{name}`"] = {
+            "Plain (inbiased.py)": Cell(train(INBIASED, name, "fast", "plain", "sgd", size)),
+            "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "", size)),
+            "Plain (entropic_aug.py)": Cell(train(ENTROPIC, name, "fast", "plain")),
+            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic")),
+            "Entropic, eps auto": Cell(auto),
+        }
+    return table
+
+
+def planted() -> Table:
+    """The folders of planted.py, with no flags."""
+
+    def cell(script: str, name: str, method: str) -> Cell:
+        flag = " --method plain" * (method == "plain")
+        return Cell(Run(f"{name}-{method}", f"{script} --dataset data/planted/{name}{flag}"))
+
+    return {
+        name.capitalize(): {
+            "Plain": cell(INBIASED, name, "plain"),
+            "InBiaseD": cell(INBIASED, name, "inbiased"),
+            "Entropic": cell(ENTROPIC, name, "entropic"),
+            "Plain, on unbiased images": cell(INBIASED, f"{name}-unbiased", "plain"),
+        }
+        for name in ("watermark", "backdrop")
+    }
+
+
 def headline(table: Table, method: str, script: str) -> Table:
     """A method beside its own script's --method plain, and the first row's published figure."""
     rows = {}
@@ -446,6 +494,9 @@ CPU = {
     "tiny-imagenet": overview(),
     "edges": edge_functions(),
     "noise-curve": noise_curve(),
+    "automatic-eps": automatic_eps(),
+    "no-shortcut": no_shortcut(),
+    "planted": planted(),
 }
 PAPER = {
     "inbiased-1": inbiased_1("paper"),

@@ -33,7 +33,7 @@ def machine() -> dict[str, Any]:
 def training(out: Path) -> dict[str, Any]:
     result = json.loads((out / "result.json").read_text())
     epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    for key in ("test_accuracy", "entropy"):
+    for key in ("test_accuracy", "entropy", "eps"):
         if key in epochs[0]:
             result[f"{key}_by_epoch"] = [epoch[key] for epoch in epochs]
     return result
@@ -60,7 +60,8 @@ def record(name: str, command: list[str], time_limit: float | None = None) -> bo
     result["seconds"] = time.monotonic() - started  # a training run knows better
     result |= training(out) if trains else evaluation(out)
     result["hardware"] |= machine()
-    (out / "record.tmp").write_text(json.dumps(result, indent=2) + "\n")
+    text = json.dumps(result, indent=2).replace(f'"{Path.cwd()}/', '"')  # paths within the checkout
+    (out / "record.tmp").write_text(text + "\n")
     shutil.move(out / "record.tmp", RESULTS / f"{name}.json")
     return True
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from PIL import Image
-from tiny_runs import FILES, contents, curve, make_folders, run, weights
+from tiny_runs import FILES, contents, curve, files, make_folders, run, weights
 
 import datasets
 import entropic_aug
@@ -25,7 +25,7 @@ import entropic_aug
 )
 def test_a_run_saves_a_model_that_scores_as_reported(tmp_path, capsys, flags, rows):
     result = run(entropic_aug, tmp_path, flags)
-    assert set(contents(tmp_path)) == FILES
+    assert set(contents(tmp_path)) == (files(entropic_aug) if rows > 1 else FILES)
     assert json.loads((tmp_path / "result.json").read_text()) == result
     with Image.open(tmp_path / "samples.png") as samples:
         assert samples.size == (10 * 18 + 2, rows * 18 + 2)

@@ -87,9 +87,8 @@ def test_a_comparison_needs_only_the_runs():
     assert before == [contents(Path("runs", name)) for name in names]
     assert results == json.loads(Path("out/results.json").read_text())
     assert not results["failed"] and set(results["skipped"]) == {"ood", "shape bias"}
-    figures = {
-        f"{n}.png" for n in ("training", "fourier", "texture", "pgd", "calibration", "gradcam")
-    }
+    drawn = "training", "shortcuts", "fourier", "texture", "pgd", "calibration", "gradcam"
+    figures = {f"{name}.png" for name in drawn}
     assert set(re.findall(r"\((\w+\.png)\)", report())) == figures
     assert set(contents(Path("out"))) == figures | {"report.md", "results.json"}
 
@@ -188,7 +187,8 @@ def test_a_csv_lists_groups_are_scored_with_their_sizes():
 
 def test_what_does_not_apply_is_skipped_unless_it_is_asked_for(monkeypatch, capsys):
     monkeypatch.setattr(evaluate, "TESTS", ["ood", "gradcam"])
-    assert set(compare("runs/mlp runs/inbiased")["skipped"]) == {"ood", "gradcam of mlp"}
+    skipped = compare("runs/mlp runs/inbiased")["skipped"]
+    assert set(skipped) == {"shortcuts", "ood", "gradcam of mlp"}
     assert "skipped: gradcam of mlp: it has no convolutional" in capsys.readouterr().err
     for test, name in (("gradcam", "gradcam of mlp"), ("ood", "ood")):
         assert set(compare(f"runs/mlp --tests {test}")["failed"]) == {name}

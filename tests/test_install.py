@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny_runs import FILES, contents, make_folders
+from tiny_runs import contents, files, make_folders
 
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -59,7 +59,7 @@ evaluate.compare(evaluate.parse_args([*glob.glob("runs/*"), "--tests", "accuracy
 """
     out = call(sys.executable, "-c", program, *FLAGS, cwd=work, PYTHONPATH=str(site))
     assert f"{importlib.metadata.version('datasets')} {site / 'noshortcuts/datasets.py'}" in out
-    assert set(contents(next(work.glob("runs/pets-*-0")))) == FILES
+    assert set(contents(next(work.glob("runs/pets-*-0")))) == files(script)
     assert "## Accuracy" in (work / "runs/evaluation/report.md").read_text(encoding="utf-8")
 
 
@@ -72,4 +72,4 @@ def test_a_script_copied_with_datasets_alone(work, script, start):
         shutil.copy(ROOT / name, work / "mine")
     out = call(sys.executable, *start.format(script).split(), *FLAGS, cwd=work)
     assert "train: 10 images (cat: 5, dog: 5)" in out and "test accuracy" in out
-    assert set(contents(next(work.glob("runs/pets-*-0")))) == FILES
+    assert set(contents(next(work.glob("runs/pets-*-0")))) == files(script)

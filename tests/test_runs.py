@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import save_file
-from tiny_runs import FILES, TINY, contents, curve, make_folders, run, weights
+from tiny_runs import TINY, contents, curve, files, make_folders, run, weights
 
 import datasets
 import entropic_aug
@@ -71,7 +71,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(script, tmp_path, flag
 
 @pytest.mark.parametrize(  # every write of a two-epoch run
     "script, fatal",
-    [(inbiased, n) for n in range(1, 9)] + [(entropic_aug, n) for n in range(1, 10)],
+    [(inbiased, n) for n in range(1, 9)] + [(entropic_aug, n) for n in range(1, 11)],
 )
 def test_a_run_killed_while_writing_resumes(script, tmp_path, monkeypatch, fatal):
     run(script, tmp_path / "whole", "--epochs 2")
@@ -87,7 +87,7 @@ def test_a_run_killed_while_writing_resumes(script, tmp_path, monkeypatch, fatal
     with pytest.raises(KeyboardInterrupt):
         run(script, tmp_path / "killed", "--epochs 2")
     run(script, tmp_path / "killed", "--epochs 2 --resume")
-    assert set(contents(tmp_path / "killed")) == FILES
+    assert set(contents(tmp_path / "killed")) == files(script)
     torch.testing.assert_close(
         weights(tmp_path / "killed"), weights(tmp_path / "whole"), rtol=0, atol=0
     )

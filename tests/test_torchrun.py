@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_runs import FILES, contents, curve, make_folders, run, weights
+from tiny_runs import contents, curve, files, make_folders, run, weights
 
 import datasets
 import entropic_aug
@@ -72,7 +72,7 @@ def test_two_processes_train_as_one(device, tmp_path):
         one, other = (seen[f"{name} whole"] for seen in (first, second))
         whole = tmp_path / "0" / f"{name}-whole"
         torch.testing.assert_close(one["weights"], other["weights"], atol=0, rtol=0)
-        assert set(contents(whole)) == FILES
+        assert set(contents(whole)) == files(script)
         assert (one["scored"], other["scored"]) == (14, 13)
         result = json.loads((whole / "result.json").read_text())
         guesses = evaluate.predict(script.load_model(whole), test.images).argmax(1)

@@ -12,6 +12,13 @@ TINY = "--limit 40 --image-size 16 --batch-size 16 --epochs 1"
 FILES = {"model.pt", "checkpoint.pt", "metrics.jsonl", "result.json", "samples.png"}
 
 
+def files(script):
+    """What a finished run of a script, or of its name, leaves by default."""
+    return (
+        FILES | {"shortcuts.pt"} if getattr(script, "__name__", script) == "entropic_aug" else FILES
+    )
+
+
 def run(script, out, flags="", size=TINY, **options):
     if script is entropic_aug and size == TINY:
         size += " --first-steps 2"
