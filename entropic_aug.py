@@ -285,7 +285,7 @@ def noisy(images: Tensor, args: argparse.Namespace) -> Tensor:
     return images + args.noise * torch.randn(images.shape, device=images.device)
 
 
-DRIFT, EPS_RATE, EPS_RANGE = 0.8, 0.03, (1e-3, 0.3)
+DRIFT, EPS_RATE, EPS_RANGE = 0.7, 0.1, (0.002, 0.3)
 
 
 @torch.no_grad()
@@ -446,10 +446,9 @@ def shortcuts(networks: Any, split: datasets.Split, args: argparse.Namespace) ->
         members = (split.labels == label).nonzero()[:, 0]
         x = take(split, members[:: 1 + len(members) // 200], args)[0]
         entropic = torch.cat([figure_3(networks, b, args)[-1] for b in x.split(args.batch_size)])
-        shown = torch.arange(3) % len(x)
-        row = torch.cat([(x - entropic).mean(0, keepdim=True), x[shown], entropic[shown]])
+        row = torch.cat([(x - entropic).mean(0, keepdim=True), x[[0, -1]], entropic[[0, -1]]])
         rows.append(F.adaptive_avg_pool2d(row.cpu(), min(x.shape[-1], 64)).half())
-    removed, originals, entropic = torch.stack(rows).split([1, 3, 3], dim=1)  # a row a class
+    removed, originals, entropic = torch.stack(rows).split([1, 2, 2], dim=1)  # a row a class
     pictures = {"removed": removed[:, 0], "originals": originals, "entropic": entropic}
     return {"labels": labels.cpu()} | pictures
 

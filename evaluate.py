@@ -1330,29 +1330,29 @@ def report_shortcuts(study: Study) -> None:
     if not (runs := {name: entropic_aug.read_saved(path) for name, path in paths.items() if path}):
         raise NotApplicable("no model has a shortcuts.pt: give a finished run of entropic_aug.py")
     columns = min(12, max(len(run["labels"]) for run in runs.values()))
-    figure, results = new_figure(0.75 * columns + 2.2, 6.4 * len(runs)), {}
+    figure, results = new_figure(0.75 * columns + 2.2, 5 * len(runs)), {}
     panels: Any = figure.subfigures(len(runs), 1, squeeze=False)
     for panel, (name, run) in zip(panels[:, 0], runs.items(), strict=True):
         classes = [run["data"]["classes"][label] for label in run["labels"]]
-        heat = run["removed"].float().abs().mean(1)  # classes x H x W
+        heat = 100 * run["removed"].float().abs().mean(1)  # classes x H x W
         peaks, places = heat.flatten(1).max(1)
         results[name] = {
             each: {"peak": float(peak), "row_and_column": [*divmod(int(place), heat.shape[-1])]}
             for each, peak, place in zip(classes, peaks, places, strict=True)
         }
         shown = peaks.argsort(descending=True)[:columns].sort().values
-        grid = panel.subplots(5, len(shown), squeeze=False, height_ratios=[1, 1, 2, 2, 2])
+        grid = panel.subplots(4, len(shown), squeeze=False, height_ratios=[1, 1, 2, 2])
         for (top, *below), i in zip(grid.T, shown, strict=True):
-            overlay = top.imshow(heat[i].numpy(), cmap="inferno", vmin=0, vmax=0.5)
+            overlay = top.imshow(heat[i].numpy(), cmap="inferno", vmin=0, vmax=50)
             top.set(xticks=[], yticks=[], title=classes[i][:10])
             pairs = torch.stack([run["originals"][i], run["entropic"][i]], 1)
             examples = [torch.cat([*pair], 1) for pair in pairs]
             for axes, image in zip(below, [0.5 + run["removed"][i], *examples], strict=True):
                 show(axes, image.float())
-        labels = ["Mean change", "Its colour", *["Original,\nentropic"] * 3]
+        labels = ["Mean change", "Its colour", *["Original,\nentropic"] * 2]
         for axes, label in zip(grid[:, 0], labels, strict=True):
             axes.set_ylabel(label, rotation=0, ha="right", va="center")
-        panel.colorbar(overlay, ax=grid, label="Mean change of a pixel (white is 1)", fraction=0.02)
+        panel.colorbar(overlay, ax=grid, label="Mean change (% of white)", fraction=0.02)
         panel.suptitle(name, color=look(study, name)["color"])
     study.results["shortcuts"] = results
     study.report += [

@@ -360,6 +360,8 @@ def entropic_6(size: str) -> Table:
 
 # Ours
 
+AUTO = "epsauto", "--entropy-weight auto"
+
 
 def bar() -> Table:
     flags = "--arch resnet18 --weights data/resnet18.safetensors --image-size 96"
@@ -441,7 +443,7 @@ def no_shortcut() -> Table:
     """Each cure beside its own script's --method plain."""
     table: Table = {}
     for name, size in (("mnist", ""), ("cifar10", "--limit 10000 --image-size 32")):
-        auto = train(ENTROPIC, name, "fast", "entropic", "epsauto", "--entropy-weight auto")
+        auto = train(ENTROPIC, name, "fast", "entropic", *AUTO)
         table[f"`{name}`"] = {
             "Plain (inbiased.py)": Cell(train(INBIASED, name, "fast", "plain", "sgd", size)),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "", size)),
@@ -450,6 +452,19 @@ def no_shortcut() -> Table:
             "Entropic, eps auto": Cell(auto),
         }
     return table
+
+
+def shortcut_maps() -> Table:
+    runs = {n: train(ENTROPIC, n, "fast", "entropic", *AUTO) for n in (*PATCHES[::2], "cifar10")}
+    drawn = evaluation("shortcut-maps", [*runs.values()], "--tests shortcuts --dataset cifar10")
+    classes = "airplane automobile bird cat deer dog frog horse ship truck"
+    return {
+        f"`{name}`": {
+            c: Cell(drawn, ("shortcuts", folder(run), c, "peak")) for c in classes.split()
+        }
+        for name, run in runs.items()
+        if "cifar10" in name
+    }
 
 
 def planted() -> Table:
@@ -495,6 +510,7 @@ CPU = {
     "edges": edge_functions(),
     "noise-curve": noise_curve(),
     "automatic-eps": automatic_eps(),
+    "shortcut-maps": shortcut_maps(),
     "no-shortcut": no_shortcut(),
     "planted": planted(),
 }

@@ -82,8 +82,8 @@ def test_a_name_stands_for_one_command():
 
 def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder in ("styles", "adain"):
-        (tmp_path / "data" / folder).mkdir(parents=True)
+    for folder in {word for run in RUNS for word in run.command.split() if word[:5] == "data/"}:
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
     for run in RUNS:
         script, args = parsed(run)
         for seed, found in table.records(run).items():
@@ -92,6 +92,7 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
             else:
                 fixed = found["config"].keys() - inbiased.MAY_CHANGE | {"dataset"}
                 expected = vars(args) | {"seed": seed}
+                expected["dataset"] = args.dataset.removeprefix(f"{Path.cwd()}/")
                 expected |= {"edges": "custom"} if "canny" in found["command"] else {}
                 assert {k: found["config"][k] for k in fixed} == {k: expected[k] for k in fixed}
 

@@ -53,7 +53,7 @@ def test_the_scripts_repeat_each_other_word_for_word(name):
         (inbiased, "--crop-padding 2 --shuffle-channels"),
         (inbiased, "--adversarial trades"),
         (inbiased, "--arch mlp"),
-        (entropic_aug, "--flip --epoch-steps 2"),
+        (entropic_aug, "--flip --epoch-steps 2 --entropy-weight auto"),
         (entropic_aug, "--preset paper --width 0.1 --first-steps 0"),
         (entropic_aug, "--preset paper --arch lenet --method plain"),
     ],

@@ -18,7 +18,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SCRIPTS = pytest.mark.parametrize("script", [inbiased, entropic_aug], ids=["inbiased", "entropic"])
 STEADY = {  # nothing random in a step, and no Adam to blow up a rounding error
     inbiased: "--decision-weights 1 1 --feature-weights 1 1",
-    entropic_aug: "--optimiser sgd --noise 0 --first-steps 0",
+    entropic_aug: "--optimiser sgd --noise 0 --first-steps 0 --entropy-weight auto",
 }
 
 
@@ -131,7 +131,7 @@ class OneDevice(TorchDispatchMode):
     [
         (inbiased, "--edges paper --crop-padding 2 --shuffle-channels --clip 1"),
         (inbiased, "--arch mlp --adversarial trades --no-on-device"),
-        (entropic_aug, "--transplant --flip"),
+        (entropic_aug, "--transplant --flip --entropy-weight auto"),
         (entropic_aug, "--preset paper --arch lenet --width 0.1 --first-steps 0"),
     ],
 )

@@ -20,7 +20,7 @@ SCRIPTS = {"inbiased": inbiased, "entropic": entropic_aug}
 EXACT = {  # no BatchNorm, and no random draw in a step
     "inbiased": "--arch mlp --crop-padding 0 --no-flip --no-shuffle-channels --lr 0.01",
     "entropic": "--preset paper --arch lenet --width 0.2 --optimiser sgd --lr 0.1 --gamma 1 "
-    "--decoder-batch 4",
+    "--decoder-batch 4 --entropy-weight auto",
 }
 SHAKY = {"inbiased": "--adversarial trades", "entropic": "--first-steps 2"}
 
