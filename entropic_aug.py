@@ -12,6 +12,7 @@ Augmentation", 2022. Equation, figure and table numbers are theirs.
     python entropic_aug.py --dataset colored-patch-cifar10 --preset fast
 
 Then look at samples.png in the run folder: the shortcut should be gone from the entropic images.
+evaluate.py draws what was removed.
 """
 
 import argparse
@@ -313,8 +314,8 @@ class Step(nn.Module):
         args, final = self.args, self.networks["final"]
         if args.method == "plain":
             return {"final_ce": F.cross_entropy(final(noisy(images, args)), labels)}, {}
-        first: Any = self.networks["first"]
-        encoder, decoder = self.networks["encoder"], self.networks["decoder"]
+        networks: Any = self.networks
+        first, encoder, decoder = networks["first"], networks["encoder"], networks["decoder"]
 
         # The first classifier learns as any classifier would, unless it is frozen.
         features = first.features(images)

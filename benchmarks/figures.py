@@ -34,7 +34,7 @@ OUT = table.ROOT / "docs" / "figures"
 
 
 def run_folder(run: Run) -> Path:
-    folder, command = Path("runs", f"{run.name}-0"), " ".join(run.command.format(seed=0).split())
+    folder, command = Path("runs", f"{run.name}-0"), run.command.format(seed=0)
     if not any(folder.glob("result*.json")):
         raise FileNotFoundError(f"python {command} --out {folder}")
     return folder
@@ -141,13 +141,13 @@ def entropic_5() -> Figure:
 
 
 def entropic_6() -> Figure:
-    figure = new_figure(9, 3.6)
-    panels: Any = figure.subfigures(1, 3)
-    for panel, name in zip(panels, PATCHES, strict=True):
+    figure = new_figure(8, 2.6)
+    panels: Any = figure.subfigures(1, 2)
+    for panel, name in zip(panels, PATCHES[::2], strict=True):
         strips = {}
-        for label, row in CPU["entropic-2"].items():
-            if "eps" in label:
-                strips["Original"], strips[label.split(", ")[1]] = redrawn(row[name].run, 4)
+        for eps in ("eps 0.001", "eps 0.01", "eps 0.1"):
+            run = CPU["entropic-2"][f"No disentanglement, {eps}"][name].run
+            strips["Original"], strips[eps] = redrawn(run, 6)
         rows(panel, strips, name)
     return figure
 
@@ -166,8 +166,13 @@ def tiny_imagenet() -> None:
         shutil.copy(folder / f"{name}.png", OUT / f"tiny-imagenet-{name}.png")
 
 
+def shortcuts() -> None:
+    folder = run_folder(CPU["shortcut-maps"]["`cifar10`"]["cat"].run)
+    shutil.copy(folder / "shortcuts.png", OUT)
+
+
 FIGURES: list[Callable[[], Figure | None]] = [overview, inbiased_2, inbiased_8, tiny_imagenet]
-FIGURES += [entropic_1, entropic_4, entropic_5, entropic_6, entropic_7]
+FIGURES += [entropic_1, entropic_4, entropic_5, entropic_6, entropic_7, shortcuts]
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ Table = dict[str, dict[str, Cell]]  # row -> column -> cell
 def train(script: str, dataset: str, size: str, method: str, tag: str = "", flags: str = "") -> Run:
     name = "-".join(filter(None, [dataset, size, method, tag]))
     preset = "" if "--preset" in flags else f"--preset {size}"
-    command = f"{script} --dataset {dataset} {preset} --method {method} {flags}"
+    command = " ".join(f"{script} --dataset {dataset} {preset} --method {method} {flags}".split())
     headline = not tag and method in ("inbiased", "entropic") and dataset in (*SHORTCUTS, *PATCHES)
     unsteady = name == "colored-mnist-mean-fast-entropic-counter"
     return Run(name, command, seeds=3 if size == "paper" or headline or unsteady else 1)
@@ -45,7 +45,7 @@ def folder(run: Run) -> str:
 
 def evaluation(name: str, runs: list[Run], flags: str) -> Run:
     command = " ".join(["evaluate.py", *(f"runs/{folder(run)}" for run in runs), flags])
-    return Run(name, command, runs[0].seeds, tuple(runs))
+    return Run(name, command, min(run.seeds for run in runs), tuple(runs))
 
 
 def with_published(table: Table, figures: list[list[float | None]]) -> Table:
@@ -360,8 +360,6 @@ def entropic_6(size: str) -> Table:
 
 # Ours
 
-AUTO = "epsauto", "--entropy-weight auto"
-
 
 def bar() -> Table:
     flags = "--arch resnet18 --weights data/resnet18.safetensors --image-size 96"
@@ -424,38 +422,42 @@ def crossed() -> Table:
     return table
 
 
+def auto(name: str, flags: str = "") -> Run:
+    run = train(ENTROPIC, name, "fast", "entropic", "epsauto", f"--entropy-weight auto {flags}")
+    return replace(run, seeds=3 if name in PATCHES else 1)
+
+
 def automatic_eps() -> Table:
     rows: Table = {}
-    for eps in (0.001, 0.003, 0.01, 0.03, 0.1, "auto"):
+    for eps in (0.001, 0.003, 0.01, 0.03, 0.1):
         row = rows[f"eps {eps}"] = {}
         for name in PATCHES:
             preset, tried = (0.001, (0.003, 0.01)) if "mnist" in name else (0.03, (0.01, 0.1))
             if eps == preset:
                 row[name] = Cell(train(ENTROPIC, name, "fast", "entropic"))
-            elif eps in (*tried, "auto"):
+            elif eps in tried:
                 flags = f"--entropy-weight {eps}"
-                run = train(ENTROPIC, name, "fast", "entropic", f"eps{eps}", flags)
-                row[name] = Cell(replace(run, seeds=3 if eps == "auto" else 1))
-    return rows
+                row[name] = Cell(train(ENTROPIC, name, "fast", "entropic", f"eps{eps}", flags))
+    return rows | {"auto": {name: Cell(auto(name)) for name in PATCHES}}
 
 
 def no_shortcut() -> Table:
     """Each cure beside its own script's --method plain."""
     table: Table = {}
     for name, size in (("mnist", ""), ("cifar10", "--limit 10000 --image-size 32")):
-        auto = train(ENTROPIC, name, "fast", "entropic", *AUTO)
+        wider = "" if size else "--image-size 32"  # as in Table V's last row
         table[f"`{name}`"] = {
             "Plain (inbiased.py)": Cell(train(INBIASED, name, "fast", "plain", "sgd", size)),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "", size)),
-            "Plain (entropic_aug.py)": Cell(train(ENTROPIC, name, "fast", "plain")),
-            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic")),
-            "Entropic, eps auto": Cell(auto),
+            "Plain (entropic_aug.py)": Cell(train(ENTROPIC, name, "fast", "plain", "", wider)),
+            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "", wider)),
+            "Entropic, eps auto": Cell(auto(name, wider)),
         }
     return table
 
 
 def shortcut_maps() -> Table:
-    runs = {n: train(ENTROPIC, n, "fast", "entropic", *AUTO) for n in (*PATCHES[::2], "cifar10")}
+    runs = {name: auto(name) for name in (*PATCHES[::2], "cifar10")}
     drawn = evaluation("shortcut-maps", [*runs.values()], "--tests shortcuts --dataset cifar10")
     classes = "airplane automobile bird cat deer dog frog horse ship truck"
     return {

@@ -45,8 +45,8 @@ def share(runs: list[Run], rank: int, processes: int) -> list[Job]:
         linked = [group for group in groups if set(group) & set(run.needs)]
         groups = [group for group in groups if group not in linked]
         groups.append([*(other for group in linked for other in group), run])
-    jobs = [[(run, seed) for run in g] for seed in range(3) for g in groups if seed < g[0].seeds]
-    return [job for group in jobs[rank::processes] for job in group]
+    jobs = [[(run, seed) for run in g if seed < run.seeds] for seed in range(3) for g in groups]
+    return [job for group in [*filter(None, jobs)][rank::processes] for job in group]
 
 
 def command_of(run: Run, seed: int, args: argparse.Namespace) -> list[str]:

@@ -109,12 +109,13 @@ def test_each_code_path_of_the_paper_tier_starts(path, tmp_path, monkeypatch):
     assert 0 <= script.train(args)["test_accuracy"] <= 100
 
 
+@pytest.mark.parametrize("tier", ["cpu", "paper"])
 @pytest.mark.parametrize("processes", [1, 2, 7])
-def test_ranks_share_the_runs_and_an_evaluation_follows_its_own(processes):
-    runs = reproduce.runs_of("paper")
+def test_ranks_share_the_runs_and_an_evaluation_follows_its_own(tier, processes):
+    runs = reproduce.runs_of(tier)
     shares = [reproduce.share(runs, rank, processes) for rank in range(processes)]
     names = [(run.name, seed) for jobs in shares for run, seed in jobs]
-    assert sorted(names) == sorted((run.name, seed) for run in runs for seed in range(3))
+    assert sorted(names) == sorted({(run.name, seed) for run in runs for seed in range(run.seeds)})
     for jobs in shares:
         assert len(jobs) > len(names) / processes / 2
         for i, (run, seed) in enumerate(jobs):
