@@ -306,7 +306,7 @@ class Step(nn.Module):
 
     def __init__(self, networks: nn.ModuleDict, args: argparse.Namespace) -> None:
         super().__init__()
-        self.networks, self.args = networks, args
+        self.networks, self.args, self.steering = networks, args, True
 
     def forward(
         self, images: Tensor, labels: Tensor
@@ -348,7 +348,8 @@ class Step(nn.Module):
         logits = fixed(final, noisy(entropic, args)).float()
         eps, measures = args.entropy_weight, {"entropy": entropy(logits.detach())}
         if eps == "auto":
-            eps = measures["eps"] = steer(decoder.eps, entropic, x, hybrids)
+            eps = steer(decoder.eps, entropic, x, hybrids) if self.steering else decoder.eps
+            measures["eps"] = eps
         losses["uniform_ce"] = eps * uniform_cross_entropy(logits)
 
         # The final classifier learns from the originals and the entropic images.
@@ -520,11 +521,12 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             totals: dict[str, Tensor] = {}
             batches = datasets.batches(split.labels, args.batch_size, args.balance_classes)
             for i, batch in enumerate(batches[:steps]):
-                x, y = take(split, batch, args)
+                lr, (x, y) = learning_rate(args, epoch + i / steps), take(split, batch, args)
+                step.steering = lr == args.lr  # eps stays put while the networks settle
                 with torch.autocast(device.type, torch.bfloat16, args.bf16):  # losses stay float32
                     losses, measures = forward(datasets.crop_and_flip(x, 0, args.flip), y)
                 for group in optimiser.param_groups:
-                    group["lr"] = learning_rate(args, epoch + i / steps)
+                    group["lr"] = lr
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()  # each reaches its own networks
                 optimiser.step()

@@ -474,12 +474,14 @@ def planted() -> Table:
 
     def cell(script: str, name: str, method: str) -> Cell:
         flag = " --method plain" * (method == "plain")
-        return Cell(Run(f"{name}-{method}", f"{script} --dataset data/planted/{name}{flag}"))
+        tag = "-adam" * (script == ENTROPIC and method == "plain")
+        return Cell(Run(f"{name}-{method}{tag}", f"{script} --dataset data/planted/{name}{flag}"))
 
     return {
         name.capitalize(): {
-            "Plain": cell(INBIASED, name, "plain"),
+            "Plain (inbiased.py)": cell(INBIASED, name, "plain"),
             "InBiaseD": cell(INBIASED, name, "inbiased"),
+            "Plain (entropic_aug.py)": cell(ENTROPIC, name, "plain"),
             "Entropic": cell(ENTROPIC, name, "entropic"),
             "Plain, on unbiased images": cell(INBIASED, f"{name}-unbiased", "plain"),
         }
