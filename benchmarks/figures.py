@@ -141,19 +141,19 @@ def entropic_5() -> Figure:
 
 
 def entropic_6() -> Figure:
-    figure = new_figure(8, 2.6)
-    panels: Any = figure.subfigures(1, 2)
-    for panel, name in zip(panels, PATCHES[::2], strict=True):
-        strips = {}
-        for eps in ("eps 0.001", "eps 0.01", "eps 0.1"):
-            run = CPU["entropic-2"][f"No disentanglement, {eps}"][name].run
-            strips["Original"], strips[eps] = redrawn(run, 6)
-        rows(panel, strips, name)
+    figure, strips = new_figure(6, 2.6), {}
+    for eps in ("eps 0.001", "eps 0.01", "eps 0.1"):
+        run = CPU["entropic-2"][f"No disentanglement, {eps}"][PATCHES[2]].run
+        strips["Original"], strips[eps] = redrawn(run)
+    rows(figure, strips, PATCHES[2])
     return figure
 
 
 def entropic_7() -> Figure:
-    figure, strips = new_figure(6.5, 3.6), redrawn(CPU["bar"]["Entropic"]["bar"].run)
+    run = papers.train(
+        papers.ENTROPIC, "bar", "fast", "entropic", "", "--image-size 64 --epochs 20"
+    )
+    figure, strips = new_figure(6.5, 3.6), redrawn(run)
     names = ["x_1", "x_2", "x_1, x_2's shortcut", "x_2, x_1's shortcut", "Entropic x_1"]
     rows(figure, dict(zip(names, strips, strict=True)))
     return figure

@@ -41,13 +41,13 @@ DIGITS, CIFAR, PATCH = (
     "--dataset located-patch-cifar10",
 )
 CASES = {  # flags; on a CPU, the steps of an epoch and the batch size
-    "inbiased-mlp": (f"{DIGITS} --preset paper", 80, 128),
-    "inbiased-convnet": (f"{DIGITS} --preset fast", 40, 128),
-    "inbiased-convnet-cifar10": (f"{CIFAR} --preset fast --image-size 32", 60, 64),
-    "inbiased-resnet18": (f"{CIFAR} --preset paper --arch resnet18", 6, 64),
-    "inbiased-resnet18-cifar": (f"{CIFAR} --preset paper", 3, 16),
-    "entropic-stridenet": (f"{PATCH} --preset fast", 30, 64),
-    "entropic-lenet": (f"{PATCH} --preset paper", 2, 128),
+    "inbiased-mlp": (f"{DIGITS} --preset paper", 40, 128),
+    "inbiased-convnet": (f"{DIGITS} --preset fast", 20, 128),
+    "inbiased-convnet-cifar10": (f"{CIFAR} --preset fast --image-size 32", 30, 64),
+    "inbiased-resnet18": (f"{CIFAR} --preset paper --arch resnet18", 4, 64),
+    "inbiased-resnet18-cifar": (f"{CIFAR} --preset paper", 2, 16),
+    "entropic-stridenet": (f"{PATCH} --preset fast", 20, 64),
+    "entropic-lenet": (f"{PATCH} --preset paper", 2, 32),
     "entropic-resnet18-cifar": (f"{PATCH} --preset paper --arch resnet18-cifar", 2, 4),
 }
 
@@ -191,16 +191,16 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
             if cuda:
                 seen["memory"]["device"] = torch.cuda.max_memory_allocated() // 2**20
             step, split, seen["done"] = seen["step"], seen["data"].train, done
-            for workers in (0, min(4, os.cpu_count() or 1)):
-                loops[f"baseline, {workers} workers"] = baseline(step, split, done, workers)
-            variants: dict[str, dict[str, bool]] = {"floor": {}}
+            variants: dict[str, dict[str, bool]] = {"floor": {}}  # first: nearest in time to ours
             variants |= {
                 f"--no-{k.replace('_', '-')}": {k: False} for k in ("channels_last", "fused")
             }
-            variants["--no-bf16" if step.args.bf16 else "--bf16"] = {"bf16": not step.args.bf16}
+            variants |= {"--no-bf16": {"bf16": False}} if step.args.bf16 else {}
             variants |= {"--compile": {"compile": True}} if options.compile else {}
             variants |= {"CUDA graph": {"graph": True}} if cuda else {}
             loops.update({k: floor(step, seen["batch"], done, **v) for k, v in variants.items()})
+            for workers in (0, min(4, os.cpu_count() or 1)):
+                loops[f"baseline, {workers} workers"] = baseline(step, split, done, workers)
         for name, loop in loops.items():
             started = now()
             loop()
@@ -228,7 +228,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.epilog = "Other flags, such as --data-dir, go to the method script."
+    parser.epilog = "Other flags, such as --data-dir or --bf16, go to the method script."
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
     add("--rounds", type=inbiased.at_least(1, int), default=5, help="timed epochs of each loop")
