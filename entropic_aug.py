@@ -570,6 +570,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
 
 SCRIPT = "entropic_aug"
 FORMAT_VERSION = 1  # of each file in a run folder
+OWN_KEY = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy", "shortcuts.pt": "removed"}
 SPEED = {"bf16": False, "channels_last": True, "fused": True, "on_device": True, "compile": False}
 MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume", *SPEED}  # on --resume
 IF_ABSENT = {"balance_classes": False} | SPEED  # settings that a saved config may lack
@@ -628,8 +629,7 @@ def read_saved(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} was not written by {SCRIPT}.py")
     if saved.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
-    own = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy", "shortcuts.pt": "removed"}
-    if missing := {"config", "data", own.get(path.name, "networks")} - saved.keys():
+    if missing := {"config", "data", OWN_KEY.get(path.name, "networks")} - saved.keys():
         raise ValueError(f"{path} is damaged: it has no {' or '.join(sorted(missing))}")
     return saved
 
@@ -784,9 +784,9 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
     if name == "fast":
         changes = FAST | (FAST_DIGITS if digits else FAST_PHOTOS)
         if args.dataset not in datasets.DATASETS:  # your own images
-            changes |= {"epochs": None} | (
-                {"entropy_weight": "auto"} if args.method == "entropic" else {}
-            )
+            changes["epochs"] = None
+            if args.method == "entropic":
+                changes["entropy_weight"] = "auto"
     else:
         changes = PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
     if args.method == "no-disentanglement":

@@ -475,6 +475,7 @@ def train(args: argparse.Namespace, edges: EdgeFunction | None = None) -> dict[s
 
 SCRIPT = "inbiased"
 FORMAT_VERSION = 1  # of model.pt, checkpoint.pt and result.json
+OWN_KEY = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy"}
 SPEED = {"bf16": False, "channels_last": True, "fused": True, "on_device": True, "compile": False}
 MAY_CHANGE = {"dataset", "data_dir", "out", "device", "time_limit", "resume", *SPEED}  # on --resume
 IF_ABSENT = {"balance_classes": False} | SPEED  # settings that a saved config may lack
@@ -518,7 +519,7 @@ def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def read_saved(path: Path) -> dict[str, Any]:
-    """The content of a model.pt, checkpoint.pt or result.json that this script wrote."""
+    """The content of a .pt file or result.json that this script wrote."""
     content = path.read_bytes()
     try:
         if path.suffix == ".json":
@@ -533,8 +534,7 @@ def read_saved(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} was not written by {SCRIPT}.py")
     if saved.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
-    own = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy"}.get(path.name, "networks")
-    if missing := {"config", "data", own} - saved.keys():
+    if missing := {"config", "data", OWN_KEY.get(path.name, "networks")} - saved.keys():
         raise ValueError(f"{path} is damaged: it has no {' or '.join(sorted(missing))}")
     return saved
 

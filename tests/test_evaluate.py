@@ -186,7 +186,7 @@ def test_a_csv_lists_groups_are_scored_with_their_sizes():
 
 
 def test_what_does_not_apply_is_skipped_unless_it_is_asked_for(monkeypatch, capsys):
-    monkeypatch.setattr(evaluate, "TESTS", ["ood", "gradcam"])
+    monkeypatch.setattr(evaluate, "TESTS", ["shortcuts", "ood", "gradcam"])
     skipped = compare("runs/mlp runs/inbiased")["skipped"]
     assert set(skipped) == {"shortcuts", "ood", "gradcam of mlp"}
     assert "skipped: gradcam of mlp: it has no convolutional" in capsys.readouterr().err
