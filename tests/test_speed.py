@@ -152,7 +152,7 @@ def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("case", ["inbiased-mlp", "entropic-stridenet"])
+@pytest.mark.parametrize("case", ["inbiased-convnet", "entropic-stridenet"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_benchmark_times_every_loop(case, device, tmp_path):
     tiny = "--dataset drawn-digits --limit 32 --batch-size 16 --image-size 16"
