@@ -521,7 +521,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             totals: dict[str, Tensor] = {}
             batches = datasets.batches(split.labels, args.batch_size, args.balance_classes)
             for i, batch in enumerate(batches[:steps]):
-                lr, (x, y) = learning_rate(args, epoch + i / steps), take(split, batch, args)
+                x, y = take(split, batch, args)
+                lr = learning_rate(args, epoch + i / steps)
                 step.steering = lr == args.lr  # eps stays put while the networks settle
                 with torch.autocast(device.type, torch.bfloat16, args.bf16):  # losses stay float32
                     losses, measures = forward(datasets.crop_and_flip(x, 0, args.flip), y)

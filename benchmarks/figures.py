@@ -46,14 +46,14 @@ def examples(split: datasets.Split, count: int = 10) -> Tensor:
     return split.images[firsts[:count]] / 255
 
 
-def redrawn(run: Run, count: int = 10) -> list[Tensor]:
+def redrawn(run: Run) -> list[Tensor]:
     """An entropic run's Figure 3, whose first row is the originals and whose last is entropic."""
     saved = entropic_aug.read_saved(run_folder(run) / "model.pt")
     args, about = argparse.Namespace(**saved["config"]), saved["data"]
     networks = entropic_aug.build_networks(args, about["image_size"], len(about["classes"]))
     networks.load_state_dict(saved["networks"])
     data = datasets.load(args.dataset, image_size=args.image_size, limit=100)
-    return entropic_aug.figure_3(networks, examples(data.train, count), args)
+    return entropic_aug.figure_3(networks, examples(data.train), args)
 
 
 def rows(figure: Any, strips: dict[str, Tensor], title: str = "") -> None:
