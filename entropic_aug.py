@@ -286,7 +286,7 @@ def noisy(images: Tensor, args: argparse.Namespace) -> Tensor:
     return images + args.noise * torch.randn(images.shape, device=images.device)
 
 
-DRIFT, EPS_RATE, EPS_RANGE = 0.7, 0.1, (0.002, 0.3)
+DRIFT, EPS_RATE, EPS_RANGE = 0.75, 0.1, (0.002, 0.1)
 
 
 @torch.no_grad()
@@ -306,7 +306,7 @@ class Step(nn.Module):
 
     def __init__(self, networks: nn.ModuleDict, args: argparse.Namespace) -> None:
         super().__init__()
-        self.networks, self.args, self.steering = networks, args, True
+        self.networks, self.args = networks, args
 
     def forward(
         self, images: Tensor, labels: Tensor
@@ -348,8 +348,7 @@ class Step(nn.Module):
         logits = fixed(final, noisy(entropic, args)).float()
         eps, measures = args.entropy_weight, {"entropy": entropy(logits.detach())}
         if eps == "auto":
-            eps = steer(decoder.eps, entropic, x, hybrids) if self.steering else decoder.eps
-            measures["eps"] = eps
+            eps = measures["eps"] = steer(decoder.eps, entropic, x, hybrids)
         losses["uniform_ce"] = eps * uniform_cross_entropy(logits)
 
         # The final classifier learns from the originals and the entropic images.
@@ -522,12 +521,10 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
             batches = datasets.batches(split.labels, args.batch_size, args.balance_classes)
             for i, batch in enumerate(batches[:steps]):
                 x, y = take(split, batch, args)
-                lr = learning_rate(args, epoch + i / steps)
-                step.steering = lr == args.lr  # eps stays put while the networks settle
                 with torch.autocast(device.type, torch.bfloat16, args.bf16):  # losses stay float32
                     losses, measures = forward(datasets.crop_and_flip(x, 0, args.flip), y)
                 for group in optimiser.param_groups:
-                    group["lr"] = lr
+                    group["lr"] = learning_rate(args, epoch + i / steps)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()  # each reaches its own networks
                 optimiser.step()

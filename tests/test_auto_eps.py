@@ -71,10 +71,7 @@ def test_auto_needs_the_full_method(method, capsys):
     assert f"--method {method} has no" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("schedule, held", [("linear", True), ("constant", False)])
-def test_a_run_steers_eps_until_the_learning_rate_falls(schedule, held, tmp_path):
-    run(entropic_aug, tmp_path, f"--entropy-weight auto --epochs 4 --schedule {schedule}")
-    first, second, third, fourth = (epoch["eps"] for epoch in curve(tmp_path))
-    assert first != second
-    assert (third == fourth) == held
+def test_a_run_steers_eps_to_its_end(tmp_path):
+    run(entropic_aug, tmp_path, "--entropy-weight auto --epochs 4")
+    assert len({epoch["eps"] for epoch in curve(tmp_path)}) == 4
     assert entropic_aug.load_model(tmp_path).image_size == 16

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_runs import make_folders, run, weights
+from tiny_runs import curve, make_folders, run, weights
 
 import entropic_aug
+import evaluate
 import inbiased
 
 FLAGS = {
@@ -51,3 +52,23 @@ def test_released_settings_still_train(released):
     config = json.loads((files / "result.json").read_text())["config"]
     script.train(argparse.Namespace(**config | {"out": "run", "time_limit": None}))
     torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("released", [entropic_aug], indirect=True)
+def test_a_checkpoint_resumes_from_its_automatic_eps(released, monkeypatch):
+    _, files, resume = released
+    saved = Path(shutil.copy(files.with_name("automatic_eps") / "checkpoint.pt", "run"))
+    eps = float(entropic_aug.read_saved(saved)["networks"]["decoder.eps"])
+    monkeypatch.setattr(entropic_aug, "EPS_RATE", 0)
+    resume("--entropy-weight auto")
+    assert curve(Path("run"))[1]["eps"] == pytest.approx(eps)
+    assert eps > 1.1 * entropic_aug.EPS_RANGE[0]  # where a new run starts
+
+
+def test_a_picture_of_the_shortcut_opens(tmp_path):
+    files = Path(__file__).parent / "format1"
+    shutil.copy(files / "entropic_aug" / "model.pt", tmp_path)
+    shutil.copy(files / "automatic_eps" / "shortcuts.pt", tmp_path)
+    flags = [str(tmp_path), "--tests", "shortcuts", "--out", str(tmp_path / "out")]
+    found = evaluate.compare(evaluate.parse_args(flags))["shortcuts"][tmp_path.name]
+    assert [*found] == ["cat", "dog"] and found["cat"]["peak"] > 0
