@@ -437,7 +437,9 @@ def automatic_eps() -> Table:
                 row[name] = Cell(train(ENTROPIC, name, "fast", "entropic"))
             elif eps in tried:
                 flags = f"--entropy-weight {eps}"
-                row[name] = Cell(train(ENTROPIC, name, "fast", "entropic", f"eps{eps}", flags))
+                run = train(ENTROPIC, name, "fast", "entropic", f"eps{eps}", flags)
+                leads = eps == tried[0] and "located" not in name  # so it needs auto's three seeds
+                row[name] = Cell(replace(run, seeds=3) if leads else run)
     return rows | {"auto": {name: Cell(auto(name)) for name in PATCHES}}
 
 
