@@ -438,8 +438,7 @@ def automatic_eps() -> Table:
             elif eps in tried:
                 flags = f"--entropy-weight {eps}"
                 run = train(ENTROPIC, name, "fast", "entropic", f"eps{eps}", flags)
-                leads = eps == tried[0] and "located" not in name  # so it needs auto's three seeds
-                row[name] = Cell(replace(run, seeds=3) if leads else run)
+                row[name] = Cell(replace(run, seeds=3))
     return rows | {"auto": {name: Cell(auto(name)) for name in PATCHES}}
 
 
@@ -472,13 +471,18 @@ def shortcut_maps() -> Table:
 
 
 def planted() -> Table:
-    """The folders of planted.py, with no flags."""
+    """The folders of planted.py, with no flags but in the last column."""
 
     def cell(script: str, name: str, method: str) -> Cell:
         flag = " --method plain" * (method == "plain")
         tag = "-adam" * (script == ENTROPIC and method == "plain")
         return Cell(Run(f"{name}-{method}{tag}", f"{script} --dataset data/planted/{name}{flag}"))
 
+    def adjusted(name: str, flags: str) -> Cell:
+        run = cell(ENTROPIC, name, "entropic").run
+        return Cell(Run(f"{run.name}-adjusted", f"{run.command} {flags}"))
+
+    remedies = {"watermark": "--first-steps 600", "backdrop": "--entropy-weight 0.03"}
     return {
         name.capitalize(): {
             "Plain (inbiased.py)": cell(INBIASED, name, "plain"),
@@ -486,8 +490,9 @@ def planted() -> Table:
             "Plain (entropic_aug.py)": cell(ENTROPIC, name, "plain"),
             "Entropic": cell(ENTROPIC, name, "entropic"),
             "Plain, on unbiased images": cell(INBIASED, f"{name}-unbiased", "plain"),
+            "Entropic, adjusted": adjusted(name, flags),
         }
-        for name in ("watermark", "backdrop")
+        for name, flags in remedies.items()
     }
 
 

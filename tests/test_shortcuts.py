@@ -68,7 +68,7 @@ def test_the_recorded_maps_find_the_planted_patch_and_no_other():
     )
     offsets = torch.tensor([c["row_and_column"] for c in located]) - torch.tensor(datasets.PLACES)
     assert ((offsets >= 0) & (offsets < datasets.PATCH)).all(1).sum() >= 9
-    assert max(c["peak"] for c in unbiased) < min(c["peak"] for c in located) / 2
+    assert max(c["peak"] for c in unbiased) < min(c["peak"] for c in located) / 3
 
 
 @pytest.mark.parametrize("biased", [True, False])
