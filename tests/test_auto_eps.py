@@ -2,8 +2,11 @@
 
 import math
 from pathlib import Path
+from statistics import mean
 
+import papers
 import pytest
+import table
 import torch
 from tiny_runs import curve, make_folders, run
 
@@ -75,3 +78,10 @@ def test_a_run_steers_eps_to_its_end(tmp_path):
     run(entropic_aug, tmp_path, "--entropy-weight auto --epochs 4")
     assert len({epoch["eps"] for epoch in curve(tmp_path)}) == 4
     assert entropic_aug.load_model(tmp_path).image_size == 16
+
+
+@pytest.mark.parametrize("name", papers.PATCHES)
+def test_the_recorded_auto_is_within_3_points_of_the_best_eps(name):
+    rows = papers.automatic_eps()
+    means = {eps: mean(table.scores(row[name])) for eps, row in rows.items() if name in row}
+    assert means.pop("auto") > max(means.values()) - 3
