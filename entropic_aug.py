@@ -417,7 +417,9 @@ def learning_rate(args: argparse.Namespace, epochs_done: float) -> float:
 
 
 def layout(args: argparse.Namespace) -> torch.memory_format:
-    return torch.channels_last if args.channels_last else torch.contiguous_format
+    # With AVX2, channels_last crashes torch on a strided 1x1 convolution of under 8 channels.
+    thin = args.arch.startswith("resnet") and args.width < 1 / 8
+    return torch.channels_last if args.channels_last and not thin else torch.contiguous_format
 
 
 def take(split: datasets.Split, batch: Tensor, args: argparse.Namespace) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,13 @@ def test_each_switch_can_be_turned_off(script, device, tmp_path):
         assert {kernel.is_contiguous() for kernel in kernels} == {contiguous}
 
 
+@pytest.mark.parametrize("arch", ["resnet18", "resnet18-cifar"])
+@pytest.mark.parametrize("width, contiguous", [(0.04, True), (0.1, True), (0.125, False)])
+def test_a_very_thin_resnet_avoids_the_layout_that_crashes(arch, width, contiguous, tmp_path):
+    found = trained(entropic_aug, tmp_path, f"--arch {arch} --width {width}")
+    assert found["final.extractor.layer2.0.conv1.weight"].is_contiguous() == contiguous
+
+
 @SCRIPTS
 def test_the_switches_may_change_on_resume(script, tmp_path):
     expected = trained(script, tmp_path / "whole", "--epochs 2")
