@@ -2,53 +2,55 @@
 
     python benchmarks/baselines.py --method lff --dataset colored-mnist-mean --preset fast
 
-The classifiers, the run folder and all flags but the few below are those of entropic_aug.py.
+The classifiers, the run folder and most flags are those of entropic_aug.py.
 Each method is a module whose `forward` returns its losses, and whose `final` is the model to keep.
 """
 
 import argparse
 import copy
 import itertools
-import json
 import math
 import os
 import sys
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
-from entropic_aug import Classifier, at_least, noisy, take
 
 __all__ = ["load_model", "parse_args", "train"]
 
 Losses = dict[str, Tensor]
+Build = Callable[[], Any]  # gives a new classifier, with `.features` and a sequential `.head`
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+    return F.cross_entropy(logits.float(), labels, reduction=reduction)  # even under autocast
 
 
 class Standard(nn.Module):
     """Cross-entropy alone. `index` gives the images' places in the training set."""
 
-    def __init__(self, args: argparse.Namespace, data: datasets.Data) -> None:
+    def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
         super().__init__()
-        self.args, self.shape = args, (data.train.images.shape[-1], len(data.classes))
-        self.final: Any = Classifier(args, *self.shape)
+        self.args, self.final = args, build()
         self.repeats = nn.Buffer(torch.ones_like(data.train.labels))  # of each image, in an epoch
 
-    def prepare(self, split: datasets.Split) -> None:
+    def prepare(self, run: datasets.Run) -> None:
         """Whatever comes before the first epoch."""
 
     def start_epoch(self, steps_done: int) -> None:
-        self.train()
+        """Whatever comes before each epoch."""
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
-        return {"ce": F.cross_entropy(self.final(x), y)}
+        return {"ce": cross_entropy(self.final(x), y)}
 
 
 # Regularisers, which know nothing of shortcuts
@@ -67,7 +69,7 @@ class Dropout(Standard):
         rate = 0.9 * torch.rand((), device=x.device)  # the paper gives no distribution
         kept = torch.rand(features.shape, device=x.device) >= rate
         logits = head[cut:](features * kept / (1 - rate))
-        return {"ce": F.cross_entropy(logits, y)} | self.penalty(features.float())
+        return {"ce": cross_entropy(logits, y)} | self.penalty(features.float())
 
 
 class Orthogonality(Dropout):
@@ -83,7 +85,8 @@ class Covariance(Dropout):
     """DeCov, Cogswell et al., 2016: the norm of the features' covariance, less its diagonal."""
 
     def penalty(self, features: Tensor) -> Losses:
-        h = (features - features.mean(0)).double() / math.sqrt(len(features))
+        precise = torch.float32 if features.is_mps else torch.float64  # a Mac's GPU has no float64
+        h = (features - features.mean(0)).to(precise) / math.sqrt(len(features))
         # H H^T has the norm of the covariance H^T H, and is only as large as the batch.
         squares = (h @ h.T).square().sum() - h.square().sum(0).square().sum()
         return {"covariance": self.args.strength * squares.clamp(min=1e-12).sqrt().float()}
@@ -106,8 +109,8 @@ class Jigsaw(Standard):
 
     WHOLE = 0.6  # the share of images left whole, which the paper does not give
 
-    def __init__(self, args: argparse.Namespace, data: datasets.Data) -> None:
-        super().__init__(args, data)
+    def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
+        super().__init__(args, data, build)
         self.orders = nn.Buffer(torch.tensor([*itertools.permutations(range(4))]))  # 0 is whole
         self.solver = nn.Linear(self.final.head[-1].in_features, len(self.orders))
 
@@ -116,8 +119,8 @@ class Jigsaw(Standard):
         puzzle = torch.randint_like(y, len(self.orders)) * shuffled
         z = embed(self.final, shuffle_tiles(x, self.orders[puzzle]))
         return {
-            "ce": F.cross_entropy(self.final.head[-1](z), y),
-            "puzzle": self.args.strength * F.cross_entropy(self.solver(z), puzzle),
+            "ce": cross_entropy(self.final.head[-1](z), y),
+            "puzzle": self.args.strength * cross_entropy(self.solver(z), puzzle),
         }
 
 
@@ -127,7 +130,7 @@ class SpectralDecoupling(Standard):
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
         logits = self.final(x).float()
         decay = self.args.strength * logits.square().mean()
-        return {"ce": F.cross_entropy(logits, y), "logit_decay": decay}
+        return {"ce": cross_entropy(logits, y), "logit_decay": decay}
 
 
 class RSC(Standard):
@@ -141,7 +144,7 @@ class RSC(Standard):
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
         features = self.final.features(x)
-        return {"ce": F.cross_entropy(self.final.head(features * self.mask(features, y)), y)}
+        return {"ce": cross_entropy(self.final.head(features * self.mask(features, y)), y)}
 
 
 # Debiasing methods, which look for the few images that contradict the shortcut
@@ -181,13 +184,13 @@ class Difficulty(nn.Module):
 class LfF(Standard):
     """Learning from Failure, Nam et al., 2020: learn most where a biased network fails."""
 
-    def __init__(self, args: argparse.Namespace, data: datasets.Data) -> None:
-        super().__init__(args, data)
-        self.biased, self.difficulty = Classifier(args, *self.shape), Difficulty(data)
+    def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
+        super().__init__(args, data, build)
+        self.biased, self.difficulty = build(), Difficulty(data)
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
-        biased = F.cross_entropy(self.biased(x), y, reduction="none")
-        debiased = F.cross_entropy(self.final(x), y, reduction="none")
+        biased = cross_entropy(self.biased(x), y, reduction="none")
+        debiased = cross_entropy(self.final(x), y, reduction="none")
         weights = self.difficulty(biased, debiased, index)
         return {"ce": (weights * debiased).mean(), "gce": generalised_ce(biased)}
 
@@ -195,22 +198,24 @@ class LfF(Standard):
 class JTT(Standard):
     """Just Train Twice, Liu et al., 2021: repeat the images that a short first run gets wrong."""
 
-    def prepare(self, split: datasets.Split) -> None:
+    def prepare(self, run: datasets.Run) -> None:
         args, first, good_batches = self.args, copy.deepcopy(self.final), 0
-        optimiser = build_optimiser(first, args)
-        epochs = (datasets.batches(split.labels, args.batch_size) for _ in range(args.first_epochs))
+        datasets.start_training(first)
+        optimiser = entropic_aug.build_optimiser(first, args)
+        epochs = (datasets.batches(run.labels, args.batch_size) for _ in range(args.first_epochs))
         for batch in itertools.chain.from_iterable(epochs):
-            x, y = take(split, batch, args)
-            logits = first(noisy(x, args))
+            x, y = entropic_aug.take(run, batch)
+            logits = first(entropic_aug.noisy(x, args.noise))
             optimiser.zero_grad()
-            F.cross_entropy(logits, y).backward()
+            cross_entropy(logits, y).backward()
             optimiser.step()
             good_batches += bool((logits.argmax(1) == y).float().mean() >= 0.99)
             if good_batches == 10:
                 break
         with torch.no_grad():
-            guesses = [first.eval()(x.to(args.device) / 255) for x in split.images.split(128)]
-        wrong = torch.cat(guesses).argmax(1) != split.labels.to(args.device)
+            parts = run.images.split(args.batch_size)
+            guesses = torch.cat([first.eval()(x.to(run.device) / 255).argmax(1) for x in parts])
+        wrong = guesses != run.labels.to(run.device)
         self.repeats.add_(round(args.strength) * wrong)
         outcome = "" if wrong.any() else ", so the second run is standard training"
         print(f"JTT: the first run gets {int(wrong.sum())} of {len(wrong)} images wrong{outcome}")
@@ -222,11 +227,11 @@ class TwoEncoders(nn.Module):
     classes: list[str]
     image_size: int
 
-    def __init__(self, args: argparse.Namespace, size: int, class_count: int) -> None:
+    def __init__(self, build: Build) -> None:
         super().__init__()
-        halves: list[Any] = [Classifier(args, size, class_count) for _ in range(2)]
+        halves = build(), build()
         for half in halves:
-            half.head[-1] = nn.Linear(2 * half.head[-1].in_features, class_count)
+            half.head[-1] = nn.Linear(2 * half.head[-1].in_features, half.head[-1].out_features)
         self.intrinsic, self.bias = halves
 
     def forward(self, images: Tensor) -> Tensor:
@@ -237,23 +242,22 @@ class TwoEncoders(nn.Module):
 class LDD(Standard):
     """Lee et al., 2021: LfF's weights, and new counter-examples made by swapping bias features."""
 
-    def __init__(self, args: argparse.Namespace, data: datasets.Data) -> None:
-        super().__init__(args, data)
-        self.final, self.difficulty = TwoEncoders(args, *self.shape), Difficulty(data)
+    def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
+        super().__init__(args, data, build)
+        self.final, self.difficulty = TwoEncoders(build), Difficulty(data)
         self.swapping = False
         steps = datasets.batches(data.train.labels, args.batch_size)[: args.epoch_steps]
         if (args.epochs - 1) * len(steps) < args.swap_after:
             print("warning: LDD will never swap: lower --swap-after, or add --epochs")
 
     def start_epoch(self, steps_done: int) -> None:
-        self.train()
         self.swapping = steps_done >= self.args.swap_after
 
     def errors(self, z_i: Tensor, z_b: Tensor, y_i: Tensor, y_b: Tensor) -> tuple[Tensor, Tensor]:
         """Each head's cross-entropy an image. It trains that head's own encoder only."""
         a = self.final.intrinsic.head[-1](torch.cat([z_i, z_b.detach()], 1))
         b = self.final.bias.head[-1](torch.cat([z_i.detach(), z_b], 1))
-        return F.cross_entropy(a, y_i, reduction="none"), F.cross_entropy(b, y_b, reduction="none")
+        return cross_entropy(a, y_i, reduction="none"), cross_entropy(b, y_b, reduction="none")
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
         z_i, z_b = embed(self.final.intrinsic, x), embed(self.final.bias, x)
@@ -284,113 +288,80 @@ METHODS: dict[str, type[Standard]] = {
 # The loop
 
 
-def build_optimiser(module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
-    if args.optimiser == "sgd":
-        return torch.optim.SGD(module.parameters(), args.lr, momentum=0.9, fused=args.fused)
-    return torch.optim.Adam(module.parameters(), args.lr, fused=args.fused)
-
-
-def train_epoch(
-    method: Any, forward: Any, optimiser: Any, split: datasets.Split, epoch: int
-) -> dict[str, float]:
-    args = method.args
-    torch.manual_seed(100_003 * args.seed + epoch + 1)
-    pool = torch.repeat_interleave(method.repeats.to(split.labels.device))
-    batches = datasets.batches(split.labels[pool], args.batch_size, args.balance_classes)
-    batches = batches[: args.epoch_steps]
-    method.start_epoch(epoch * len(batches))
-    totals: Losses = {}
-    for i, batch in enumerate(tqdm(batches, f"epoch {epoch + 1}", leave=False, mininterval=1)):
-        x, y = take(split, pool[batch], args)
-        x = noisy(datasets.crop_and_flip(x, 0, args.flip), args)
-        with torch.autocast(x.device.type, torch.bfloat16, args.bf16):
-            losses = forward(x, y, pool[batch].to(args.device))
-        for group in optimiser.param_groups:
-            group["lr"] = entropic_aug.learning_rate(args, epoch + i / len(batches))
-        optimiser.zero_grad()
-        torch.stack([*losses.values()]).sum().backward()
-        optimiser.step()
-        totals = {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
-    return {name: total.item() / len(batches) for name, total in totals.items()}
-
-
-def train(args: argparse.Namespace) -> dict[str, Any] | None:
+def train(
+    args: argparse.Namespace,
+    *,
+    arch: nn.Module | None = None,
+    data: datasets.Data | None = None,
+    on_epoch: datasets.OnEpoch | None = None,
+) -> dict[str, Any] | None:
     """As `entropic_aug.train`: the content of result.json, or None if time ran out."""
-    started = time.monotonic()
-    deadline = math.inf if args.time_limit is None else started + args.time_limit
-    out, device, config = Path(args.out), torch.device(args.device), vars(args)
-    saved = entropic_aug.open_run(out, config)
-    if saved and "test_accuracy" in saved:
-        return saved
-    options = {key: config[key] for key in ("holdout", "limit", "counter_examples", "label_noise")}
-    data = datasets.load(args.dataset, args.data_dir, args.image_size, **options)
-    record = {"format_version": entropic_aug.FORMAT_VERSION, "script": entropic_aug.SCRIPT}
-    record |= {"config": config, "data": data.describe()}
-    if saved and saved["data"] != record["data"]:
-        raise ValueError(f"cannot resume {out}: the images have changed since it was started")
-    print(" ".join(f"{key}={value}" for key, value in config.items()), data.summary(), sep="\n")
+    with datasets.Run("entropic_aug", args, data, on_epoch, arch=arch) as run:
+        if run.result:
+            return run.result
+        args = run.args
 
-    torch.manual_seed(args.seed)
-    split = data.train
-    if args.on_device and datasets.fits(split.images, device):
-        split = datasets.Split(split.images.to(device), split.labels.to(device))
-    method = METHODS[args.method](args, data).to(device)
-    method.to(memory_format=entropic_aug.layout(args))
-    optimiser = build_optimiser(method, args)
-    checkpoint: dict[str, Any] = saved or record | {"history": []}
-    history = checkpoint["history"]
-    if saved:
-        method.load_state_dict(saved["method"])
-        entropic_aug.load_optimiser(optimiser, saved["optimiser"])
-        entropic_aug.save_run(out, saved)
-    else:
-        if args.weights:
-            resnets = [each.extractor for each in method.modules() if isinstance(each, Classifier)]
-            entropic_aug.load_weights(args.weights, resnets)
-        method.prepare(split)
-    seconds_before = history[-1]["seconds"] if history else 0.0
-    out.mkdir(parents=True, exist_ok=True)
-    entropic_aug.save_samples(out, [take(split, torch.randperm(len(split))[:10], args)[0]])
+        def build() -> nn.Module:
+            network, shape = args.arch if arch is None else arch, (run.size, run.class_count)
+            model = entropic_aug.build_classifier(args, *shape, network, not run.saved)
+            datasets.freeze(model.extractor, args.freeze)
+            return model
 
-    def kept() -> dict[str, Any]:  # max returns the first of equals
-        best = args.keep == "best" and data.val
-        return max(history, key=lambda line: line["val_accuracy"]) if best else history[-1]
+        method: Any = METHODS[args.method](args, run.data, build)
+        method.to(run.device, memory_format=entropic_aug.layout(args))
+        optimiser = entropic_aug.build_optimiser(method, args)
+        run.track(method, optimiser, key="method")
+        if not run.saved:
+            method.prepare(run)
+        datasets.save_samples(run.out, {"images": entropic_aug.take(run, run.shown)[0]})
 
-    forward, first_epoch = entropic_aug.accelerate(method, args), len(history)
-    for epoch in range(first_epoch, args.epochs):
-        if history and data.val and history[-1]["val_accuracy"] >= (args.stop_at or math.inf):
-            break
-        if epoch > first_epoch and time.monotonic() > deadline:
+        def kept() -> dict[str, Any]:  # max returns the first of equals
+            if args.keep == "best" and run.data.val:
+                return max(run.history, key=lambda line: line["val_accuracy"])
+            return run.history[-1]
+
+        pool = torch.repeat_interleave(method.repeats.to(run.labels.device))
+        shuffled = partial(
+            datasets.batches, run.labels[pool], args.batch_size, args.balance_classes
+        )
+        forward, steps = run.accelerate(method), len(shuffled()[: args.epoch_steps])
+        weights = run.saved and run.saved["networks"]  # the kept epoch's, for model.pt
+        for epoch in run.epochs(args.epochs, steps):
+            if epoch and run.history[-1].get("val_accuracy", 0) >= (args.stop_at or math.inf):
+                break
+            method.start_epoch(epoch * steps)
+            for i, batch in enumerate(shuffled()[:steps]):
+                x, y = entropic_aug.take(run, pool[batch], augment=True)
+                x, index = entropic_aug.noisy(x, args.noise), datasets.send(pool[batch], run.device)
+                with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
+                    losses = forward(x, y, index)
+                progress = (epoch + i / steps) / args.epochs
+                entropic_aug.set_learning_rates(optimiser, args.schedule, progress)
+                optimiser.zero_grad()
+                torch.stack([*losses.values()]).sum().backward()
+                optimiser.step()
+                run.log(losses)
+            run.score(method.final, validate=True)
+            if kept() is run.history[-1]:
+                weights = copy.deepcopy(method.final.state_dict(prefix="final."))
+            run.save(networks=weights)
+        if run.out_of_time:
             return None
-        metrics = train_epoch(method, forward, optimiser, split, epoch)
-        if not math.isfinite(sum(metrics.values())):
-            raise ValueError(f"the loss is not finite in epoch {epoch + 1}: try a lower --lr")
-        for name, each in (("val", data.val), ("test", data.test)):
-            if each:
-                metrics[f"{name}_accuracy"] = entropic_aug.accuracy(method.final, each, device)
-        metrics["seconds"] = seconds_before + time.monotonic() - started
-        history.append({"epoch": epoch + 1} | metrics)
-        if kept() is history[-1]:  # "networks" is what goes into model.pt
-            checkpoint["networks"] = copy.deepcopy(method.final.state_dict(prefix="final."))
-        checkpoint |= {"method": method.state_dict(), "optimiser": optimiser.state_dict()}
-        entropic_aug.save_run(out, checkpoint)
-
-    result = record | {key: kept().get(key) for key in ("test_accuracy", "val_accuracy")}
-    result |= {"kept_epoch": kept()["epoch"], "seconds": history[-1]["seconds"]}
-    result |= entropic_aug.environment(device)
-    with entropic_aug.replacing(out / "result.json") as file:
-        file.write(f"{json.dumps(result, indent=2)}\n".encode())
-    return result
+        scores = {key: kept().get(key) for key in ("test_accuracy", "val_accuracy")}
+        return run.finish(method.final, "", kept_epoch=kept()["epoch"], **scores)
 
 
-def load_model(run: str | Path) -> nn.Module:
+def load_model(run: str | Path, arch: datasets.Arch | None = None) -> nn.Module:
     """A run's model, on the CPU and in eval mode. Only LDD's needs this function."""
-    saved = entropic_aug.read_saved(Path(run, "model.pt") if Path(run).is_dir() else Path(run))
+    saved = datasets.read_saved(Path(run), "entropic_aug")
     if saved["config"]["method"] != "ldd":
-        return entropic_aug.load_model(run)
+        return entropic_aug.load_model(run, arch)
     classes, size = saved["data"]["classes"], saved["data"]["image_size"]
-    model = TwoEncoders(argparse.Namespace(**saved["config"]), size, len(classes))
-    nn.ModuleDict({"final": model}).load_state_dict(saved["networks"])
+    args = argparse.Namespace(**saved["config"])
+    arch = datasets.saved_arch(saved["config"], entropic_aug.ARCHS, arch)
+    build = partial(entropic_aug.build_classifier, args, size, len(classes), arch, download=False)
+    model = TwoEncoders(build)
+    datasets.restore(nn.ModuleDict({"final": model}), saved["networks"])
     model.classes, model.image_size = classes, size
     return model.eval()
 
@@ -405,65 +376,52 @@ STRENGTHS = {  # supplement, sections C and D: with ResNet-18, with LeNet, on BA
     "jtt": (50.0, 50.0, 50.0),  # not given; JTT's authors search 20, 50 and 100
     "ldd": (1.0, 1.0, 1.0),
 }
-FAST = "--epoch-steps 1000 --batch-size 128 --lr 1e-3"
+FAST = {"epoch_steps": 1000, "batch_size": 128, "lr": 1e-3}
 
 
-def preset(method: str, plain: argparse.Namespace) -> str:
-    """The flags that a method starts from. `plain` has the settings of --method plain."""
-    bar, paper = plain.dataset == "bar", plain.preset == "paper"
-    column = 2 if bar else 0 if plain.arch.startswith("resnet") else 1
-    flags = f"--strength {STRENGTHS[method][column]}" if method in STRENGTHS else ""
-    flags += f" --first-epochs {1 if bar else 10}"
-    flags += f" --swap-after {10_000 if paper and not bar and not plain.counter_examples else 1}"
-    if not paper:  # the debiasing methods must meet each counter-example several times
-        return f"{flags} {FAST} --epochs {4 if method in ('lff', 'jtt', 'ldd') else 2}"
+def preset(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings of entropic_aug.py --method plain, with each method's changes."""
+    method, bar = args.method, args.dataset == "bar"
+    values = entropic_aug.preset(argparse.Namespace(**vars(args) | {"method": "plain"}))
+    _, row = datasets.preset_row(args, in_paper=args.dataset in entropic_aug.PAPER_DATASETS)
+    small = (args.arch or values["arch"]) in ("lenet", "stridenet")
+    column = 2 if bar else 1 if small else 0
+    waits = row == "paper" and not bar and not args.counter_examples
+    values |= {
+        "strength": STRENGTHS[method][column] if method in STRENGTHS else None,
+        "first_epochs": 1 if bar else 10,
+        "swap_after": 10_000 if waits else 1,
+        "keep": "last",
+        "stop_at": None,
+    }
+    if row == "pretrained":
+        return values
+    if row != "paper":  # the debiasing methods must meet each counter-example several times
+        return values | FAST | {"epochs": 4 if method in ("lff", "jtt", "ldd") else 2}
     if method in ("jigsaw", "spectral-decoupling"):
-        return f"{flags} --stop-at 99"
-    return f"{flags} --keep best" + " --optimiser adam --lr 1e-4" * (method in ("lff", "ldd"))
+        return values | {"stop_at": 99.0}
+    if method in ("lff", "ldd"):
+        values |= {"optimiser": "adam", "lr": 1e-4}
+    return values | {"keep": "best"}
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(
-        usage=argparse.SUPPRESS,
-        description=__doc__.splitlines()[0],
-        epilog="For all other flags, see: python entropic_aug.py --help",
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
+    add, at_least = parser.add_argument, datasets.at_least
     add("--method", choices=METHODS, default="standard", help="default: standard")
-    add("--strength", type=at_least(0), help="the penalty's weight; JTT's repeats; LDD's GCE's")
+    add("--strength", type=at_least(0), help="the penalty's weight, or how often JTT repeats")
     add("--first-epochs", type=at_least(1, int), help="JTT: the first run's greatest length")
     add("--swap-after", type=at_least(0, int), help="LDD: swap in epochs after this many steps")
-    add("--keep", choices=["last", "best"], default="last", help="best: by validation accuracy")
+    add("--keep", choices=["last", "best"], help="best: by validation accuracy")
     add("--stop-at", type=at_least(0), help="stop at this validation accuracy, in percent")
-
-    own, rest = parser.parse_known_args(argv)
-    plain = entropic_aug.parse_args(["--method", "plain", *rest])
-    own, rest = parser.parse_known_args([*preset(own.method, plain).split(), *argv])
-    out = f"runs/{Path(plain.dataset).name.removesuffix('.csv')}-{own.method}-{plain.seed}"
-    args = entropic_aug.parse_args(["--method", "plain", "--out", out, *rest])
+    entropic_aug.add_flags(parser)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         parser.error("a baseline runs in one process; reproduce.py shares runs among several")
-    return argparse.Namespace(**vars(args) | vars(own))
+    return datasets.parse_run_flags(parser, argv, preset)
 
 
 def main() -> None:
-    torch.set_flush_denormal(True)
-    try:
-        args = parse_args()
-        result = train(args)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except torch.OutOfMemoryError:
-        sys.exit("error: the device is out of memory: lower --batch-size or --image-size")
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. To go on from the last epoch, run the same command with --resume.")
-    if result is None:
-        print("Time is up. To go on, run the same command with --resume.")
-    else:
-        print(f"{'holdout' if args.holdout else 'test'} accuracy: {result['test_accuracy']:.2f}%")
-        print(f"The run is in {args.out}")
+    datasets.main(parse_args, train)
 
 
 if __name__ == "__main__":
