@@ -10,17 +10,20 @@ import shutil
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
-import papers
+import plans
+import record
 import table
 import torch
 from canny import canny
+from layouts import CPU, Cell
 from matplotlib.figure import Figure
-from papers import CPU, PATCHES, Cell, Run
+from plans import PATCHES, Run
 from torch import Tensor
 
 sys.path.insert(0, str(table.ROOT))
@@ -34,10 +37,11 @@ OUT = table.ROOT / "docs" / "figures"
 
 
 def run_folder(run: Run) -> Path:
-    folder, command = Path("runs", f"{run.name}-0"), run.command.format(seed=0)
-    if not any(folder.glob("result*.json")):
-        raise FileNotFoundError(f"python {command} --out {folder}")
-    return folder
+    """Of seed 0."""
+    name = f"{run.name}-0"
+    if not record.finished(name):
+        raise FileNotFoundError(f"python {run.command.format(seed=0)} --out runs/{name}")
+    return Path("runs", name)
 
 
 def examples(split: datasets.Split, count: int = 10) -> Tensor:
@@ -46,14 +50,12 @@ def examples(split: datasets.Split, count: int = 10) -> Tensor:
     return split.images[firsts[:count]] / 255
 
 
-def redrawn(run: Run) -> list[Tensor]:
+def redrawn(run: Run) -> dict[str, Tensor]:
     """An entropic run's Figure 3, whose first row is the originals and whose last is entropic."""
-    saved = entropic_aug.read_saved(run_folder(run) / "model.pt")
-    args, about = argparse.Namespace(**saved["config"]), saved["data"]
-    networks = entropic_aug.build_networks(args, about["image_size"], len(about["classes"]))
-    networks.load_state_dict(saved["networks"])
-    data = datasets.load(args.dataset, image_size=args.image_size, limit=100)
-    return entropic_aug.figure_3(networks, examples(data.train), args)
+    folder = run_folder(run)
+    config = datasets.read_saved(folder / "result.json")["config"]
+    data = datasets.load(config["dataset"], image_size=config["image_size"], limit=100)
+    return entropic_aug.load_networks(folder).figure_3(examples(data.train))
 
 
 def rows(figure: Any, strips: dict[str, Tensor], title: str = "") -> None:
@@ -76,27 +78,13 @@ def overview() -> Figure:
     panels: Any = figure.subfigures(2, 2, width_ratios=[2, 1])
     for (left, right), name in zip(panels, PATCHES[::2], strict=True):
         cells = CPU["crossed"][f"`{name}`"]
-        images, *_, entropic = redrawn(cells["Entropic"].run)
+        images, *_, entropic = redrawn(cells["Entropic"].run).values()
         strips = {"Biased images": images, "InBiaseD's peer sees": inbiased.invariant_sobel(images)}
         rows(left, strips | {"Entropic images": entropic}, name)
         axes = right.subplots()
         bars = axes.barh([*cells], [*map(mean, cells.values())], color=COLOURS[:3])
         axes.bar_label(bars, fmt="%.0f", padding=2)
         axes.set(xlim=(0, 108), ylim=(2.6, -0.6), xlabel="Test accuracy without the shortcut (%)")
-    return figure
-
-
-def inbiased_2() -> Figure:
-    figure, names = new_figure(7, 3), papers.SHORTCUTS
-    axes = figure.subplots()
-    for i, row in enumerate(("Baseline", "InBiaseD")):
-        cells, x = CPU["inbiased-10"][row].values(), np.arange(len(names)) + 0.4 * i - 0.2
-        axes.bar(x, [*map(mean, cells)], 0.38, color=COLOURS[i], label=f"{row}, fast preset")
-        published = [cell.published or 0 for cell in cells]
-        axes.plot(x, published, "kD", markersize=4, label="Published" if i else None)
-    axes.set_xticks(range(len(names)), names)
-    axes.set(ylabel="Test accuracy (%)", ylim=(0, 100))
-    figure.legend(loc="outside lower center", ncols=3)
     return figure
 
 
@@ -120,73 +108,64 @@ def entropic_1() -> Figure:
 def entropic_4() -> Figure:
     figure = new_figure(5, 3)
     axes = figure.subplots()
-    for i, (name, row) in enumerate(CPU["noise-curve"].items()):
-        mean(cell := row[PATCHES[0]])
-        run = table.records(cell.run)[0]
-        curve = run["test_accuracy_by_epoch"]
-        steps = run["config"]["epoch_steps"] * np.arange(1, len(curve) + 1)
+    for i, (name, run) in enumerate(plans.NOISE_CURVES.items()):
+        found = table.records(run).get(0)
+        if not found:
+            raise FileNotFoundError("python benchmarks/reproduce.py cpu --tables others")
+        curve = found["test_accuracy_by_epoch"]
+        steps = found["config"]["epoch_steps"] * np.arange(1, len(curve) + 1)
         axes.plot(steps, curve, color=COLOURS[i], marker=evaluate.MARKERS[i], label=name)
     axes.set(xlabel="Step", ylabel="Test accuracy (%)", ylim=(0, 102))
     axes.legend()
     return figure
 
 
-def entropic_5() -> Figure:
-    figure = new_figure(5, 2.6)
-    panels: Any = figure.subfigures(2, 1)
-    for panel, name in zip(panels, PATCHES[::2], strict=True):
-        images, *_, expected = redrawn(CPU["entropic-2"]["No entropy"][name].run)
-        rows(panel, {"Original": images, "Expected": expected}, name)
-    return figure
-
-
-def entropic_6() -> Figure:
-    figure, strips = new_figure(6, 2.6), {}
-    for eps in ("eps 0.001", "eps 0.01", "eps 0.1"):
-        run = CPU["entropic-2"][f"No disentanglement, {eps}"][PATCHES[2]].run
-        strips["Original"], strips[eps] = redrawn(run)
-    rows(figure, strips, PATCHES[2])
-    return figure
-
-
 def entropic_7() -> Figure:
-    run = papers.train(
-        papers.ENTROPIC, "bar", "fast", "entropic", "", "--image-size 64 --epochs 20"
-    )
-    figure, strips = new_figure(6.5, 3.6), redrawn(run)
-    names = ["x_1", "x_2", "x_1, x_2's shortcut", "x_2, x_1's shortcut", "Entropic x_1"]
-    rows(figure, dict(zip(names, strips, strict=True)))
+    figure = new_figure(6.5, 3.6)
+    rows(figure, redrawn(plans.BAR_HYBRIDS))
     return figure
 
 
-def tiny_imagenet() -> None:
-    """InBiaseD's Figures 3 to 7, as evaluate.py drew them."""
-    folder = run_folder(CPU["inbiased-5"]["InBiaseD"]["Radius 0"].run)
-    for name in ("corruptions", "fourier", "texture", "pgd", "calibration", "gradcam"):
-        shutil.copy(folder / f"{name}.png", OUT / f"tiny-imagenet-{name}.png")
+def samples() -> Figure:
+    """What a run draws as its samples.png, on each benchmark of the entropic paper."""
+    figure = new_figure(6.5, 8)
+    panels: Any = figure.subfigures(3, 1)
+    for panel, name in zip(panels, PATCHES, strict=True):
+        rows(panel, redrawn(plans.with_eps(name, "auto")), name)
+    return figure
 
 
-def shortcuts() -> None:
-    folder = run_folder(CPU["shortcut-maps"]["`cifar10`"]["cat"].run)
-    shutil.copy(folder / "shortcuts.png", OUT)
+def drawn_by(evaluation: Run, name: str) -> Path:
+    return run_folder(evaluation) / f"{name}.png"
 
 
-FIGURES: list[Callable[[], Figure | None]] = [overview, inbiased_2, inbiased_8, tiny_imagenet]
-FIGURES += [entropic_1, entropic_4, entropic_5, entropic_6, entropic_7, shortcuts]
+FIGURES: dict[str, Callable[[], Figure | Path]] = {  # a figure to save, or a file to copy
+    "overview": overview,
+    "inbiased-8": inbiased_8,
+    "entropic-1": entropic_1,
+    "entropic-4": entropic_4,
+    "entropic-7": entropic_7,
+    "samples": samples,
+    "shortcuts": partial(drawn_by, plans.SHORTCUT_MAPS, "shortcuts"),
+    "tiny-imagenet-corruptions": partial(drawn_by, plans.tiny_imagenet("fast"), "corruptions"),
+    "tiny-imagenet-gradcam": partial(drawn_by, plans.tiny_imagenet("fast"), "gradcam"),
+}
 
 
-def main() -> None:
-    drawers = {draw.__name__.replace("_", "-"): draw for draw in FIGURES}
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(drawers)} (default: all)")
-    names = parser.parse_args().names or drawers
-    if unknown := set(names) - drawers.keys():
-        parser.error(f"there is no figure {min(unknown)}, only {', '.join(drawers)}")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(FIGURES)} (default: all)")
+    names = parser.parse_args(argv).names or FIGURES
+    if unknown := set(names) - FIGURES.keys():
+        parser.error(f"there is no figure {min(unknown)}, only {', '.join(FIGURES)}")
     OUT.mkdir(exist_ok=True)
     for name in names:
         try:
             with matplotlib.rc_context(evaluate.STYLE):
-                if figure := drawers[name]():
+                figure = FIGURES[name]()
+                if isinstance(figure, Path):
+                    shutil.copy(figure, OUT / f"{name}.png")
+                else:
                     figure.savefig(OUT / f"{name}.png", dpi=110, bbox_inches="tight")
         except FileNotFoundError as missing:
             print(f"{name} is skipped. First run: {missing}")

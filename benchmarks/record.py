@@ -1,9 +1,10 @@
-"""Run a command and keep its record as benchmarks/results/NAME.json.
+"""Run a command and keep its record as benchmarks/results/DATASET/NAME.json.
 
     python benchmarks/record.py NAME inbiased.py --dataset colored-mnist-fg --preset fast
     python benchmarks/record.py NAME evaluate.py runs/mine
 
 The output folder is runs/NAME. A broken training run goes on, and a finished one is only recorded.
+An evaluation or a diagnosis is run afresh.
 """
 
 import argparse
@@ -21,6 +22,31 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def trains(script: str) -> bool:
+    """Whether a script takes --seed and --resume, and writes result.json."""
+    return Path(script).name not in ("evaluate.py", "diagnose.py")
+
+
+def short_name(dataset: str) -> str:
+    """A built-in set's name, a folder's name, or that of the folder that holds a CSV list."""
+    path = Path(dataset).absolute()
+    return path.parent.name if path.suffix.lower() == ".csv" else path.name
+
+
+def folder_for(result: dict[str, Any]) -> Path:
+    # Only shape bias is measured without a data set to name.
+    return RESULTS / short_name(result["config"]["dataset"] or "cue-conflict")
+
+
+def find(name: str) -> Path | None:
+    return next(RESULTS.glob(f"*/{name}.json"), None)
+
+
+def finished(name: str) -> bool:
+    """Whether the run itself is here. A record may come from another machine."""
+    return any(Path("runs", name, file).exists() for file in ("result.json", "results.json"))
 
 
 def machine() -> dict[str, Any]:
@@ -48,21 +74,27 @@ def evaluation(out: Path) -> dict[str, Any]:
 
 def record(name: str, command: list[str], time_limit: float | None = None) -> bool:
     """Whether the command finished, and so has a record. A failure raises CalledProcessError."""
-    out, trains = Path("runs", name), Path(command[0]).name != "evaluate.py"
-    flags = ["--out", str(out), *["--resume"] * trains]
-    if trains and time_limit is not None:
-        flags += ["--time-limit", str(time_limit)]
+    out, is_training = Path("runs", name), trains(command[0])
+    flags = ["--out", str(out)]
+    if is_training:
+        flags.append("--resume")
+        if time_limit is not None:
+            flags += ["--time-limit", str(time_limit)]
     started = time.monotonic()
     subprocess.run([sys.executable, *command, *flags], check=True)
-    if trains and not (out / "result.json").exists():
+    if not finished(name):
         return False
     result: dict[str, Any] = {"command": shlex.join(["python", *command])}
     result["seconds"] = time.monotonic() - started  # a training run knows better
-    result |= training(out) if trains else evaluation(out)
-    result["hardware"] |= machine()
+    result |= training(out) if is_training else evaluation(out)
+    result["hardware"] = result.get("hardware", {}) | machine()
     text = json.dumps(result, indent=2).replace(f'"{Path.cwd()}/', '"')  # paths within the checkout
     (out / "record.tmp").write_text(text + "\n")
-    shutil.move(out / "record.tmp", RESULTS / f"{name}.json")
+    path, earlier = folder_for(result) / f"{name}.json", find(name)
+    path.parent.mkdir(exist_ok=True)
+    shutil.move(out / "record.tmp", path)
+    if earlier and earlier != path:  # the name was last used on another data set
+        earlier.unlink()
     return True
 
 

@@ -1,10 +1,10 @@
-"""Run what the papers' tables still lack, and write the tables into docs/results.md.
+"""Run what the manual's tables still lack, and write the tables into its pages.
 
     python benchmarks/reproduce.py cpu --time-limit 3600
     torchrun --nproc-per-node 8 benchmarks/reproduce.py paper --tables inbiased-10
 
 Run it from the top of the checkout. A run with a record is skipped, and a broken one goes on.
-Under torchrun, each process takes whole runs. papers.py lists them.
+Under torchrun, each process takes whole runs. layouts.py lists them.
 """
 
 import argparse
@@ -14,66 +14,88 @@ import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Iterable, Iterator
 
-import papers
+import layouts
+import plans
 import record
 import speed
 import table
-from papers import Run
+from plans import Run
 
 sys.path.insert(0, str(table.ROOT))
 import datasets
 from inbiased import at_least
 
-TIERS = {"cpu": papers.CPU, "gpu-short": {}, "paper": papers.PAPER}
-
 Job = tuple[Run, int]  # and its seed
 
 
+def with_needs(runs: Iterable[Run]) -> list[Run]:
+    """The runs, each once, and each after those that it needs."""
+    ordered = [each for run in runs for each in (*with_needs(run.needs), run)]
+    return [*dict.fromkeys(ordered)]
+
+
 def runs_of(tier: str, names: list[str] | None = None) -> list[Run]:
-    if tier == "gpu-short":
-        return papers.GPU_SHORT
-    tables = [TIERS[tier][name] for name in names or TIERS[tier]]
-    runs = [cell.run for each in tables for row in each.values() for cell in row.values()]
-    return [*dict.fromkeys(each for run in runs for each in (*run.needs, run))]
+    tables = layouts.TIERS[tier]
+    return with_needs(run for name in names or tables for run in tables[name])
+
+
+def needed(run: Run, seed: int) -> list[Job]:
+    """The jobs whose folders this one reads. A run with one seed serves every seed."""
+    return [(each, seed if each.seeds > 1 else 0) for each in run.needs]
 
 
 def share(runs: list[Run], rank: int, processes: int) -> list[Job]:
-    """This process's jobs. An evaluation stays with the runs that it reads."""
-    groups: list[list[Run]] = []
-    for run in runs:
-        linked = [group for group in groups if set(group) & set(run.needs)]
-        groups = [group for group in groups if group not in linked]
-        groups.append([*(other for group in linked for other in group), run])
-    jobs = [[(run, seed) for run in g if seed < run.seeds] for seed in range(3) for g in groups]
-    return [job for group in [*filter(None, jobs)][rank::processes] for job in group]
+    """This process's jobs. A job stays with those whose folders it reads."""
+    jobs = [(run, seed) for run in runs for seed in range(run.seeds)]
+    groups: list[list[Job]] = []
+    for job in sorted(jobs, key=lambda job: job[1]):  # every seed 0 first
+        group = []
+        for need in needed(*job):
+            for linked in [each for each in groups if need in each]:
+                groups.remove(linked)
+                group += linked
+        groups.append([*group, job])
+    return [job for group in groups[rank::processes] for job in group]
 
 
 def command_of(run: Run, seed: int, args: argparse.Namespace) -> list[str]:
     command = shlex.split(run.command.format(seed=seed))
-    if not run.needs:
-        command += ["--seed", str(seed), *["--bf16"] * args.bf16, *["--compile"] * args.compile]
-    return command + ["--device", args.device] * bool(args.device)
+    if record.trains(run.script):
+        command += ["--seed", str(seed)]
+        if args.bf16:
+            command.append("--bf16")
+        if args.compile:
+            command.append("--compile")
+    if args.device and run.script != "diagnose.py":
+        command += ["--device", args.device]
+    return command
+
+
+def steps(run: Run, seed: int) -> list[Job]:
+    """A job, after those that it reads and whose folders are not here."""
+    before = []
+    for need, its_seed in needed(run, seed):
+        if not record.finished(f"{need.name}-{its_seed}"):
+            before += steps(need, its_seed)
+    return [*dict.fromkeys(before), (run, seed)]
+
+
+def unrecorded(jobs: list[Job]) -> Iterator[Job]:
+    return ((run, seed) for run, seed in jobs if not record.find(f"{run.name}-{seed}"))
 
 
 def work(jobs: list[Job], args: argparse.Namespace, deadline: float) -> tuple[list[str], int]:
     """The names of the jobs that failed, and the number that time left undone."""
     failed, left = [], 0
-    for run, seed in jobs:
-        if (record.RESULTS / f"{run.name}-{seed}.json").exists():
-            continue
-        # A record may come from another machine, and an evaluation needs the model itself.
-        absent = [r for r in run.needs if not os.path.exists(f"runs/{r.name}-{seed}/result.json")]
-        for each in (*absent, run):
-            name, command = f"{each.name}-{seed}", command_of(each, seed, args)
-            if args.dry_run:
-                print(f"{name}: python {shlex.join(command)}")
-                continue
+    for job in unrecorded(jobs):
+        for run, seed in steps(*job):
+            name, seconds = f"{run.name}-{seed}", min(deadline - time.monotonic(), 1e9)
             if name in failed:
                 break
-            seconds = deadline - time.monotonic()
             try:
-                if seconds <= 0 or not record.record(name, command, min(seconds, 1e9)):
+                if seconds <= 0 or not record.record(name, command_of(run, seed, args), seconds):
                     left += 1
                     break
             except subprocess.CalledProcessError:
@@ -98,7 +120,8 @@ def time_the_gpu(deadline: float) -> tuple[list[str], int]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("tier", choices=TIERS, help="cpu: small networks; paper: the papers' own settings")
+    about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
+    add("tier", choices=layouts.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
     add("--time-limit", type=at_least(0), help="stop at the first epoch's end after these seconds")
     add("--dry-run", action="store_true", help="only print the commands that are still to run")
@@ -106,10 +129,10 @@ def main(argv: list[str] | None = None) -> None:
     add("--bf16", action="store_true", help="train in bfloat16 on a CPU that has it, too")
     add("--compile", action="store_true", help="train with torch.compile")
     args = parser.parse_args(argv)
-    if unknown := set(args.tables or []) - TIERS[args.tier].keys():
-        names = ", ".join(TIERS[args.tier]) or "none to choose from"
+    if unknown := set(args.tables or []) - layouts.TIERS[args.tier].keys():
+        names = ", ".join(layouts.TIERS[args.tier]) or "none to choose from"
         parser.error(f"{args.tier} has no table {min(unknown)}; it has {names}")
-    if not os.path.exists(papers.BASELINES):
+    if not os.path.exists(plans.BASELINES):
         parser.error("run this from the top of the checkout")
     deadline = time.monotonic() + (math.inf if args.time_limit is None else args.time_limit)
 
@@ -124,17 +147,23 @@ def main(argv: list[str] | None = None) -> None:
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or the runs would wait for one another
         os.environ.pop(name, None)
 
-    timing = args.tier == "gpu-short" and rank == 0 and not args.dry_run
+    jobs = share(runs_of(args.tier, args.tables), rank, processes)
+    if args.dry_run:
+        for run, seed in dict.fromkeys(step for job in unrecorded(jobs) for step in steps(*job)):
+            print(f"{run.name}-{seed}: python {shlex.join(command_of(run, seed, args))}")
+        return
+
+    timing = args.tier == "gpu-short" and rank == 0
     try:
         failed, left = time_the_gpu(deadline) if timing else ([], 0)
-        more = work(share(runs_of(args.tier, args.tables), rank, processes), args, deadline)
+        more_failed, more_left = work(jobs, args, deadline)
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on, run the same command.")
-    if not args.dry_run:
-        table.write_pages()
-    if left := left + more[1]:
+    failed, left = failed + more_failed, left + more_left
+    table.write_pages()
+    if left:
         print(f"Time is up, with {left} runs left. To go on, run the same command.")
-    if failed := failed + more[0]:
+    if failed:
         message = f"error: these failed, for the reasons above: {', '.join(failed)}"
         if processes == 1:
             sys.exit(message)

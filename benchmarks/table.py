@@ -1,6 +1,7 @@
 """Write the manual's tables from the records in benchmarks/results, and print them.
 
 A page asks for a table with the two lines `<!-- table: NAME -->` and `<!-- end -->`.
+A table shows what has run: a row or a column with no record is left out.
 """
 
 import json
@@ -12,136 +13,179 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import papers
+import layouts
 import record
-from papers import Cell, Run, Table
+from layouts import Cell, Table
+from plans import Run
 
 ROOT = Path(__file__).parents[1]
 Record = dict[str, Any]
 
 
-def read(name: str) -> Record:
-    return json.loads((record.RESULTS / f"{name}.json").read_text())
+def read(path: Path) -> Record:
+    return json.loads(path.read_text())
 
 
 def records(run: Run) -> dict[int, Record]:
-    seeds = [s for s in range(3) if (record.RESULTS / f"{run.name}-{s}.json").exists()]
-    return {seed: read(f"{run.name}-{seed}") for seed in seeds}
+    paths = {seed: record.find(f"{run.name}-{seed}") for seed in range(run.seeds)}
+    return {seed: read(path) for seed, path in paths.items() if path}
 
 
 def scores(cell: Cell) -> list[float]:
-    found: list[Any] = []
-    for seed, value in records(cell.run).items():
+    found = []
+    for seed, result in records(cell.run).items():
+        value: Any = result
         for key in cell.keys:
-            value = value[key.format(seed=seed) if isinstance(key, str) else key]  # type: ignore[index]
+            value = value[key.format(seed=seed) if isinstance(key, str) else key]
         found.append(value)
     return found
 
 
-def summary(values: list[float]) -> str:
+def summary(cell: Cell) -> str:
+    """Such as `97.2 ± 1.7 (3) *[98.4]*`, and nothing if the cell has not run."""
+    values = scores(cell)
+    if not values:
+        return ""
+    text = f"{statistics.mean(values):.1f}"
     if len(values) > 1:
-        return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f} ({len(values)})"
-    return f"{values[0]:.1f}" if values else "not run"
+        text += f" ± {statistics.stdev(values):.1f} ({len(values)})"
+    if cell.published is not None:
+        text += f" *[{cell.published:.1f}]*"
+    return text
 
 
-def markdown(header: list[Any], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def markdown(corner: str, rows: dict[str, dict[str, str]]) -> str:
+    """A table of row -> column -> text, without its empty rows and columns."""
+    rows = {name: row for name, row in rows.items() if any(row.values())}
+    if not rows:
+        return ""
+    named = dict.fromkeys(column for row in rows.values() for column in row)
+    columns = [column for column in named if any(row.get(column) for row in rows.values())]
+    header = [corner, *columns]
+    lines = [header, ["---" for _ in header]]
+    lines += [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def hardware(found: list[Record]) -> str:
-    names = {
-        f"{h['processor']}, {h['threads']} thread{'s' * (h['threads'] > 1)}"
-        if h["device"] == "cpu"
-        else h["device"]
-        for h in (each["hardware"] for each in found)
+def results(table: Table) -> str:
+    rows = {
+        name: {column: summary(cell) for column, cell in row.items()} for name, row in table.items()
     }
-    return "; ".join(sorted(names))
+    return markdown("", rows)
 
 
-def behind(cells: list[Cell]) -> list[Record]:
-    """The records of the training runs behind some cells."""
-    runs = dict.fromkeys(run for cell in cells for run in cell.run.needs or [cell.run])
-    return [each for run in runs for each in records(run).values()]
+def of_tier(tier: str, name: str, table: Table) -> str:
+    return (
+        results(table) or f"Run `python benchmarks/reproduce.py {tier} --tables {name}` for this."
+    )
 
 
-def results(table: Table, details: bool = True) -> str:
-    columns = [*dict.fromkeys(column for row in table.values() for column in row)]
-    rows = []
-    for name, row in table.items():
-        line = [name]
-        for cell in map(row.get, columns):
-            published = f" *[{cell.published:.1f}]*" if cell and cell.published is not None else ""
-            line.append(summary(scores(cell)) + published if cell else "")
-        cells = [*row.values()] * details
-        if minutes := sorted(each["seconds"] / 60 for each in behind(cells)):
-            line.append(" to ".join(dict.fromkeys(f"{minutes[i]:.1f}" for i in (0, -1))))
-        rows.append(line)
-    found = behind([cell for row in table.values() for cell in row.values()])
-    if not details or not found:
-        return markdown(["", *columns], rows)
-    header = ["", *columns, "Minutes a run"]
-    presets = " and ".join(sorted({f"`{each['config']['preset']}`" for each in found}))
-    halves = sum(bool(each["config"].get("bf16")) for each in found)
-    precision = f", {halves} of {len(found)} runs with `--bf16`" * bool(halves)
-    footer = f"Preset {presets}{precision}. Hardware: {hardware(found)}."
-    return markdown(header, [(line + [""])[: len(header)] for line in rows]) + f"\n\n{footer}"
+def at_the_papers_size() -> str:
+    """Each table of the paper tier that has any record, and a line on the rest."""
+    parts, done, total = [], 0, 0
+    for name, table in layouts.PAPER.items():
+        if text := results(table):
+            parts.append(f"{layouts.CAPTIONS[name]}:\n\n{text}")
+        cells = [cell for row in table.values() for cell in row.values()]
+        done += sum(bool(records(cell.run)) for cell in cells)
+        total += len(cells)
+    if done < total:
+        parts.append(
+            f"The other {total - done} cells of the papers' tables have not run:\n"
+            "`python benchmarks/reproduce.py paper` adds them."
+        )
+    return "\n\n".join(parts)
 
 
-def entropic_as_published() -> str:
-    run = read("colored-mnist-mean-paper-entropic-cut-0")
-    epochs = range(2, run["config"]["epochs"] + 1, 2)
-    rows = [
-        ["Test accuracy", *(f"{run['test_accuracy_by_epoch'][e - 1]:.1f}" for e in epochs)],
-        ["Entropy", *(f"{run['entropy_by_epoch'][e - 1]:.2f}" for e in epochs)],
-    ]
-    return markdown(["Step", *(e * run["config"]["epoch_steps"] for e in epochs)], rows)
+def machines(found: list[Record]) -> str:
+    """The devices, threads and torch versions that some records name."""
+    devices, threads = set(), set()
+    for each in found:
+        hardware = each["hardware"]
+        if hardware.get("device", "cpu") == "cpu":
+            devices.add(hardware["processor"])
+            threads.add(hardware.get("threads", hardware["cores"]))
+        else:
+            devices.add(hardware["device"])
+    versions = sorted({each["versions"]["torch"] for each in found})
+    text = f"Hardware: {'; '.join(sorted(devices))}."
+    if threads:
+        text += f" CPU threads: {' or '.join(map(str, sorted(threads)))}."
+    return f"{text} Torch: {', '.join(versions)}."
 
 
-def speed(device: str, switches: bool = False) -> str:
-    paths = sorted((record.RESULTS / "speed").glob(f"{device}-*.json"))
-    if not (found := [json.loads(path.read_text()) for path in paths]):
-        return "Not run."
-    if switches:
-        names = [*dict.fromkeys(k for r in found for k in r["median"] if k[:2] in ("--", "CU"))]
-        rows = [
-            [r["case"]]
-            + [f"{m[name] / m['floor']:.2f}" if name in m else "not run" for name in names]
-            + [f"{r['compile_seconds']:.0f}" if "compile_seconds" in r else "not run"]
-            for r, m in ((r, r["median"]) for r in found)
-        ]
-        return markdown(["Case", *(f"`{name}`" for name in names), "Seconds to compile"], rows)
-    rows = [
-        [r["case"], r["images"], f"{r['images'] / m['ours']:,.0f}"]
-        + [f"{m['baseline'] / m['ours']:.2f}", f"{m['ours'] / m['floor']:.2f}"]
-        + [f"{[*r['peak_megabytes'].values()][-1]:,}"]
-        for r, m in ((r, r["median"]) for r in found)
-    ]
-    header = ["Case", "Images an epoch", "Images a second", "Baseline / ours", "Ours / floor"]
-    return markdown([*header, "Peak MB"], rows) + f"\n\nHardware: {hardware(found)}."
+def hardware() -> str:
+    """Of the training runs."""
+    found = [read(path) for path in record.RESULTS.glob("*/*.json")]
+    found = [each for each in found if "test_accuracy" in each]
+    minutes = statistics.median(each["seconds"] for each in found) / 60
+    in_bf16 = sum(bool(each["config"].get("bf16")) for each in found)
+    return (
+        f"{machines(found)}\nOf {len(found)} training runs, {in_bf16} have `--bf16`, "
+        f"and the median took {minutes:.0f} minutes."
+    )
+
+
+# The records of speed.py and loading.py
+
+
+def timings(pattern: str) -> list[Record]:
+    return [read(path) for path in sorted(record.RESULTS.glob(f"speed/{pattern}.json"))]
+
+
+def speed(device: str) -> str:
+    rows = {}
+    for case in timings(f"{device}-*"):
+        seconds = case["median"]
+        *_, peak = case["peak_megabytes"].values()  # the GPU's, if there is one
+        rows[case["case"]] = {
+            "Images an epoch": str(case["images"]),
+            "Images a second": f"{case['images'] / seconds['ours']:,.0f}",
+            "Baseline / ours": f"{seconds['baseline'] / seconds['ours']:.2f}",
+            "Ours / floor": f"{seconds['ours'] / seconds['floor']:.2f}",
+            "Peak MB": f"{peak:,}",
+        }
+    return markdown("Case", rows) or (
+        f"This has not been timed: run `python benchmarks/speed.py --device {device}`."
+    )
+
+
+def switches(device: str) -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for case in timings(f"{device}-*"):
+        row = rows[case["case"]] = {}
+        for name, seconds in case["median"].items():
+            if name.startswith(("--", "CUDA")):
+                row[f"`{name}`"] = f"{seconds / case['median']['floor']:.2f}"
+        if "compile_seconds" in case:
+            row["Seconds to compile"] = f"{case['compile_seconds']:.0f}"
+    return markdown("Case", rows)
 
 
 def loading() -> str:
-    found = read("speed/loading")
-    starts = "first_start", "second_start"
-    rows = [
-        [f"{row['images']:,}", *(f"{row[start]['seconds']:.1f}" for start in starts)]
-        + [f"{row[start]['working_megabytes']:.0f}" for start in starts]
-        for row in found["rows"]
-    ]
-    header = ["Images", "First start, seconds", "Second start", "First start, MB", "Second start"]
-    processor, cores = found["hardware"]["processor"], found["hardware"]["cores"]
-    return markdown(header, rows) + f"\n\nHardware: {processor}, {cores} cores."
+    rows = {
+        f"{row['images']:,}": {
+            "First start, seconds": f"{row['first_start']['seconds']:.1f}",
+            "Second start, seconds": f"{row['second_start']['seconds']:.1f}",
+            "First start, MB": f"{row['first_start']['working_megabytes']:.0f}",
+            "Second start, MB": f"{row['second_start']['working_megabytes']:.0f}",
+        }
+        for row in read(record.RESULTS / "speed/loading.json")["rows"]
+    }
+    return markdown("Images", rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    **{f"headline {name}": partial(results, t, False) for name, t in papers.HEADLINES.items()},
-    **{f"cpu {name}": partial(results, table) for name, table in papers.CPU.items()},
-    **{f"paper {name}": partial(results, table) for name, table in papers.PAPER.items()},
-    **{f"speed {device}": partial(speed, device) for device in ("cpu", "cuda")},
-    "switches cpu": partial(speed, "cpu", switches=True),
+    **{f"headline {name}": partial(results, t) for name, t in layouts.HEADLINES.items()},
+    **{f"cpu {name}": partial(of_tier, "cpu", name, t) for name, t in layouts.CPU.items()},
+    **{f"tuning {name}": partial(of_tier, "tuning", name, t) for name, t in layouts.TUNING.items()},
+    "paper": at_the_papers_size,
+    "hardware": hardware,
+    "speed cpu": partial(speed, "cpu"),
+    "speed cuda": partial(speed, "cuda"),
+    "switches cpu": partial(switches, "cpu"),
     "loading": loading,
-    "entropic as published": entropic_as_published,
+    "speed hardware": lambda: machines(timings("*")),
 }
 
 

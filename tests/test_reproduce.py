@@ -1,18 +1,25 @@
-"""The list of runs behind the papers' tables, and the program that works through it."""
+"""The runs behind the manual's tables and pictures, and the programs that work through them."""
 
 import argparse
 import json
+import math
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
 
 import baselines
-import papers
+import figures
+import layouts
+import plans
 import pytest
 import record
 import reproduce
 import table
-from tiny_runs import TINY, picture
+import torch
+from layouts import Cell
+from plans import Run
+from tiny_runs import TINY, curve, picture, weights
 
 import datasets
 import entropic_aug
@@ -21,28 +28,19 @@ import inbiased
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {
-    papers.INBIASED: inbiased,
-    papers.ENTROPIC: entropic_aug,
-    papers.BASELINES: baselines,
+    plans.INBIASED: inbiased,
+    plans.ENTROPIC: entropic_aug,
+    plans.BASELINES: baselines,
     "benchmarks/canny.py": inbiased,
     "evaluate.py": evaluate,
 }
-NO_OPTIONS = argparse.Namespace(bf16=False, compile=False, device="cpu")
-RUNS = [run for tier in ("cpu", "paper") for run in reproduce.runs_of(tier)]
+NO_OPTIONS = argparse.Namespace(bf16=False, compile=False, device=None)
+RUNS = [run for tier in layouts.TIERS for run in reproduce.runs_of(tier)]
+FACES = "--arch mlp --image-size 8 --epochs 1"
 
 
-def parsed(run, flags=""):
-    script, *argv = reproduce.command_of(run, 0, NO_OPTIONS)
-    return SCRIPTS[script], SCRIPTS[script].parse_args(argv + flags.split())
-
-
-def code_path(run):
-    script, args = parsed(run)
-    keys = "method", "arch", "adversarial", "schedule"
-    return "-".join([script.__name__, *(str(getattr(args, key, None)) for key in keys)])
-
-
-PATHS = {code_path(run): run for run in reproduce.runs_of("paper") if not run.needs}
+def planned(run, seed=0):
+    return reproduce.command_of(run, seed, NO_OPTIONS)
 
 
 @pytest.fixture
@@ -70,43 +68,128 @@ def results(tmp_path, monkeypatch):
     return tmp_path / "results"
 
 
+@pytest.fixture
+def faces(results):
+    """A CSV list with groups, in the empty checkout."""
+    Path("faces").mkdir()
+    lines = ["path,label,group,split"]
+    for i in range(24):
+        picture(i % 2, i).save(f"faces/{i}.png")
+        sex, hair = ("female", "male")[i % 2], ("blond", "not blond")[i // 2 % 2]
+        lines.append(f"{i}.png,{sex},{hair},{'train' if i < 12 else 'test'}")
+    Path("faces/list.csv").write_text("\n".join(lines))
+    return "faces/list.csv"
+
+
 def offer(monkeypatch, cells):
-    monkeypatch.setitem(reproduce.TIERS, "cpu", {"tiny": cells})
-    monkeypatch.setitem(table.TABLES, "tiny", lambda: table.results(cells))
+    """Make this table the whole of the cpu tier."""
+    monkeypatch.setitem(layouts.TIERS, "cpu", layouts.runs_in({"tiny": cells}))
+    monkeypatch.setitem(table.TABLES, "tiny", lambda: table.of_tier("cpu", "tiny", cells))
+
+
+# The plans, against the records and the pictures
 
 
 def test_a_name_stands_for_one_command():
-    commands = {(run.name, tuple(run.command.split())) for run in RUNS}
+    commands = {(run.name, run.command) for run in RUNS}
     assert len(commands) == len({name for name, _ in commands})
 
 
+def test_each_record_belongs_to_a_tier_and_is_in_its_data_sets_folder():
+    names = {f"{run.name}-{seed}" for run in RUNS for seed in range(run.seeds)}
+    for path in record.RESULTS.rglob("*.json"):
+        if path.relative_to(record.RESULTS).parts[0] not in ("speed", "diagnoses"):
+            assert path.stem in names, "plan it in layouts.py or plans.py, or delete it"
+            assert path.parent == record.folder_for(table.read(path))
+
+
+def test_the_tuning_tier_alone_is_scored_on_held_out_images():
+    for tier in layouts.TIERS:
+        for run in reproduce.runs_of(tier):
+            if record.trains(run.script):
+                assert ("--holdout" in run.command.split()) == (tier == "tuning"), run.name
+
+
 def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
+    """And each command parses. A changed preset makes the records of its runs stale."""
     monkeypatch.chdir(tmp_path)
-    for folder in {word for run in RUNS for word in run.command.split() if word[:5] == "data/"}:
-        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    for path in {Path(word) for run in RUNS for word in planned(run)}:
+        if path.parts[0] in ("data", "runs"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch() if path.suffix == ".csv" else path.mkdir(exist_ok=True)
+
+    def parsed(command):
+        config = vars(SCRIPTS[command[0]].parse_args(command[1:]))
+        return json.loads(json.dumps(config, default=str).replace(f"{Path.cwd()}/", ""))
+
     for run in RUNS:
-        script, args = parsed(run)
+        config = parsed(planned(run)) if run.script in SCRIPTS else {}
+        if run.script == "benchmarks/canny.py":
+            config["edges"] = "custom"
         for seed, found in table.records(run).items():
-            if script is evaluate:
-                assert shlex.split(found["command"])[1:] == run.command.format(seed=seed).split()
+            if record.trains(run.script):
+                recorded, expected = map(datasets.settings, (found["config"], config))
+                expected["seed"] = seed
+                for key in recorded.keys() & expected.keys():
+                    assert recorded[key] == expected[key], f"{key} of {run.name}-{seed}"
+                assert found["config"]["dataset"] == config["dataset"]
             else:
-                fixed = found["config"].keys() - inbiased.MAY_CHANGE | {"dataset"}
-                expected = vars(args) | {"seed": seed}
-                expected["dataset"] = args.dataset.removeprefix(f"{Path.cwd()}/")
-                expected |= {"edges": "custom"} if "canny" in found["command"] else {}
-                assert {k: found["config"][k] for k in fixed} == {k: expected[k] for k in fixed}
+                command = re.sub(r" --device \S+$", "", found["command"])
+                assert shlex.split(command) == ["python", *planned(run, seed)]
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_each_code_path_of_the_paper_tier_starts(path, tmp_path, monkeypatch):
-    narrow = "" if path.startswith("inbiased") else "--width 0.0625"
-    flags = f"--epochs 2 --batch-size 2 --weights none --out {tmp_path} {narrow}"
-    script, args = parsed(PATHS[path], flags)
-    data = datasets.load("drawn-digits", image_size=8 if "inbiased" in path else 16, limit=10)
-    data.train = data.val = data.test = data.test[datasets.torch.arange(2)]
-    monkeypatch.setattr(datasets, "load", lambda *args, **kwargs: data)
-    monkeypatch.setattr(inbiased, "save_run", lambda *_: None)  # its ResNets come in one width
-    assert 0 <= script.train(args)["test_accuracy"] <= 100
+def test_each_picture_has_a_generator():
+    pages = "".join(page.read_text(encoding="utf-8") for page in table.pages())
+    shown = {Path(link).name for link in re.findall(r"!\[.*?\]\((.*?)\)", pages)}
+    scripts = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py"))
+    for name in shown | {path.name for path in figures.OUT.iterdir()}:
+        assert name.removesuffix(".png") in figures.FIGURES or f"figures/{name}" in scripts, name
+
+
+def test_a_published_figure_finds_its_cell_by_name():
+    cell = Cell(Run("any", "inbiased.py"))
+    cells = {"A": {"x": cell, "y": cell}, "B": {"x": cell, "y": cell}}
+    cells = layouts.with_published(cells, {"B": {"y": 1.0, "x": 2.0}})
+    assert [each.published for row in cells.values() for each in row.values()] == [None, None, 2, 1]
+    with pytest.raises(KeyError, match="renamed"):
+        layouts.with_published(cells, {"B": {"renamed": 1.0}})
+
+
+# The tables
+
+
+def keep(results, name, accuracy):
+    (results / "set").mkdir(exist_ok=True)
+    (results / "set" / f"{name}.json").write_text(json.dumps({"test_accuracy": accuracy}))
+
+
+def test_a_table_shows_only_what_ran(results):
+    ran, once, never = (Run(name, "inbiased.py", seeds=3) for name in ("ran", "once", "never"))
+    for name, accuracy in {"ran-0": 10, "ran-1": 20, "ran-2": 60, "once-0": 7}.items():
+        keep(results, name, accuracy)
+    cells = {
+        "A": {"x": Cell(ran, published=12.34), "y": Cell(never), "z": Cell(never, published=5)},
+        "B": {"x": Cell(never), "y": Cell(never), "z": Cell(never)},
+        "C": {"x": Cell(never), "y": Cell(never), "z": Cell(once)},
+    }
+    assert table.results(cells).splitlines() == [
+        "|  | x | z |",
+        "| --- | --- | --- |",
+        "| A | 30.0 ± 26.5 (3) *[12.3]* |  |",
+        "| C |  | 7.0 |",
+    ]
+
+
+def test_a_papers_table_appears_once_it_has_a_record(results):
+    assert layouts.CAPTIONS.keys() == layouts.PAPER.keys()
+    assert "|" not in table.at_the_papers_size()
+    keep(results, "stl10-paper-plain-0", 80)
+    caption, rows, rest = table.at_the_papers_size().split("\n\n")
+    assert "Table 8" in caption and "reproduce.py paper" in rest
+    assert rows == "|  | stl10 |\n| --- | --- |\n| Baseline | 80.0 *[81.0]* |"
+
+
+# Running them
 
 
 @pytest.mark.parametrize("tier", ["cpu", "paper"])
@@ -118,51 +201,113 @@ def test_ranks_share_the_runs_and_an_evaluation_follows_its_own(tier, processes)
     assert sorted(names) == sorted({(run.name, seed) for run in runs for seed in range(run.seeds)})
     for jobs in shares:
         assert len(jobs) > len(names) / processes / 2
-        for i, (run, seed) in enumerate(jobs):
-            assert all((needed, seed) in jobs[:i] for needed in run.needs)
+        for i, job in enumerate(jobs):
+            assert all(need in jobs[:i] for need in reproduce.needed(*job))
+
+
+def test_one_diagnosis_comes_before_all_the_seeds_that_use_its_masks(results, monkeypatch, capsys):
+    run = plans.train(plans.INBIASED, "data/pets/list.csv", "fast", "plain", seeds=2)
+    run = plans.masked(run, plans.diagnosis("data/pets/list.csv", "marks"))
+    scored = plans.evaluation("pets-groups", [run], "--tests accuracy")
+    offer(monkeypatch, layouts.measured(scored, {"Masked": run}, layouts.GROUPS))
+    assert reproduce.share(reproduce.runs_of("cpu"), rank=1, processes=2) == []
+
+    def commands():
+        reproduce.main(["cpu", "--dry-run", "--bf16"])
+        return dict(line.split(": python ") for line in capsys.readouterr().out.splitlines())
+
+    found = commands()
+    names = "pets-fast-plain-masked-0 pets-groups-0 pets-fast-plain-masked-1 pets-groups-1".split()
+    assert next(iter(found)) == "pets-marks-0" and found.keys() == {"pets-marks-0", *names}
+    assert found["pets-marks-0"] == "diagnose.py --dataset data/pets/list.csv --find marks"
+    assert found[names[2]].endswith("--masks runs/pets-marks-0/masks --seed 1 --bf16")
+
+    for name in ("pets-marks-0", *names[:3]):  # records from another machine, with no folders
+        keep(results, name, 50)
+    assert [*commands()] == ["pets-marks-0", *names[2:]]
+    Path("runs/pets-marks-0").mkdir(parents=True)
+    Path("runs/pets-marks-0/results.json").touch()
+    assert [*commands()] == names[2:]
 
 
 def test_it_stops_in_time_goes_on_skips_and_writes_the_page(results, monkeypatch, capsys):
-    good = papers.Run("good", f"inbiased.py {TINY} --epochs 2", seeds=2)
-    bad = papers.Run("bad", "inbiased.py --dataset mnst")
-    offer(monkeypatch, {"Row": {"A": papers.Cell(good, published=12.3), "B": papers.Cell(bad)}})
+    good = Run("good", f"inbiased.py {TINY} --epochs 2", seeds=2)
+    bad = Run("bad", "inbiased.py --dataset mnst")
+    offer(monkeypatch, {"Row": {"A": Cell(good, published=12.3), "B": Cell(bad)}})
     reproduce.main(["cpu", "--time-limit", "0"])
     assert "3 runs left" in capsys.readouterr().out
-    assert "| Row | not run *[12.3]* | not run |" in Path("README.md").read_text()
+    assert "reproduce.py cpu --tables tiny" in Path("README.md").read_text()
 
-    assert not record.record("good-0", reproduce.command_of(good, 0, NO_OPTIONS), time_limit=0)
+    assert not record.record("good-0", planned(good), time_limit=0)
     first_epoch = Path("runs/good-0/metrics.jsonl").read_text()
     with pytest.raises(SystemExit, match="these failed.*: bad-0$"):
         reproduce.main(["cpu"])
     assert Path("runs/good-0/metrics.jsonl").read_text().startswith(first_epoch)
-    a, b = (json.loads((results / f"good-{s}.json").read_text())["test_accuracy"] for s in "01")
-    page = Path("README.md").read_text()
-    assert f"| {(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f} (2) *[12.3]* | not run |" in page
-    assert "Preset `fast`" in page and page.endswith("<!-- end -->\nText stays.")
+    a, b = (table.read(results / f"drawn-digits/good-{s}.json")["test_accuracy"] for s in "01")
+    row = f"| Row | {(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f} (2) *[12.3]* |"
+    assert Path("README.md").read_text().endswith(f"{row}\n<!-- end -->\nText stays.")
 
     capsys.readouterr()
     reproduce.main(["cpu", "--dry-run"])
     assert capsys.readouterr().out == "bad-0: python inbiased.py --dataset mnst --seed 0\n"
 
 
-def test_the_cells_of_an_evaluation_find_their_figures(results, monkeypatch):
-    lines = ["path,label,group,split"]
-    for i in range(24):
-        picture(i % 2, i).save(f"{i}.png")
-        sex, hair = ("female", "male")[i % 2], ("blond", "not blond")[i // 2 % 2]
-        lines.append(f"{i}.png,{sex},{hair},{('train', 'test')[i >= 12]}")
-    Path("faces.csv").write_text("\n".join(lines))
-    train, tiny = papers.train, "--dataset faces.csv --arch mlp --image-size 8 --epochs 1"
+def test_a_finished_run_is_only_recorded(results, faces):
+    command = ["inbiased.py", "--dataset", faces, *FACES.split()]
+    result = inbiased.train(inbiased.parse_args([*command[1:], "--out", "runs/mine"]))
+    written = Path("runs/mine/checkpoint.pt").stat().st_mtime_ns
+    keep(results, "mine", -1)  # the name's last use, on another data set
+    assert record.record("mine", command)
+    assert Path("runs/mine/checkpoint.pt").stat().st_mtime_ns == written
+    assert [*results.glob("*/*")] == [results / "faces/mine.json"]
+    found = table.read(results / "faces/mine.json")
+    assert found["test_accuracy_by_epoch"] == [result["test_accuracy"]]
+    assert found["config"]["dataset"] == faces
 
-    def small(*args):
-        run = train(*args)
-        return replace(run, command=f"{run.command} {tiny}", seeds=1)
 
-    monkeypatch.setattr(papers, "train", small)
-    cells = papers.inbiased_10_celeba()
+def test_the_cells_of_an_evaluation_find_their_figures(faces, monkeypatch):
+    def small(script, dataset, size, method, tag, flags):
+        return plans.train(script, faces, size, method, tag, f"{flags} {FACES}", seeds=1)
+
+    monkeypatch.setattr(layouts, "train", small)
+    cells = layouts.inbiased_10_celeba()
     offer(monkeypatch, cells)
     reproduce.main(["cpu"])
-    for name, row in papers.seven_rows(["skewed-celeba"], "paper").items():
+    for name, row in layouts.seven_rows([faces], "paper").items():
         overall, *groups = (table.scores(cell)[0] for cell in cells[name].values())
-        assert [overall] == table.scores(row["skewed-celeba"])
+        assert [overall] == table.scores(row[faces])
         assert overall == pytest.approx(sum(groups) / 4)
+
+    scored, *groups = cells["Baseline"].values()
+    row = layouts.measured(scored.run, {"Plain": scored.run.needs[0]}, layouts.GROUPS)["Plain"]
+    assert table.scores(row["Worst group"]) == min(map(table.scores, groups))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tiny-imagenet-paper-inbiased-trades",
+        "located-patch-cifar10-paper-entropic",
+        "bar-paper-entropic",
+    ],
+)
+def test_a_run_of_the_papers_size_trains_all_its_networks(name, results, monkeypatch):
+    run = next(run for run in RUNS if run.name == name)
+    digits = datasets.load("drawn-digits", image_size=16, limit=10)
+    digits.train = digits.val = digits.test = digits.test[torch.arange(2)]
+    monkeypatch.setattr(datasets, "load", lambda *args, **kwargs: replace(digits))
+    command = [*planned(run), "--epochs", "2", "--batch-size", "2", "--weights", "none"]
+    if run.script == plans.ENTROPIC:
+        command += ["--width", "0.0625"]
+
+    out = Path("runs", name)
+    assert not record.record(name, command, time_limit=0)
+    before = weights(out)
+    assert record.record(name, command)
+    moved = {
+        key.split(".")[0]
+        for key, after in weights(out).items()
+        if key.endswith("weight") and not torch.equal(after, before[key])
+    }
+    assert moved == {key.split(".")[0] for key in before} and len(moved) > 1
+    assert all(math.isfinite(value) for value in curve(out)[-1].values() if value is not None)

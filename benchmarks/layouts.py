@@ -1,0 +1,405 @@
+"""The manual's tables: which run, and which figure of its record, goes in each cell.
+
+To add one, write a function that returns {row: {column: Cell}} and list it in a tier at the end.
+reproduce.py then runs it, and a page shows it between `<!-- table: TIER NAME -->` and
+`<!-- end -->`.
+"""
+
+from dataclasses import dataclass, replace
+
+import plans
+import published
+from plans import BASELINES, ENTROPIC, INBIASED, PATCHES, SHORTCUTS, Run, folder, train
+
+Keys = tuple[str | int, ...]  # the way to a figure in a record
+
+
+@dataclass(frozen=True)
+class Cell:
+    run: Run
+    keys: Keys = ("test_accuracy",)
+    published: float | None = None
+
+
+Table = dict[str, dict[str, Cell]]  # row -> column -> cell
+Measures = dict[str, tuple[Keys, Keys]]  # column -> the keys before and after a model's name
+
+GROUPS: Measures = {  # of `evaluate.py --tests accuracy`
+    "Accuracy": (("accuracy",), ("accuracy",)),
+    "Worst group": (("accuracy",), ("worst_group",)),
+}
+
+
+def measured(evaluation: Run, models: dict[str, Run | str], measures: Measures) -> Table:
+    """A row for each model of an evaluation: one of its runs, or the text of a --model."""
+    table = {}
+    for row, model in models.items():
+        name = folder(model) if isinstance(model, Run) else model
+        table[row] = {
+            column: Cell(evaluation, (*before, "models", name, *after))
+            for column, (before, after) in measures.items()
+        }
+    return table
+
+
+def with_published(table: Table, figures: published.Figures) -> Table:
+    for row, columns in figures.items():
+        for column, figure in columns.items():
+            table[row][column] = replace(table[row][column], published=figure)
+    return table
+
+
+# Gowda et al., 2022
+
+APART = "--decision-weights 0 0 --feature-weights 0 0"
+SEVEN_ROWS = {  # the method, its tag and flags, and which of its networks is scored
+    "Baseline": ("plain", "", "", "rgb"),
+    "Baseline (Shape)": ("shape", "", "", "shape"),
+    "SelfDistil": ("self-distil", "", "", "rgb"),
+    "DeepEnsemble": ("self-distil", "apart", APART, "ensemble"),
+    "ShapeNet": ("inbiased", "", "", "shape"),
+    "InBiaseD": ("inbiased", "", "", "rgb"),
+    "InBiaseD ensemble": ("inbiased", "", "", "ensemble"),
+}
+
+
+def seven_rows(datasets: list[str], size: str) -> Table:
+    table = {}
+    for row, (method, tag, flags, network) in SEVEN_ROWS.items():
+        keys = "test_accuracy_by_network", network
+        table[row] = {
+            name: Cell(train(INBIASED, name, size, method, tag, flags), keys) for name in datasets
+        }
+    return table
+
+
+def seven_evaluations(dataset: str, flags: str, measures: Measures) -> Table:
+    runs = {row: cells[dataset].run for row, cells in seven_rows([dataset], "paper").items()}
+    functions = {
+        "DeepEnsemble": "ensemble",
+        "ShapeNet": "shape_net",
+        "InBiaseD ensemble": "ensemble",
+    }
+    models = {
+        row: f"benchmarks/models.py:{function}=runs/{folder(runs[row])}"
+        for row, function in functions.items()
+    }
+    flags += " --model " + " ".join(models.values())
+    scored = plans.evaluation(f"{dataset}-paper-seven", [*dict.fromkeys(runs.values())], flags)
+    return measured(scored, {**runs, **models}, measures)
+
+
+def inbiased_1(size: str) -> Table:
+    runs = {
+        f"{loss}, {row}": plans.adversarial(size, method, loss.lower())
+        for loss in ("Madry", "TRADES")
+        for row, method in (("Baseline", "plain"), ("InBiaseD", "inbiased"))
+    }
+    table = {row: {"Clean": Cell(run)} for row, run in runs.items()}
+    for steps in (10, 20, 100):
+        attack = plans.attack(size, [*runs.values()], steps)
+        for row, run in runs.items():
+            table[row][f"PGD-{steps}"] = Cell(attack, ("pgd", "models", folder(run), "accuracy", 1))
+    return table
+
+
+def tiny_imagenet(size: str, measures: Measures) -> Table:
+    scored = plans.tiny_imagenet(size)
+    baseline, inbiased = scored.needs
+    return measured(scored, {"Baseline": baseline, "InBiaseD": inbiased}, measures)
+
+
+def curve(test: str, key: str, points: list[str]) -> Measures:
+    return {column: ((test,), (key, i)) for i, column in enumerate(points)}
+
+
+HAMMING = curve("fourier", "hamming", [f"Radius {radius}" for radius in range(5)])
+RESTYLED = curve("texture", "all_styles", [f"{tenths / 10}" for tenths in range(1, 11)])
+PGD = curve("pgd", "accuracy", [f"eps {eps}" for eps in (0, 0.25, 0.5, 1, 2, 4)])
+OVERVIEW: Measures = {
+    "Accuracy": (("accuracy",), ("accuracy",)),
+    "19 corruptions": (("ood", "corruptions"), ("unmasked",)),
+    "Hamming filter, radius 2": HAMMING["Radius 2"],
+    "Restyled, strength 0.5": RESTYLED["0.5"],
+    "PGD-10, eps 1/255": PGD["eps 1"],
+    "ECE": (("ece", "test"), ("ece",)),
+    "ECE, corrupted": (("ece", "ood: corruptions"), ("ece",)),
+}
+
+
+def inbiased_8() -> Table:
+    return seven_rows(["cifar10", "cifar100", "stl10", "tiny-imagenet", "part-imagenet"], "paper")
+
+
+def inbiased_9() -> Table:
+    names = ["imagenet-r", "imagenet-c", "imagenet-blurry", "imagenet-a"]
+    measures: Measures = {name: (("ood", name), ("unmasked",)) for name in names}
+    return seven_evaluations("tiny-imagenet", f"--tests ood --ood {' '.join(names)}", measures)
+
+
+def inbiased_10(size: str) -> Table:
+    return with_published(seven_rows(SHORTCUTS, size), published.INBIASED_10)
+
+
+def inbiased_10_celeba() -> Table:
+    measures: Measures = {"Overall": (("accuracy",), ("accuracy",))}
+    for column in ("male, not blond", "female, blond", "male, blond", "female, not blond"):
+        sex, hair = column.split(", ")
+        measures[column] = ("accuracy",), ("per_class_and_group", sex, hair)
+    return seven_evaluations("skewed-celeba", "--tests accuracy", measures)
+
+
+# Duboudin et al., 2022
+
+ELEVEN_ROWS = {
+    "Standard training": "standard",
+    "Dropout": "dropout",
+    "Dropout, orthogonality": "dropout-orthogonality",
+    "Dropout, covariance": "dropout-covariance",
+    "Jigsaw": "jigsaw",
+    "Spectral Decoupling": "spectral-decoupling",
+    "RSC": "rsc",
+    "LfF": "lff",
+    "JTT": "jtt",
+    "LDD": "ldd",
+    "Entropic": "entropic",
+}
+
+
+def eleven_rows(size: str, tag: str = "", flags: str = "") -> Table:
+    return {
+        row: {name: Cell(plans.compared(name, size, method, tag, flags)) for name in PATCHES}
+        for row, method in ELEVEN_ROWS.items()
+    }
+
+
+def ceiling(size: str, tag: str = "", flags: str = "") -> Table:
+    mnist = Cell(train(ENTROPIC, "mnist", size, "plain", tag, f"{flags} --image-size 32"))
+    cifar = Cell(train(ENTROPIC, "cifar10", size, "plain", tag, flags))
+    row = {name: mnist if "mnist" in name else cifar for name in PATCHES}
+    return {"Plain, on unbiased images": row}
+
+
+def entropic_1() -> Table:
+    table = eleven_rows("paper", "resnet", "--arch resnet18-cifar")
+    for row, method in ELEVEN_ROWS.items():
+        table[row]["bar"] = Cell(plans.compared("bar", "paper", method))
+    table |= ceiling("paper", "resnet", "--arch resnet18-cifar")
+    return with_published(table, published.ENTROPIC_1)
+
+
+def entropic_2(size: str) -> Table:
+    def row(method: str, tag: str = "", flags: str = "") -> dict[str, Cell]:
+        return {name: Cell(train(ENTROPIC, name, size, method, tag, flags)) for name in PATCHES}
+
+    table = {}
+    for eps in (0.0001, 0.001, 0.01, 0.1, 1):
+        flags = f"--entropy-weight {eps}"
+        table[f"No disentanglement, eps {eps}"] = row("no-disentanglement", f"eps{eps}", flags)
+    table |= {"No entropy": row("no-entropy"), "Entropic": row("entropic")}
+    return with_published(table, published.ENTROPIC_2)
+
+
+def entropic_3(size: str) -> Table:
+    name, flags = "colored-mnist-mean", "--label-noise 0.01"
+    if size == "paper":
+        flags += " --arch resnet18-cifar"
+    table = {
+        row: {name: Cell(plans.compared(name, size, ELEVEN_ROWS[row], "noise", flags))}
+        for row in ("Standard training", "LfF", "JTT", "LDD", "Entropic")
+    }
+    return with_published(table, published.ENTROPIC_3)
+
+
+def entropic_5(size: str) -> Table:
+    unbiased = ceiling(size, "lenet", "--arch lenet") if size == "paper" else ceiling(size)
+    return with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
+
+
+def entropic_6(size: str) -> Table:
+    table = eleven_rows(size, "counter", "--counter-examples 0.01")
+    return with_published(table, published.ENTROPIC_6)
+
+
+# Ours
+
+
+def bar() -> Table:
+    flags = "--arch resnet18 --weights data/resnet18.safetensors --image-size 96"
+    flags += " --batch-size 32 --epochs 3"
+    adam, sgd = f"--preset fast {flags} --lr 3e-4", f"--preset paper {flags} --lr 0.01"
+    runs = {
+        "Plain, with Adam": train(ENTROPIC, "bar", "small", "plain", "", adam),
+        "LfF": train(BASELINES, "bar", "small", "lff", "", adam),
+        "Entropic": train(ENTROPIC, "bar", "small", "entropic", "", f"{adam} --width 0.25"),
+        "Plain, with SGD, crops and flips": train(INBIASED, "bar", "small", "plain", "sgd", sgd),
+        "InBiaseD": train(INBIASED, "bar", "small", "inbiased", "", sgd),
+    }
+    theirs = {"Plain, with Adam": "Standard training", "LfF": "LfF", "Entropic": "Entropic"}
+    figures = {row: {"bar": published.ENTROPIC_1[name]["bar"]} for row, name in theirs.items()}
+    return with_published({row: {"bar": Cell(run)} for row, run in runs.items()}, figures)
+
+
+def edge_functions() -> Table:
+    name = "colored-mnist-both"
+    runs = {
+        "Sobel, as published": train(INBIASED, name, "fast", "inbiased", "sobel", "--edges paper"),
+        "Invariant Sobel": train(INBIASED, name, "fast", "inbiased"),
+        "Canny": train("benchmarks/canny.py", name, "fast", "inbiased", "canny"),
+    }
+    return {
+        row: {
+            "InBiaseD": Cell(run, ("test_accuracy_by_network", "rgb")),
+            "ShapeNet": Cell(run, ("test_accuracy_by_network", "shape")),
+        }
+        for row, run in runs.items()
+    }
+
+
+def crossed() -> Table:
+    """Each method's fast preset on the other's benchmarks, with no tuning for them."""
+    table = {}
+    for name in SHORTCUTS:
+        smaller = "--image-size 32" if "stl10" in name else ""
+        table[f"`{name}`"] = {
+            "Plain": Cell(train(INBIASED, name, "fast", "plain")),
+            "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased")),
+            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "cross", smaller)),
+        }
+    for name in PATCHES:
+        smaller = "--image-size 32 --epochs 4" if "cifar10" in name else ""
+        table[f"`{name}`"] = {
+            "Plain": Cell(train(ENTROPIC, name, "fast", "plain")),
+            "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "cross", smaller)),
+            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic")),
+        }
+    return table
+
+
+def automatic_eps() -> Table:
+    table: Table = {f"eps {eps}": {} for eps in (0.001, 0.003, 0.01, 0.03, 0.1, "auto")}
+    for name in PATCHES:
+        preset, others = (0.001, (0.003, 0.01)) if "mnist" in name else (0.03, (0.01, 0.1))
+        table[f"eps {preset}"][name] = Cell(train(ENTROPIC, name, "fast", "entropic"))
+        for eps in others:
+            table[f"eps {eps}"][name] = Cell(plans.with_eps(name, eps))
+        table["eps auto"][name] = Cell(plans.with_eps(name, "auto"))
+    return table
+
+
+def no_shortcut() -> Table:
+    """Each cure beside its own script's --method plain."""
+    flags = {  # for inbiased.py, and for entropic_aug.py as in Table V's last row
+        "mnist": ("", "--image-size 32"),
+        "cifar10": ("--limit 10000 --image-size 32", ""),
+    }
+    return {
+        f"`{name}`": {
+            "Plain (inbiased.py)": Cell(train(INBIASED, name, "fast", "plain", "sgd", inbiased)),
+            "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "", inbiased)),
+            "Plain (entropic_aug.py)": Cell(train(ENTROPIC, name, "fast", "plain", "", entropic)),
+            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "", entropic)),
+            "Entropic, eps auto": Cell(plans.with_eps(name, "auto", entropic)),
+        }
+        for name, (inbiased, entropic) in flags.items()
+    }
+
+
+def planted() -> Table:
+    """The folders of planted.py, with no flags but in the last column."""
+
+    def cell(script: str, name: str, tag: str, flags: str = "") -> Cell:
+        command = f"{script} --dataset data/planted/{name} {flags}"
+        return Cell(Run(f"{name}-{tag}", command.strip()))
+
+    plain = "--method plain"
+    remedies = {"watermark": "--first-steps 600", "backdrop": "--entropy-weight 0.03"}
+    return {
+        name.capitalize(): {
+            "Plain (inbiased.py)": cell(INBIASED, name, "plain", plain),
+            "InBiaseD": cell(INBIASED, name, "inbiased"),
+            "Plain (entropic_aug.py)": cell(ENTROPIC, name, "plain-adam", plain),
+            "Entropic": cell(ENTROPIC, name, "entropic"),
+            "Plain, on unbiased images": cell(INBIASED, f"{name}-unbiased", "plain", plain),
+            "Entropic, adjusted": cell(ENTROPIC, name, "entropic-adjusted", remedy),
+        }
+        for name, remedy in remedies.items()
+    }
+
+
+def headline(table: Table, baseline: str, method: str, script: str) -> Table:
+    """A method beside its own script's --method plain, and the baseline's published figure."""
+    rows = {}
+    for name, cell in table[baseline].items():
+        plain = Cell(train(script, name, "fast", "plain"), published=cell.published)
+        rows[f"`{name}`"] = {"Plain": plain, method: table[method][name]}
+    return rows
+
+
+# The tiers
+
+CPU = {
+    "inbiased-10": inbiased_10("fast"),
+    "inbiased-1": inbiased_1("small"),
+    "entropic-2": entropic_2("fast"),
+    "entropic-3": entropic_3("fast"),
+    "entropic-5": entropic_5("fast"),
+    "entropic-6": entropic_6("fast"),
+    "bar": bar(),
+    "crossed": crossed(),
+    "tiny-imagenet": tiny_imagenet("fast", OVERVIEW),
+    "edges": edge_functions(),
+    "automatic-eps": automatic_eps(),
+    "no-shortcut": no_shortcut(),
+    "planted": planted(),
+}
+TUNING: dict[str, Table] = {}  # every training run here is `plans.held_out`
+PAPER = {
+    "inbiased-1": with_published(inbiased_1("paper"), published.INBIASED_1),
+    "inbiased-5": with_published(tiny_imagenet("paper", HAMMING), published.INBIASED_5),
+    "inbiased-6": tiny_imagenet("paper", RESTYLED),
+    "inbiased-7": with_published(tiny_imagenet("paper", PGD), published.INBIASED_7),
+    "inbiased-8": with_published(inbiased_8(), published.INBIASED_8),
+    "inbiased-9": with_published(inbiased_9(), published.INBIASED_9),
+    "inbiased-10": inbiased_10("paper"),
+    "inbiased-10-celeba": with_published(inbiased_10_celeba(), published.INBIASED_10_CELEBA),
+    "entropic-1": entropic_1(),
+    "entropic-2": entropic_2("paper"),
+    "entropic-3": entropic_3("paper"),
+    "entropic-5": entropic_5("paper"),
+    "entropic-6": entropic_6("paper"),
+}
+CAPTIONS = {  # of the paper tier's tables, each of which appears once part of it has run
+    "inbiased-1": "InBiaseD's Table 1, adversarial training on Tiny ImageNet",
+    "inbiased-5": "InBiaseD's Table 5, under the Hamming filter",
+    "inbiased-6": "InBiaseD's Table 6, by the strength of AdaIN",
+    "inbiased-7": "InBiaseD's Table 7, under PGD-10 with eps out of 255",
+    "inbiased-8": "InBiaseD's Table 8, with no shortcut",
+    "inbiased-9": "InBiaseD's Table 9, unmasked accuracy from Tiny ImageNet to shifted sets",
+    "inbiased-10": "InBiaseD's Table 10",
+    "inbiased-10-celeba": "InBiaseD's Table 10, on Skewed-CelebA",
+    "entropic-1": "The entropic paper's Table I, with ResNet-18",
+    "entropic-2": "The entropic paper's Table II, ablations",
+    "entropic-3": "The entropic paper's Table III, label noise",
+    "entropic-5": "The entropic paper's Table V, with LeNet",
+    "entropic-6": "The entropic paper's Table VI, counter-examples",
+}
+HEADLINES = {
+    "inbiased": headline(CPU["inbiased-10"], "Baseline", "InBiaseD", INBIASED),
+    "entropic": headline(CPU["entropic-5"], "Standard training", "Entropic", ENTROPIC),
+}
+
+
+def runs_in(tables: dict[str, Table]) -> dict[str, list[Run]]:
+    return {
+        name: [cell.run for row in table.values() for cell in row.values()]
+        for name, table in tables.items()
+    }
+
+
+TIERS = {  # tier -> a name for reproduce.py's --tables -> runs
+    "cpu": runs_in(CPU) | {"others": plans.OTHERS},
+    "tuning": runs_in(TUNING),
+    "gpu-short": {"headlines": plans.GPU_SHORT},
+    "paper": runs_in(PAPER),
+}

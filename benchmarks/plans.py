@@ -1,0 +1,149 @@
+"""The commands behind the manual's figures. layouts.py arranges them into tables.
+
+A run's `size` is its preset: "paper" has the paper's settings, and "fast" is what a CPU can do.
+"small" is a run cut down by flags of its own, which name the preset.
+"""
+
+from dataclasses import dataclass, replace
+
+import record
+
+INBIASED, ENTROPIC, BASELINES = "inbiased.py", "entropic_aug.py", "benchmarks/baselines.py"
+SHORTCUTS = ["tinted-stl10", "colored-mnist-fg", "colored-mnist-bg", "colored-mnist-both"]
+PATCHES = ["colored-mnist-mean", "colored-patch-cifar10", "located-patch-cifar10"]
+THREE_SEEDS = {  # beside every run of the papers' size
+    *(f"{dataset}-fast-inbiased" for dataset in SHORTCUTS),
+    *(f"{dataset}-fast-entropic" for dataset in PATCHES),
+    "colored-mnist-mean-fast-entropic-counter",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A command, less its seed. It reads the folders of the runs that it `needs`."""
+
+    name: str
+    command: str
+    seeds: int = 1
+    needs: tuple["Run", ...] = ()
+
+    @property
+    def script(self) -> str:
+        return self.command.split()[0]
+
+
+def folder(run: Run) -> str:
+    """The name of a run's folder under runs/, with its seed left open."""
+    return f"{run.name}-{{seed}}"
+
+
+def train(
+    script: str,
+    dataset: str,
+    size: str,
+    method: str,
+    tag: str = "",
+    flags: str = "",
+    seeds: int | None = None,
+) -> Run:
+    """A training run, named DATASET-SIZE-METHOD-TAG. `dataset` may be a folder or a CSV list."""
+    name = "-".join(filter(None, [record.short_name(dataset), size, method, tag]))
+    preset = "" if "--preset" in flags else f"--preset {size}"
+    command = f"{script} --dataset {dataset} {preset} --method {method} {flags}"
+    if seeds is None:
+        seeds = 3 if size == "paper" or name in THREE_SEEDS else 1
+    return Run(name, " ".join(command.split()), seeds)
+
+
+def held_out(run: Run) -> Run:
+    """The run for tuning: it is scored on held-out training images, not on the test set."""
+    return replace(run, name=f"{run.name}-holdout", command=f"{run.command} --holdout")
+
+
+def diagnosis(dataset: str, find: str) -> Run:
+    name = f"{record.short_name(dataset)}-{find}"
+    return Run(name, f"diagnose.py --dataset {dataset} --find {find}")
+
+
+def masked(run: Run, found: Run) -> Run:
+    """The run with the masks of a diagnosis, which serves all its seeds."""
+    command = f"{run.command} --masks runs/{found.name}-0/masks"
+    return Run(f"{run.name}-masked", command, run.seeds, (found,))
+
+
+def evaluation(name: str, runs: list[Run], flags: str) -> Run:
+    """For each seed, one evaluation of that seed's runs."""
+    command = " ".join(["evaluate.py", *(f"runs/{folder(run)}" for run in runs), flags])
+    return Run(name, command, min(run.seeds for run in runs), tuple(runs))
+
+
+# Gowda et al., 2022
+
+
+def adversarial(size: str, method: str, loss: str) -> Run:
+    if size == "paper":
+        return train(INBIASED, "tiny-imagenet", size, method, loss, f"--adversarial {loss}")
+    flags = f"--preset paper --arch convnet --limit 10000 --epochs 6 --adversarial {loss}"
+    return train(INBIASED, "cifar10", size, method, loss, flags)
+
+
+def attack(size: str, runs: list[Run], steps: int) -> Run:
+    dataset, sample = ("tiny-imagenet", 10_000) if size == "paper" else ("cifar10", 500)
+    flags = f"--tests pgd --eps 8 --pgd-steps {steps} --sample {sample}"
+    return evaluation(f"{dataset}-{size}-pgd{steps}", runs, flags)
+
+
+def tiny_imagenet(size: str) -> Run:
+    """The evaluation of the baseline and of InBiaseD."""
+    runs = [train(INBIASED, "tiny-imagenet", size, method) for method in ("plain", "inbiased")]
+    flags = "--styles data/styles --ood corruptions --pgd-steps 10 --sample 200"
+    if size == "paper":
+        flags = "--tests fourier texture pgd ece --pgd-steps 10 --sample 10000"
+        flags += " --styles data/styles --adain data/adain"
+    return evaluation(f"tiny-imagenet-{size}-evaluation", runs, flags)
+
+
+# Duboudin et al., 2022
+
+
+def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "") -> Run:
+    """The entropic method, or one that its paper compares it with."""
+    script = ENTROPIC if method == "entropic" else BASELINES
+    if size == "fast" and not tag and method in ("lff", "jtt", "ldd"):
+        flags = "--epochs 2"  # as the other rows: there is no counter-example to meet again
+    return train(script, dataset, size, method, tag, flags)
+
+
+def with_eps(dataset: str, eps: float | str, flags: str = "") -> Run:
+    flags = f"--entropy-weight {eps} {flags}"
+    seeds = 3 if dataset in PATCHES else 1
+    return train(ENTROPIC, dataset, "fast", "entropic", f"eps{eps}", flags, seeds)
+
+
+# The runs behind a picture or a sentence, which are in no table
+
+SHORT_EPOCHS = "--label-noise 0.01 --limit 10000 --epochs 16 --epoch-steps 30"
+NOISE_CURVES = {
+    "Standard training": compared(PATCHES[0], "fast", "standard", "curve", SHORT_EPOCHS),
+    "LfF": compared(PATCHES[0], "fast", "lff", "curve", SHORT_EPOCHS),
+}
+SHORTCUT_MAPS = evaluation(
+    "shortcut-maps",
+    [with_eps(name, "auto") for name in ("colored-mnist-mean", "located-patch-cifar10", "cifar10")],
+    "--tests shortcuts --dataset cifar10",
+)
+BAR_HYBRIDS = train(ENTROPIC, "bar", "fast", "entropic", flags="--image-size 64 --epochs 20")
+FIRST_500_STEPS = train(
+    ENTROPIC, PATCHES[0], "paper", "entropic", "cut", "--epochs 20 --epoch-steps 25", seeds=1
+)
+SHAPE_BIAS = Run(
+    "resnet50-shape-bias", "evaluate.py --model benchmarks/models.py:resnet50 --tests texture"
+)
+OTHERS = [*NOISE_CURVES.values(), SHORTCUT_MAPS, BAR_HYBRIDS, FIRST_500_STEPS, SHAPE_BIAS]
+
+GPU_SHORT = [  # the most telling first
+    train(INBIASED, "tinted-stl10", "paper", "inbiased", seeds=1),
+    train(ENTROPIC, "located-patch-cifar10", "paper", "entropic", seeds=1),
+    train(INBIASED, "tinted-stl10", "paper", "plain", seeds=1),
+    train(ENTROPIC, "colored-patch-cifar10", "paper", "entropic", seeds=1),
+]
