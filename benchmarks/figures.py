@@ -127,10 +127,11 @@ def entropic_7() -> Figure:
 
 
 def samples() -> Figure:
-    """What a run draws as its samples.png, on each benchmark of the entropic paper."""
-    figure = new_figure(6.5, 8)
-    panels: Any = figure.subfigures(3, 1)
-    for panel, name in zip(panels, PATCHES, strict=True):
+    """What a run draws as its samples.png, for a colour and for a patch."""
+    names = PATCHES[:2]
+    figure = new_figure(6.5, 2.7 * len(names))
+    panels: Any = figure.subfigures(len(names), 1)
+    for panel, name in zip(panels, names, strict=True):
         rows(panel, redrawn(plans.with_eps(name, "auto")), name)
     return figure
 

@@ -160,7 +160,8 @@ def test_a_published_figure_finds_its_cell_by_name():
 
 def keep(results, name, accuracy):
     (results / "set").mkdir(exist_ok=True)
-    (results / "set" / f"{name}.json").write_text(json.dumps({"test_accuracy": accuracy}))
+    result = {"test_accuracy": accuracy, "test_accuracy_by_network": {"rgb": accuracy}}
+    (results / "set" / f"{name}.json").write_text(json.dumps(result))
 
 
 def test_a_table_shows_only_what_ran(results):
@@ -217,7 +218,7 @@ def test_one_diagnosis_comes_before_all_the_seeds_that_use_its_masks(results, mo
         return dict(line.split(": python ") for line in capsys.readouterr().out.splitlines())
 
     found = commands()
-    names = "pets-fast-plain-masked-0 pets-groups-0 pets-fast-plain-masked-1 pets-groups-1".split()
+    names = [f"pets-{name}-{seed}" for seed in "01" for name in ("fast-plain-masked", "groups")]
     assert next(iter(found)) == "pets-marks-0" and found.keys() == {"pets-marks-0", *names}
     assert found["pets-marks-0"] == "diagnose.py --dataset data/pets/list.csv --find marks"
     assert found[names[2]].endswith("--masks runs/pets-marks-0/masks --seed 1 --bf16")
