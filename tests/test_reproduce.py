@@ -287,7 +287,8 @@ def test_the_cells_of_an_evaluation_find_their_figures(faces, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        "tiny-imagenet-paper-inbiased-trades",
+        "colored-mnist-both-paper-inbiased",
+        pytest.param("tiny-imagenet-paper-inbiased-trades", marks=pytest.mark.slow),
         "located-patch-cifar10-paper-entropic",
         "bar-paper-entropic",
     ],
