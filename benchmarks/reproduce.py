@@ -25,7 +25,6 @@ from plans import Run
 
 sys.path.insert(0, str(table.ROOT))
 import datasets
-from inbiased import at_least
 
 Job = tuple[Run, int]  # and its seed
 
@@ -123,7 +122,8 @@ def main(argv: list[str] | None = None) -> None:
     about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
     add("tier", choices=layouts.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
-    add("--time-limit", type=at_least(0), help="stop at the first epoch's end after these seconds")
+    seconds = datasets.at_least(0)
+    add("--time-limit", type=seconds, help="stop at the first epoch's end after these seconds")
     add("--dry-run", action="store_true", help="only print the commands that are still to run")
     add("--device", help="default: cuda, else mps, else cpu")
     add("--bf16", action="store_true", help="train in bfloat16 on a CPU that has it, too")

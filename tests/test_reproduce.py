@@ -36,7 +36,7 @@ SCRIPTS = {
 }
 NO_OPTIONS = argparse.Namespace(bf16=False, compile=False, device=None)
 RUNS = [run for tier in layouts.TIERS for run in reproduce.runs_of(tier)]
-FACES = "--arch mlp --image-size 8 --epochs 1"
+FACES = "--arch mlp --image-size 8 --epochs 4 --batch-size 4 --lr 0.01"
 
 
 def planned(run, seed=0):
@@ -122,28 +122,31 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
         config = vars(SCRIPTS[command[0]].parse_args(command[1:]))
         return json.loads(json.dumps(config, default=str).replace(f"{Path.cwd()}/", ""))
 
-    for run in RUNS:
+    stale = []
+    for run in dict.fromkeys(RUNS):
         config = parsed(planned(run)) if run.script in SCRIPTS else {}
         if run.script == "benchmarks/canny.py":
             config["edges"] = "custom"
         for seed, found in table.records(run).items():
             if record.trains(run.script):
+                assert found["config"]["dataset"] == config["dataset"]
                 recorded, expected = map(datasets.settings, (found["config"], config))
                 expected["seed"] = seed
-                for key in recorded.keys() & expected.keys():
-                    assert recorded[key] == expected[key], f"{key} of {run.name}-{seed}"
-                assert found["config"]["dataset"] == config["dataset"]
+                # Older records name an older rule for deep grey images, which these sets lack.
+                keys = (recorded.keys() & expected.keys()) - {"grey_bits"}
+                stale += [f"{run.name}-{seed}: {k}" for k in keys if recorded[k] != expected[k]]
             else:
                 command = re.sub(r" --device \S+$", "", found["command"])
                 assert shlex.split(command) == ["python", *planned(run, seed)]
+    assert not stale, "\n".join(stale)
 
 
 def test_each_picture_has_a_generator():
-    pages = "".join(page.read_text(encoding="utf-8") for page in table.pages())
-    shown = {Path(link).name for link in re.findall(r"!\[.*?\]\((.*?)\)", pages)}
+    """In figures.py, or in another benchmark that writes into docs/figures."""
     scripts = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py"))
-    for name in shown | {path.name for path in figures.OUT.iterdir()}:
-        assert name.removesuffix(".png") in figures.FIGURES or f"figures/{name}" in scripts, name
+    elsewhere = re.findall(r"figures\W+([\w-]+)\.png", scripts)
+    pictures = {path.stem for path in ROOT.glob("docs/**/*.png")}
+    assert pictures == {*figures.FIGURES, *elsewhere}
 
 
 def test_a_published_figure_finds_its_cell_by_name():
@@ -262,7 +265,7 @@ def test_a_finished_run_is_only_recorded(results, faces):
     assert Path("runs/mine/checkpoint.pt").stat().st_mtime_ns == written
     assert [*results.glob("*/*")] == [results / "faces/mine.json"]
     found = table.read(results / "faces/mine.json")
-    assert found["test_accuracy_by_epoch"] == [result["test_accuracy"]]
+    assert found["test_accuracy_by_epoch"][3:] == [result["test_accuracy"]]
     assert found["config"]["dataset"] == faces
 
 
@@ -278,6 +281,8 @@ def test_the_cells_of_an_evaluation_find_their_figures(faces, monkeypatch):
         overall, *groups = (table.scores(cell)[0] for cell in cells[name].values())
         assert [overall] == table.scores(row[faces])
         assert overall == pytest.approx(sum(groups) / 4)
+
+    assert len({table.scores(row["Overall"])[0] for row in cells.values()}) > 1
 
     scored, *groups = cells["Baseline"].values()
     row = layouts.measured(scored.run, {"Plain": scored.run.needs[0]}, layouts.GROUPS)["Plain"]
