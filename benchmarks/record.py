@@ -36,7 +36,11 @@ def short_name(dataset: str) -> str:
 
 
 def folder_for(result: dict[str, Any]) -> Path:
-    # Only shape bias is measured without a data set to name.
+    """The folder of the data set that a record's command names, or that its runs do."""
+    words = shlex.split(result["command"])
+    if "--dataset" in words:
+        return RESULTS / short_name(words[words.index("--dataset") + 1])
+    # Only shape bias is measured with no data set of the model's own.
     return RESULTS / short_name(result["config"]["dataset"] or "cue-conflict")
 
 
@@ -82,7 +86,7 @@ def record(name: str, command: list[str], time_limit: float | None = None) -> bo
             flags += ["--time-limit", str(time_limit)]
     started = time.monotonic()
     subprocess.run([sys.executable, *command, *flags], check=True)
-    if not finished(name):
+    if is_training and not (out / "result.json").exists():
         return False
     result: dict[str, Any] = {"command": shlex.join(["python", *command])}
     result["seconds"] = time.monotonic() - started  # a training run knows better

@@ -269,6 +269,18 @@ def test_a_finished_run_is_only_recorded(results, faces):
     assert found["config"]["dataset"] == faces
 
 
+def test_a_diagnosis_gets_no_flag_but_its_folder(results, monkeypatch):
+    def diagnose(command, check):
+        assert command[1:] == [*planned(run), "--out", "runs/found"]
+        Path("runs/found").mkdir(parents=True)
+        Path("runs/found/results.json").write_text('{"suspects": ["marks"]}')
+
+    run = plans.diagnosis("data/planted/stamp", "marks")
+    monkeypatch.setattr(record.subprocess, "run", diagnose)
+    assert record.record("found", planned(run), time_limit=10)
+    assert table.read(results / "stamp/found.json")["suspects"] == ["marks"]
+
+
 def test_the_cells_of_an_evaluation_find_their_figures(faces, monkeypatch):
     def small(script, dataset, size, method, tag, flags):
         return plans.train(script, faces, size, method, tag, f"{flags} {FACES}", seeds=1)
