@@ -39,7 +39,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -807,7 +807,7 @@ def official(dataset: Any, data_dir: Path, **split: Any) -> Any:
         files = {
             "MNIST": f"the four unzipped *-ubyte files in {data_dir / 'MNIST/raw'}",
             "CelebA": "img_align_celeba/, list_attr_celeba.txt and list_eval_partition.txt "
-            f"(or Kaggle's two .csv files) in {data_dir / 'celeba'} (to download: pip install gdown)",
+            f"(or Kaggle's two .csv files) in {data_dir / 'celeba'}, or pip install gdown",
         }.get(dataset.__name__) or f"{dataset.url} at {data_dir / dataset.filename}"
         raise ValueError(
             f"cannot get {dataset.__name__} ({one_line(error)}): put {files}, or choose another "
@@ -1721,20 +1721,33 @@ def freeze(encoder: nn.Module, share: float) -> None:
                 weight.requires_grad_(False)
                 left -= 1
     if share == 1:
-        encoder.forward = remembering(encoder.forward)
+        encoder.forward = remembering(encoder)
 
 
-def remembering(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+@lru_cache(maxsize=1)
+def features_seen(weights: bytes) -> dict[bytes, Tensor]:
+    """An image's hash -> its features. Frozen encoders with the same weights share these."""
+    return {}
+
+
+def remembering(encoder: nn.Module) -> Callable[[Tensor], Tensor]:
     """A frozen encoder always gives an image the same features, so it need see each only once."""
-    memory: dict[bytes, Tensor] = {}
+    encode = encoder.forward
+
+    def digest(*tensors: Tensor) -> bytes:
+        return hashlib.sha1(b"".join(each.numpy().tobytes() for each in tensors)).digest()
+
+    @cache  # on first use, by when a checkpoint's weights are in
+    def weights() -> bytes:
+        return digest(*encoder.state_dict().values())
 
     @torch.compiler.disable
     def forward(images: Tensor) -> Tensor:
         if images.requires_grad or not images.is_cpu:  # on a GPU, looking up would stall it
             return encode(images)
+        memory, keys = features_seen(weights()), [digest(image) for image in images]
         if memory and len(memory) * next(iter(memory.values())).nbytes > 4 * LARGE:
             memory.clear()
-        keys = [hashlib.sha1(image).digest() for image in images.contiguous().numpy()]
         if new := [i for i, key in enumerate(keys) if key not in memory]:
             memory.update(zip([keys[i] for i in new], encode(images[new]).float(), strict=True))
         return torch.stack([memory[key] for key in keys])
