@@ -4,7 +4,7 @@
 BASE := $(or $(PYTHON),python3)
 RUN := .venv/bin/python
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/installed
 	rm -rf runs/demo
@@ -16,12 +16,15 @@ demo: .venv/installed
 		--sample 200 --out runs/demo/evaluation
 
 test: .venv/installed-test
-	$(RUN) -m pytest --numprocesses 2 --dist worksteal
+	$(RUN) -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/installed-test
+	$(RUN) -m pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: .venv/installed-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	$(RUN) -m mypy *.py benchmarks
+	$(RUN) -m mypy *.py benchmarks examples
 
 # torchattacks pins an old `requests`, which it does not need for PGD.
 .venv/installed-%: .venv/installed

@@ -1569,6 +1569,7 @@ def is_timm(arch: Arch | None) -> bool:
     return isinstance(arch, str) and re.fullmatch(r"timm/[\w.-]+", arch) is not None
 
 
+@cache
 def timm_config(arch: str) -> Any:
     """A timm model's entry in timm's own tables, so nothing is downloaded."""
     try:
@@ -1725,8 +1726,8 @@ def freeze(encoder: nn.Module, share: float) -> None:
 
 
 @lru_cache(maxsize=1)
-def features_seen(weights: bytes) -> dict[bytes, Tensor]:
-    """An image's hash -> its features. Frozen encoders with the same weights share these."""
+def features_seen(encoder: tuple[str, bytes]) -> dict[bytes, Tensor]:
+    """An image's hash -> its features. Copies of one frozen encoder share these."""
     return {}
 
 
@@ -1738,14 +1739,14 @@ def remembering(encoder: nn.Module) -> Callable[[Tensor], Tensor]:
         return hashlib.sha1(b"".join(each.numpy().tobytes() for each in tensors)).digest()
 
     @cache  # on first use, by when a checkpoint's weights are in
-    def weights() -> bytes:
-        return digest(*encoder.state_dict().values())
+    def identity() -> tuple[str, bytes]:
+        return repr(encoder), digest(*encoder.parameters(), *encoder.buffers())
 
     @torch.compiler.disable
     def forward(images: Tensor) -> Tensor:
         if images.requires_grad or not images.is_cpu:  # on a GPU, looking up would stall it
             return encode(images)
-        memory, keys = features_seen(weights()), [digest(image) for image in images]
+        memory, keys = features_seen(identity()), [digest(image) for image in images]
         if memory and len(memory) * next(iter(memory.values())).nbytes > 4 * LARGE:
             memory.clear()
         if new := [i for i, key in enumerate(keys) if key not in memory]:
@@ -1780,6 +1781,7 @@ IF_ABSENT = SPEED | {  # what a run did before there was a flag for it
     "optimiser": "sgd",
     "crop_padding": 0,
     "decoder_lr": None,
+    "decoder_size": 0,
 }
 
 
@@ -1977,7 +1979,11 @@ class Run(ExitStack):
             self.result = self.saved if self.saved and "test_accuracy" in self.saved else None
             self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "script": script}
             self.settle(config)
-            if not self.result or data or self.result["config"]["dataset"] != args.dataset:
+            was = self.result["config"] if self.result else {}
+            moved = any(
+                was.get(key) != config.get(key) for key in ("dataset", "images_dir", "masks")
+            )
+            if data or moved:  # a finished run in its old place needs no images
                 self.open_data(data)
             if not self.result:
                 self.start()
@@ -1988,6 +1994,8 @@ class Run(ExitStack):
         left_open = config.pop("left_open", {})
         for key, value in settings(self.saved["config"]).items() if self.saved else ():
             if key in left_open and config[key] == left_open[key]:
+                if config[key] != value and rank() == 0:
+                    note(f"--{key.replace('_', '-')} is {value}, as when this run was started")
                 config[key] = value
             elif key == "masks" and value and config.get(key):
                 continue  # they may have moved, and their checksum is in the data's
@@ -2003,6 +2011,8 @@ class Run(ExitStack):
         args, self.masks = self.args, None
         if data:
             check_data(data, vars(args))
+        elif args.dataset == CUSTOM:
+            raise ValueError("--dataset custom is for Python: pass `data` to train")
         with rank_0_first():
             options = data_options(vars(args))
             self.data = data or load(args.dataset, args.data_dir, args.image_size, **options)
@@ -2048,7 +2058,7 @@ class Run(ExitStack):
         torch.manual_seed(args.seed)
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
+        self.warnings.append(message.strip())
         if rank() == 0:
             print(f"warning: {message}", file=sys.stderr)
 
@@ -2232,7 +2242,7 @@ def add_run_flags(parser: argparse.ArgumentParser, archs: Iterable[str]) -> None
 
 FINE_TUNED = {  # the preset for a pretrained start, before each script's own part of it
     "image_size": 128,
-    "freeze": 0.5,
+    "freeze": 0.75,
     "epochs": 3,
     "batch_size": 32,
     "lr": 2e-4,
@@ -2279,8 +2289,8 @@ def parse_run_flags(
         if path := getattr(args, key):
             setattr(args, key, os.path.abspath(os.path.expanduser(path)))
     out = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
-    values = {"out": out, "freeze": 0.0, "grey_bits": None} | preset(args)
-    args.left_open = {key: value for key, value in values.items() if getattr(args, key) is None}
+    values = {"out": out, "freeze": 0.0} | preset(args)
+    args.left_open = {key: values.get(key) for key, given in vars(args).items() if given is None}
     vars(args).update(args.left_open)
     args.weights = None if args.weights == "none" else args.weights
     if args.weights and args.arch != "resnet18":

@@ -19,6 +19,7 @@ import argparse
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -189,7 +190,7 @@ def code_distance(codes: list[Tensor], others: list[Tensor]) -> Tensor:
     return torch.stack([F.l1_loss(a.float(), b.float()) for a, b in pairs]).mean()
 
 
-def disentanglement_losses(
+def equation_1(
     x1: Tensor,
     codes: list[Tensor],  # E(x_1)
     reconstructed: Tensor,  # D_R(E(x_1), F_0(x_1))
@@ -200,7 +201,7 @@ def disentanglement_losses(
     beta: float,
     gamma: float,
 ) -> Terms:
-    """Eq. 1. A hybrid must have x_1's code, and yet look like x_2 to the first classifier."""
+    """A hybrid must have x_1's code, and yet look like x_2 to the first classifier."""
     return {
         "reconstruction": alpha * image_distance(reconstructed, x1),
         "hybrid_code": beta * code_distance(hybrid_codes, codes),
@@ -208,7 +209,7 @@ def disentanglement_losses(
     }
 
 
-def entropic_losses(
+def equation_2(
     entropic: Tensor,  # D_H(E(x_1), F_0(x_1))
     hybrids: Tensor,
     codes: list[Tensor],  # E(x_1)
@@ -218,9 +219,7 @@ def entropic_losses(
     mu: float,
     nu: float,
 ) -> Terms:
-    """Eq. 2. Puzzle the final classifier, but stay near the hybrids, which over many partners
-    have the average shortcut, and keep x_1's code.
-    """
+    """Puzzle C_f, but keep x_1's code and stay near the hybrids, whose shortcuts average out."""
     return {
         "uniform_ce": eps * uniform_cross_entropy(final_logits),
         "expected_image": mu * image_distance(entropic, hybrids),
@@ -229,6 +228,9 @@ def entropic_losses(
 
 
 # The training step
+
+Batch = tuple[Tensor, Tensor]  # images and labels
+Drawn = tuple[Terms, Terms, Tensor, Any]  # losses, what to watch, entropic images, hybrids
 
 
 def fixed(network: nn.Module, images: Tensor) -> Any:
@@ -239,87 +241,72 @@ def fixed(network: nn.Module, images: Tensor) -> Any:
 
 
 class Step(nn.Module):
-    """Figure 2, as published. Our additions change only the four short methods at its end."""
+    """Figure 2, as published. Our additions replace only the four short methods at its end."""
 
-    def __init__(
-        self,
-        final: nn.Module,
-        first: Classifier,
-        encoder: Encoder,
-        decoder: Decoder,
-        **weights: Any,
-    ) -> None:
-        super().__init__()
-        self.final, self.first, self.encoder, self.decoder = final, first, encoder, decoder
-        self.weights = argparse.Namespace(**weights)  # alpha, beta, gamma, eps, mu, nu
+    first: Classifier  # C_0
+    encoder: Encoder
+    decoder: Decoder
+    final: nn.Module  # C_f
+    alpha = mu = 1.0
+    beta = gamma = nu = 0.1
+    entropy_weight: Any = 1e-3  # eps
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Terms, Terms]:
         """Every weighted loss, and what to watch. Each loss reaches only its own networks."""
         # The first classifier learns as any classifier would, and so learns the shortcut.
         features = self.first.features(images)
         first_logits = self.first.head(features).float()
-        losses = {"first_ce": F.cross_entropy(first_logits, labels)}
-        more, measures, seen, targets = self.augment(
-            images, labels, features.detach(), first_logits
-        )
-        # The final classifier learns from the originals and the entropic images.
-        final_ce = F.cross_entropy(self.final(seen.detach()).float(), targets)
-        return losses | more | {"final_ce": final_ce}, measures
+        first_ce = F.cross_entropy(first_logits, labels)
 
-    def draw(
-        self, x1: Tensor, f1: Tensor, first_logits: Tensor
-    ) -> tuple[Terms, Terms, Tensor, Any]:
-        """Eq. 1 and Eq. 2 -> their losses, what to watch, the entropic images and the hybrids."""
-        E, D, w = self.encoder, self.decoder, self.weights
-        f2, x2_logits = datasets.neighbours(f1), datasets.neighbours(first_logits)
+        losses, measures, entropic, hybrids = self.draw(images, features.detach(), first_logits)
 
-        # Eq. 1 trains the encoder and the decoder.
+        with torch.no_grad():
+            seen, targets = self.final_batch(images, labels, features, entropic, hybrids)
+        final_ce = F.cross_entropy(self.final(seen).float(), targets)
+        return {"first_ce": first_ce} | losses | {"final_ce": final_ce}, measures
+
+    def draw(self, x1: Tensor, f1: Tensor, x1_logits: Tensor) -> Drawn:
+        E, D = self.encoder, self.decoder
+        f2, x2_logits = datasets.neighbours(f1), datasets.neighbours(x1_logits.detach())
+
         codes = E(x1)
         reconstructed, entropic = D(codes, f1)
         hybrids, _ = D(codes, f2)
-        hybrid_logits = self.judge(self.first, hybrids)
-        eq_1 = disentanglement_losses(
-            x1, codes, reconstructed, E(hybrids), hybrid_logits, x2_logits, w.alpha, w.beta, w.gamma
-        )
+        logits, weights = self.judge(self.first, hybrids), (self.alpha, self.beta, self.gamma)
+        eq_1 = equation_1(x1, codes, reconstructed, E(hybrids), logits, x2_logits, *weights)
 
-        entropic = self.for_eq_2(entropic, codes, f1)
-        judged = entropic.view_as(entropic)  # the two networks' gradients meet here first
+        entropic = self.for_equation_2(entropic, codes, f1)
+        judged = entropic.view_as(entropic)  # fixes the order in which its gradients are summed
         entropic_codes, logits = fixed(E, judged), self.judge(self.final, judged)
-        eps, measures = self.entropy_weight(entropic, x1, hybrids)
-        eq_2 = entropic_losses(entropic, hybrids, codes, entropic_codes, logits, eps, w.mu, w.nu)
-        return eq_1 | eq_2, measures | {"entropy": entropy(logits.detach())}, entropic, hybrids
+        eps, measures = self.eps(entropic, x1, hybrids)
+        eq_2 = equation_2(entropic, hybrids, codes, entropic_codes, logits, eps, self.mu, self.nu)
+        return eq_1 | eq_2, {"entropy": entropy(logits.detach())} | measures, entropic, hybrids
 
     @torch.no_grad()
     def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
-        """The images, their hybrids and their entropic images, to look at."""
-        was_training = self.first.training
-        x2, f1 = x1.roll(1, 0), self.first.eval().features(x1)
-        self.first.train(was_training)
-        codes, f2 = self.encoder(x1), f1.roll(1, 0)
+        """Images, their hybrids and their entropic images, to look at. Call `eval()` first."""
+        E, D, x2, f1 = self.encoder, self.decoder, x1.roll(1, 0), self.first.features(x1)
         return {
             "x1": x1,
             "x2": x2,
-            "x1 with x2's shortcut": self.decoder(codes, f2)[0],
-            "x2 with x1's shortcut": self.decoder(self.encoder(x2), f1)[0],
-            "entropic x1": self.decoder(codes, f1)[1],
+            "x1 with x2's shortcut": D(E(x1), f1.roll(1, 0))[0],
+            "x2 with x1's shortcut": D(E(x2), f1)[0],
+            "entropic x1": D(E(x1), f1)[1],
         }
 
-    def augment(
-        self, images: Tensor, labels: Tensor, features: Tensor, first_logits: Tensor
-    ) -> tuple[Terms, Terms, Tensor, Tensor]:
-        """The losses, what to watch, and the final classifier's batch with its labels."""
-        losses, measures, entropic, _ = self.draw(images, features, first_logits)
-        return losses, measures, torch.cat([images, entropic]), labels.repeat(2)
+    def final_batch(self, x: Tensor, y: Tensor, f: Tensor, entropic: Tensor, hybrids: Any) -> Batch:
+        """The final classifier learns from the originals and the entropic images."""
+        return torch.cat([x, entropic]), torch.cat([y, y])
 
     def judge(self, classifier: nn.Module, images: Tensor) -> Tensor:
         return fixed(classifier, images).float()
 
-    def for_eq_2(self, entropic: Tensor, codes: list[Tensor], f1: Tensor) -> Tensor:
+    def for_equation_2(self, entropic: Tensor, codes: list[Tensor], f1: Tensor) -> Tensor:
         """Eq. 2 trains the decoder alone, so draw the same images again, cut off from E."""
         return self.decoder([code.detach() for code in codes], f1)[1]
 
-    def entropy_weight(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> tuple[Any, Terms]:
-        return self.weights.eps, {}
+    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> tuple[Any, Terms]:
+        return self.entropy_weight, {}
 
 
 # Our additions
@@ -329,11 +316,8 @@ def stridenet(w: int, size: Size, class_count: int) -> ClassifierParts:
     """For a laptop. Strides are much cheaper on a CPU than thin layers at full size."""
     layers: list[nn.Module] = []
     for shape in ((3, w, 4, 2), (w, 2 * w, 3, 2), (2 * w, 2 * w, 3, 1), (2 * w, 4 * w, 3, 2)):
-        layers += [
-            nn.Conv2d(*shape, padding=1, bias=False),
-            nn.BatchNorm2d(shape[1]),
-            nn.ReLU(True),
-        ]
+        convolution = nn.Conv2d(*shape, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(shape[1]), nn.ReLU(True)]
     places = math.prod((side + 6) // 8 for side in size)
     head = nn.Sequential(nn.Flatten(), nn.Linear(4 * w * places, class_count))
     return nn.Sequential(*layers), 4 * w, head
@@ -369,16 +353,35 @@ ARCHS: dict[str, tuple[Callable[..., ClassifierParts], Callable[..., Stages]]] =
 }
 
 
-def classifier(arch: str, width: float, size: Size, class_count: int, imagenet: bool) -> Classifier:
-    """One of ARCHS. ImageNet's weights come in one width, and with their own normalisation."""
-    normalise = datasets.Normalise(*datasets.IMAGENET if imagenet else ([0.5], [0.5]))
-    w = 32 if imagenet else round(32 * width)
-    return Classifier(ARCHS[arch][0](w, size, class_count), normalise)
+def own_classifier(arch: str, width: float, size: Size, classes: int, weights: Any) -> Classifier:
+    """One of ARCHS. Pretrained weights come in one width, and with ImageNet's normalisation."""
+    normalise = datasets.Normalise(*datasets.IMAGENET if weights else ([0.5], [0.5]))
+    w = 32 if weights else round(32 * width)
+    return Classifier(ARCHS[arch][0](w, size, classes), normalise)
 
 
 class InstanceNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.group_norm(x, num_groups=x.shape[1])  # one group a channel, at any width
+
+
+class CoarseEncoder(Encoder):
+    """A pretrained classifier needs sharp images, and a young decoder draws blurred ones. So only
+    a small copy is redrawn. The fine detail goes round, as the first of the codes.
+    """
+
+    size: Size
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        small = F.adaptive_avg_pool2d(images, self.size)
+        detail = images - F.interpolate(small, images.shape[2:], mode="bilinear")
+        return [detail, *super().forward(small)]
+
+
+class CoarseDecoder(Decoder):
+    def forward(self, codes: list[Tensor], features: Tensor) -> tuple[Tensor, ...]:
+        detail, drawn = codes[0], super().forward(codes[1:], features)
+        return tuple(detail + F.interpolate(x, detail.shape[2:], mode="bilinear") for x in drawn)
 
 
 def noisy(images: Tensor, noise: float) -> Tensor:
@@ -407,59 +410,58 @@ def steer(eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor) -> Tensor:
     return eps.copy_((eps * (EPS_RATE * error).exp()).clamp(*EPS_RANGE)).clone()
 
 
+@dataclass(eq=False, repr=False)
 class EntropicAugmentation(Step):
-    """The method, with our additions, around any `final` classifier: RGB in [0, 1] -> logits.
+    """The method with our additions, around any `classifier` from RGB in [0, 1] to logits.
 
-        method = EntropicAugmentation(network, class_count=10, image_size=(32, 48))
-        method.train_first(batches)  # optional: about 100 batches of (images, labels)
-        optimiser = method.optimiser(lr=2e-3)
-        losses, measures = method(images, labels)  # then sum(losses.values()).backward()
-
-    It brings its own first classifier, encoder and decoder, as `arch` and `width` choose them.
-    The other arguments are the flags of the same names.
+    It brings its own first classifier, encoder and decoder. The keywords are the flags of the
+    same names, and their defaults suit a colour shortcut. See examples/.
     """
 
-    def __init__(
-        self,
-        final: nn.Module,
-        class_count: int,
-        image_size: int | Size,
-        *,
-        arch: str = "stridenet",
-        width: float = 1.0,
-        imagenet: bool = False,  # size and normalise the first classifier for ImageNet's weights
-        entropy_weight: float | str = "auto",
-        alpha: float = 1.0,
-        beta: float = 0.1,
-        gamma: float = 0.03,
-        mu: float = 1.0,
-        nu: float = 0.1,
-        noise: float = 0.025,
-        decoder_batch: int = 16,
-        entropic_encoder: bool = True,
-        transplant: bool = True,
-        train_on_hybrids: bool = False,
-        instance_norm: bool = False,
-        overshoot: float = 0.03,
-    ) -> None:
-        size = (image_size, image_size) if isinstance(image_size, int) else tuple(image_size)
-        with torch.device("meta"):
-            channels = classifier(arch, width, size, class_count, imagenet).channels
-        encoder, decoder = ARCHS[arch][1](round(32 * width), size, channels)
-        if instance_norm:  # after MUNIT: an image's overall look must come from F_0
+    classifier: InitVar[nn.Module]
+    class_count: int
+    image_size: int | Size
+    _: KW_ONLY
+    arch: str = "stridenet"
+    width: float = 1.0
+    weights: str | None = None  # sizes the first classifier for them
+    entropy_weight: float | str = "auto"
+    alpha: float = 1.0
+    beta: float = 0.1
+    gamma: float = 0.03
+    mu: float = 1.0
+    nu: float = 0.1
+    noise: float = 0.025
+    decoder_batch: int = 16
+    decoder_size: int = 0
+    entropic_encoder: bool = True
+    transplant: bool = False
+    train_on_hybrids: bool = True
+    instance_norm: bool = True
+    overshoot: float = 0.03
+
+    def __post_init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        size = (self.image_size,) * 2 if isinstance(self.image_size, int) else self.image_size
+        size = (self.decoder_size,) * 2 if self.decoder_size else size
+        first = partial(own_classifier, self.arch, self.width, size, self.class_count, self.weights)
+        with torch.device("meta"):  # only to count F_0's channels
+            channels = first().channels
+        encoder, decoder = ARCHS[self.arch][1](round(32 * self.width), size, channels)
+        if self.instance_norm:  # after MUNIT: an image's overall look must come from F_0
             encoder[0].append(InstanceNorm())
-        first = classifier(arch, width, size, class_count, imagenet)
-        weights = dict(alpha=alpha, beta=beta, gamma=gamma, eps=entropy_weight, mu=mu, nu=nu)
-        # A tanh never quite reaches black, so L1 on a black ground would push it until it died.
-        gain = 1 + overshoot
-        super().__init__(final, first, Encoder(encoder), Decoder(decoder, size, gain), **weights)
-        if entropy_weight == "auto":
+        self.final, self.first, self.encoder = classifier, first(), Encoder(encoder)
+        gain = 1 + self.overshoot  # a tanh never reaches black, so L1 would push it until it died
+        self.decoder = Decoder(decoder, size, gain)
+        if self.decoder_size:
+            self.first.normalise = nn.Sequential(nn.AdaptiveAvgPool2d(size), self.first.normalise)
+            self.encoder, self.decoder = CoarseEncoder(encoder), CoarseDecoder(decoder, size, gain)
+            self.encoder.size = size
+        if self.entropy_weight == "auto":
             self.decoder.register_buffer("eps", torch.tensor(EPS_RANGE[0]))
-        for network in (first, self.encoder, self.decoder):
-            network.to(memory_format=torch.channels_last)  # much faster for thin layers
-        self.noise, self.decoder_batch = noise, decoder_batch
-        self.entropic_encoder, self.transplant = entropic_encoder, transplant
-        self.train_on_hybrids = train_on_hybrids
+        for network in (self.first, self.encoder, self.decoder):
+            if self.arch == "stridenet":  # thin layers are much faster in this layout
+                network.to(memory_format=torch.channels_last)
 
     def train_first(self, batches: Iterable[Any], lr: float = 2e-3) -> None:
         """Train C_0 beforehand, and freeze it. The hybrids swap only what it has learned."""
@@ -478,52 +480,43 @@ class EntropicAugmentation(Step):
         return self
 
     def optimiser(
-        self,
-        lr: float = 2e-3,
-        decoder_lr: float | None = None,
-        decoder_momentum: float = 0.5,
-        **options: Any,
+        self, lr: float = 2e-3, decoder_lr: float = 0, decoder_momentum: float = 0.5, **options: Any
     ) -> torch.optim.Adam:
-        """Adam for all four networks. `decoder_lr` is for the three that are not `final`."""
-        own_lr = lr if decoder_lr is None else decoder_lr
-        drawing = {"lr": own_lr, "betas": (decoder_momentum, 0.999)}  # to answer a new trace sooner
-        groups = [
+        """Adam for all four networks. A `decoder_lr` is for all but the final classifier."""
+        rate, betas = decoder_lr or lr, (decoder_momentum, 0.999)  # quick to answer a new trace
+        groups: list[dict[str, Any]] = [
             {"params": self.final.parameters()},
-            {"params": self.first.parameters(), "lr": own_lr},
-            {"params": self.encoder.parameters(), **drawing},
-            {"params": self.decoder.parameters(), **drawing},
+            {"params": self.first.parameters(), "lr": rate},
+            {"params": self.encoder.parameters(), "lr": rate, "betas": betas},
+            {"params": self.decoder.parameters(), "lr": rate, "betas": betas},
         ]
         return torch.optim.Adam(groups, lr, **options)
 
-    def augment(
-        self, images: Tensor, labels: Tensor, features: Tensor, first_logits: Tensor
-    ) -> tuple[Terms, Terms, Tensor, Tensor]:
-        if images.shape[2:] != self.decoder.size:
-            raise ValueError(f"the images must be {self.decoder.size}, not {images.shape[2:]}")
-        # Only n images go through Eq. 1 and Eq. 2, which saves most of a step's time.
-        n = math.ceil(self.decoder_batch / datasets.world_size()) or len(images)
-        losses, measures, entropic, hybrids = self.draw(images[:n], features[:n], first_logits[:n])
-        with torch.no_grad():
-            if n < len(images):
-                rest = self.decoder(self.encoder(images[n:]), features[n:])[1]
-                entropic = torch.cat([entropic, rest])
-            if self.transplant:
-                entropic = transplanted(entropic, images)
-            seen, targets = [images[:n], entropic], [labels[:n], labels]
-            if self.train_on_hybrids:  # a hybrid keeps x_1's label
-                seen, targets = [*seen, hybrids], [*targets, labels[:n]]
-            return losses, measures, noisy(torch.cat(seen), self.noise), torch.cat(targets)
+    def draw(self, x1: Tensor, f1: Tensor, x1_logits: Tensor) -> Drawn:
+        """Only n images go through Eq. 1 and Eq. 2, which saves most of a step's time."""
+        n = math.ceil(self.decoder_batch / datasets.world_size()) or len(x1)
+        return super().draw(x1[:n], f1[:n], x1_logits[:n])
+
+    def final_batch(self, x: Tensor, y: Tensor, f: Tensor, entropic: Tensor, hybrids: Any) -> Batch:
+        if (n := len(entropic)) < len(x):  # draw the rest too
+            entropic = torch.cat([entropic, self.decoder(self.encoder(x[n:]), f[n:])[1]])
+        if self.transplant:
+            entropic = transplanted(entropic, x)
+        images, labels = [x[:n], entropic], [y[:n], y]
+        if self.train_on_hybrids:  # a hybrid keeps x_1's label
+            images, labels = [*images, hybrids], [*labels, y[:n]]
+        return noisy(torch.cat(images), self.noise), torch.cat(labels)
 
     def judge(self, classifier: nn.Module, images: Tensor) -> Tensor:
         return super().judge(classifier, noisy(images, self.noise))
 
-    def for_eq_2(self, entropic: Tensor, codes: list[Tensor], f1: Tensor) -> Tensor:
+    def for_equation_2(self, entropic: Tensor, codes: list[Tensor], f1: Tensor) -> Tensor:
         """A shallow decoder cannot fill in a patch unless Eq. 2 trains the encoder too."""
-        return entropic if self.entropic_encoder else super().for_eq_2(entropic, codes, f1)
+        return entropic if self.entropic_encoder else super().for_equation_2(entropic, codes, f1)
 
-    def entropy_weight(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> tuple[Any, Terms]:
-        if self.weights.eps != "auto":
-            return super().entropy_weight(entropic, x1, hybrids)
+    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> tuple[Any, Terms]:
+        if self.entropy_weight != "auto":
+            return super().eps(entropic, x1, hybrids)
         eps = steer(self.decoder.get_buffer("eps"), entropic, x1, hybrids)
         return eps, {"eps": eps}
 
@@ -534,13 +527,12 @@ class EntropicAugmentation(Step):
 class NoDisentanglement(EntropicAugmentation):
     """Table II, 1: with no hybrids, the entropic image is held near the original."""
 
-    def draw(
-        self, x1: Tensor, f1: Tensor, first_logits: Tensor
-    ) -> tuple[Terms, Terms, Tensor, Any]:
-        _, entropic = self.decoder(self.encoder(x1), f1)
-        losses = {"identity": self.weights.alpha * image_distance(entropic, x1)}
+    def draw(self, x1: Tensor, f1: Tensor, x1_logits: Tensor) -> Drawn:
+        n = math.ceil(self.decoder_batch / datasets.world_size()) or len(x1)
+        _, entropic = self.decoder(self.encoder(x1[:n]), f1[:n])
+        losses = {"identity": self.alpha * image_distance(entropic, x1[:n])}
         logits = self.judge(self.final, entropic)
-        losses["uniform_ce"] = self.weights.eps * uniform_cross_entropy(logits)
+        losses["uniform_ce"] = float(self.entropy_weight) * uniform_cross_entropy(logits)
         return losses, {"entropy": entropy(logits.detach())}, entropic, None
 
     def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
@@ -570,7 +562,7 @@ def build_classifier(
 ) -> Classifier:
     """The final classifier that the flags describe. With `download`, it is ready to train."""
     if arch in ARCHS:
-        model = classifier(str(arch), args.width, (size, size), class_count, bool(args.weights))
+        model = own_classifier(str(arch), args.width, (size, size), class_count, args.weights)
     else:
         encoder, last = datasets.backbone(arch, size, class_count, download)
         extractor = nn.Sequential(encoder, nn.Unflatten(1, (-1, 1, 1)))  # a map of one place
@@ -584,11 +576,9 @@ def build_classifier(
 def build_step(args: argparse.Namespace, final: nn.Module, size: int, class_count: int) -> Any:
     if args.method not in ("entropic", "no-disentanglement", "no-entropy"):
         return Plain(final, args.noise)
-    flags = "width entropy_weight alpha beta gamma mu nu noise decoder_batch entropic_encoder "
-    flags += "transplant train_on_hybrids instance_norm overshoot"
-    options = {name: getattr(args, name) for name in flags.split()}
-    if args.arch in ARCHS:  # beside a backbone, the other networks are the small ones
-        options |= {"arch": args.arch, "imagenet": bool(args.weights)}
+    options = {f.name: getattr(args, f.name) for f in fields(EntropicAugmentation) if f.kw_only}
+    if args.arch not in ARCHS:  # beside a backbone, the other networks are the small ones
+        options["arch"] = "stridenet"
     kind = NoDisentanglement if args.method == "no-disentanglement" else EntropicAugmentation
     return kind(final, class_count, size, **options)
 
@@ -616,7 +606,7 @@ def layout(args: argparse.Namespace) -> torch.memory_format:
     return torch.channels_last if args.channels_last and not thin else torch.contiguous_format
 
 
-def take(run: datasets.Run, batch: Tensor, augment: bool = False) -> tuple[Tensor, Tensor]:
+def take(run: datasets.Run, batch: Tensor, augment: bool = False) -> Batch:
     images, labels = run.take(batch)
     images = images.contiguous(memory_format=layout(run.args)) / 255
     if augment:
@@ -628,7 +618,7 @@ def prepare_first(step: EntropicAugmentation, run: datasets.Run) -> None:
     """Give the first classifier its weights and its --first-steps, unless the run has had them."""
     args = run.args
 
-    def draw_batch() -> tuple[Tensor, Tensor]:
+    def draw_batch() -> Batch:
         if args.balance_classes:
             return take(run, datasets.batches(run.labels, args.batch_size, balance=True)[0])
         return take(
@@ -680,13 +670,13 @@ def train(
                 optimiser.step()
                 run.log(losses | measures)
             run.score(final)
-            datasets.save_samples(run.out, step.figure_3(take(run, run.shown)[0]))
+            datasets.save_samples(run.out, step.eval().figure_3(take(run, run.shown)[0]))
             run.save()
         if run.out_of_time:
             return None
         if args.method != "plain":
             with datasets.replacing(run.out / "shortcuts.pt") as file:
-                torch.save(run.record | shortcuts(step, run), file)
+                torch.save(run.record | shortcuts(step.eval(), run), file)
         advice = "Look at samples.png: raise --entropy-weight if the last row has the shortcut, "
         advice += "and --overshoot if it is blank."
         return run.finish(final, "" if args.method == "plain" else advice)
@@ -713,7 +703,10 @@ def shortcuts(step: Step, run: datasets.Run) -> dict[str, Tensor]:
 def load_networks(run_or_file: str | Path, arch: datasets.Arch | None = None) -> Any:
     """A run's step, with all its networks, on the CPU and in eval mode."""
     saved = datasets.read_saved(Path(run_or_file), "entropic_aug")
-    args, classes = argparse.Namespace(**saved["config"]), saved["data"]["classes"]
+    args, classes = (
+        argparse.Namespace(**datasets.settings(saved["config"])),
+        saved["data"]["classes"],
+    )
     shape = saved["data"]["image_size"], len(classes)
     final = build_classifier(args, *shape, datasets.saved_arch(vars(args), ARCHS, arch), False)
     final.classes, final.image_size = classes, shape[0]
@@ -735,32 +728,22 @@ def load_model(run_or_file: str | Path, arch: datasets.Arch | None = None) -> Cl
 PAPER = {  # supplement, sections C and D
     "arch": "resnet18-cifar",
     "width": 1.0,
-    "weights": None,
-    "image_size": None,
     "epochs": 100,
-    "epoch_steps": None,
     "batch_size": 128,
     "optimiser": "adam",
     "lr": 1e-4,
     "schedule": "constant",
-    "decoder_lr": None,
-    "crop_padding": 0,
-    "flip": False,
-    "alpha": 1.0,
-    "beta": 0.1,
-    "gamma": 0.1,
-    "entropy_weight": 1e-3,
-    "mu": 1.0,
-    "nu": 0.1,
-    "first_steps": 0,
-    "decoder_batch": 0,
+    "alpha": Step.alpha,
+    "beta": Step.beta,
+    "gamma": Step.gamma,
+    "entropy_weight": Step.entropy_weight,
+    "mu": Step.mu,
+    "nu": Step.nu,
     "decoder_momentum": 0.9,
-    "entropic_encoder": False,
-    "noise": 0.0,
-    "transplant": False,
-    "instance_norm": False,
-    "overshoot": 0.0,
-    "train_on_hybrids": False,
+    **dict.fromkeys(["first_steps", "decoder_batch", "decoder_size", "crop_padding"], 0),
+    **dict.fromkeys(["noise", "overshoot"], 0.0),
+    **dict.fromkeys(["entropic_encoder", "transplant", "instance_norm", "train_on_hybrids"], False),
+    "flip": False,
 }
 PAPER_DATASETS: dict[str, dict[str, Any]] = {  # as changes to PAPER
     "colored-mnist-mean": {"arch": "lenet"},
@@ -801,7 +784,11 @@ FAST_DIGITS = {  # a thin stroke is cheap to erase, so eps stays small
     "overshoot": 0.01,
     "train_on_hybrids": True,
 }
-PRETRAINED = {"width": 0.5, "decoder_lr": 2e-3, "noise": 0.0}  # with datasets.pretrained_preset
+PRETRAINED = {
+    "decoder_size": 32,
+    "decoder_lr": 2e-3,
+    "noise": 0.0,
+}  # with datasets.pretrained_preset
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
@@ -853,6 +840,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--overshoot", type=number, help="let the decoder reach past black and white")
     add("--noise", type=number, help="std of the noise on the classifiers' inputs")
     add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
+    add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
     add("--width", type=datasets.at_least(1 / 32), help="scales all but pretrained layers")
     add("--epoch-steps", type=datasets.at_least(1, int), help="end each epoch after these steps")
     add("--schedule", choices=["constant", "linear"], help="linear: to 0 over the second half")
@@ -873,6 +861,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--method no-disentanglement has no hybrids to train on")
     if args.method == "no-disentanglement" and args.entropy_weight == "auto":
         parser.error("--method no-disentanglement has no hybrids to steer --entropy-weight by")
+    if 0 < args.decoder_size < 16:
+        parser.error("--decoder-size must be 0, or 16 or more")
     if args.decoder_momentum >= 1:
         parser.error("--decoder-momentum must be below 1")
     if args.decoder_batch == 1:

@@ -410,10 +410,9 @@ def finish(run: datasets.Run, models: dict[str, Classifier]) -> dict[str, Any]:
             f"the RGB network ({scores[main]:.1f}%) is far below its peer ({scores['shape']:.1f}%),"
             " so it still leans on colour: raise --decision-weights and --feature-weights"
         )
-    advice = "If it fell, the shortcut has won: try --method inbiased, or ask diagnose.py."
+    advice = "If it fell, a shortcut has won: diagnose.py names it, and its cure."
     if others:
-        advice = "Lower --decision-weights and --feature-weights may help too. If the loss fell, "
-        advice += "the shortcut shows in the edges: ask diagnose.py for --masks."
+        advice = f"Or lower --decision-weights and --feature-weights. {advice}"
     return run.finish(models[main], advice, test_accuracy_by_network=scores)
 
 

@@ -12,7 +12,6 @@ import argparse
 import copy
 import json
 import os
-import resource
 import shlex
 import statistics
 import subprocess
@@ -63,11 +62,10 @@ class OneAtATime(Dataset):
         if self.digits:
             self.inks = split.images.amax((2, 3), keepdim=True) / 255
             self.greys = split.images.amax(1, keepdim=True)
-        padding, size = getattr(args, "crop_padding", 0), split.images.shape[-1]
-        self.augment = transforms.Compose(
-            [transforms.RandomCrop(size, padding)] * bool(padding)
-            + [transforms.RandomHorizontalFlip()] * args.flip
-        )
+        padding, size = args.crop_padding, split.images.shape[-1]
+        self.augment = transforms.Compose([transforms.RandomCrop(size, padding)] if padding else [])
+        if args.flip:
+            self.augment.transforms.append(transforms.RandomHorizontalFlip())
 
     def __len__(self) -> int:
         return len(self.split)
@@ -79,16 +77,14 @@ class OneAtATime(Dataset):
         return self.augment(image), self.split.labels[i]
 
 
-def updater(step: Any, **changes: Any) -> Callable[..., Tensor]:
+def updater(step: Any, args: argparse.Namespace, **changes: Any) -> Callable[..., Tensor]:
     """Forward, backward and update on a copy of the step, with some settings changed."""
-    step = copy.deepcopy(step)
-    args = step.args = argparse.Namespace(**vars(step.args) | changes)
-    step.to(memory_format=entropic_aug.layout(args))
-    if entropic := isinstance(step, entropic_aug.Step):
-        optimiser = entropic_aug.build_optimiser(step.networks, args)
+    step, args = copy.deepcopy(step), argparse.Namespace(**vars(args) | changes)
+    step.to(memory_format=torch.channels_last if args.channels_last else torch.contiguous_format)
+    if entropic := not isinstance(step, inbiased.Step):
+        optimiser = entropic_aug.build_optimiser(step, args)
     else:
-        options = {"weight_decay": args.weight_decay, "fused": args.fused}
-        optimiser = torch.optim.SGD(step.parameters(), args.lr, momentum=0.9, **options)
+        step.args, optimiser = args, inbiased.build_optimiser(step, args)
     for group in optimiser.param_groups:  # the same work, but one batch is never learned by heart
         group |= {"lr": 1e-9, "capturable": changes.get("graph", False)}
     forward = torch.compile(step, dynamic=False) if args.compile else step
@@ -106,9 +102,10 @@ def updater(step: Any, **changes: Any) -> Callable[..., Tensor]:
     return update
 
 
-def baseline(step: Any, split: datasets.Split, steps: int, workers: int) -> Loop:
-    args = step.args
-    update = updater(step, bf16=False, channels_last=False, fused=False, compile=False)
+def baseline(
+    step: Any, args: argparse.Namespace, split: datasets.Split, steps: int, workers: int
+) -> Loop:
+    update = updater(step, args, bf16=False, channels_last=False, fused=False, compile=False)
     images = OneAtATime(split[torch.arange(min(len(split), steps * args.batch_size))], args)
     options: Any = {"num_workers": workers, "persistent_workers": workers > 0}
     loader = DataLoader(
@@ -124,9 +121,9 @@ def baseline(step: Any, split: datasets.Split, steps: int, workers: int) -> Loop
     return epoch
 
 
-def floor(step: Any, batch: Any, steps: int, **changes: Any) -> Loop:
+def floor(step: Any, args: argparse.Namespace, batch: Any, steps: int, **changes: Any) -> Loop:
     """The same batch again and again. `graph` replays the whole step as one CUDA graph."""
-    update = updater(step, **changes)
+    update = updater(step, args, **changes)
     if changes.get("channels_last") is False and isinstance(batch[0], Tensor):
         batch = batch[0].contiguous(), batch[1]
     graph = torch.cuda.CUDAGraph() if changes.get("graph") else None
@@ -144,6 +141,16 @@ def floor(step: Any, batch: Any, steps: int, **changes: Any) -> Loop:
             graph.replay() if graph else update(*batch)
 
     return epoch
+
+
+def peak_megabytes() -> int:
+    """Of this process. Windows does not say."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // unit
 
 
 def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[str, Any]:
@@ -172,7 +179,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
         seen["started"] = now()
         return real_batches(*args)[:steps]
 
-    def watch(step: nn.Module, args: argparse.Namespace) -> Callable[..., Any]:
+    def watch(run: datasets.Run, step: nn.Module) -> Callable[..., Any]:
         def forward(*batch: Any) -> Any:
             seen.setdefault("batch", batch)
             seen["steps"] = seen.get("steps", 0) + 1
@@ -186,8 +193,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
             return 0.0
         seconds["ours"].append(now() - seen["started"])
         if not loops:
-            unit = 2**20 if sys.platform == "darwin" else 2**10
-            seen["memory"] = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // unit}
+            seen["memory"] = {"host": peak_megabytes()}
             if cuda:
                 seen["memory"]["device"] = torch.cuda.max_memory_allocated() // 2**20
             step, split, seen["done"] = seen["step"], seen["data"].train, done
@@ -195,12 +201,13 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
             variants |= {
                 f"--no-{k.replace('_', '-')}": {k: False} for k in ("channels_last", "fused")
             }
-            variants |= {"--no-bf16": {"bf16": False}} if step.args.bf16 else {}
+            variants |= {"--no-bf16": {"bf16": False}} if args.bf16 else {}
             variants |= {"--compile": {"compile": True}} if options.compile else {}
             variants |= {"CUDA graph": {"graph": True}} if cuda else {}
-            loops.update({k: floor(step, seen["batch"], done, **v) for k, v in variants.items()})
+            for name, changes in variants.items():
+                loops[name] = floor(step, args, seen["batch"], done, **changes)
             for workers in (0, min(4, os.cpu_count() or 1)):
-                loops[f"baseline, {workers} workers"] = baseline(step, split, done, workers)
+                loops[f"baseline, {workers} workers"] = baseline(step, args, split, done, workers)
         for name, loop in loops.items():
             started = now()
             loop()
@@ -209,8 +216,8 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
 
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.multiple(datasets, load=load, batches=start_epoch),
-        patch.multiple(script, accelerate=watch, accuracy=end_epoch, save_run=lambda *_: None),
+        patch.multiple(datasets, load=load, batches=start_epoch, save_run=lambda *_: None),
+        patch.multiple(datasets.Run, accelerate=watch, accuracy=end_epoch),
     ):
         own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
         args = script.parse_args([*flags.split(), *own, *extra])
@@ -221,7 +228,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     result |= {"seconds": seconds, "median": median, "peak_megabytes": seen["memory"]}
     if options.compile:
         result["compile_seconds"] = seconds["--compile"][0] - median["--compile"]
-    environment = script.environment(torch.device(options.device))
+    environment = datasets.environment(torch.device(options.device))
     environment["hardware"] |= machine()
     return result | environment
 
@@ -231,7 +238,7 @@ def main(argv: list[str]) -> None:
     parser.epilog = "Other flags, such as --data-dir or --bf16, go to the method script."
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
-    add("--rounds", type=inbiased.at_least(1, int), default=5, help="timed epochs of each loop")
+    add("--rounds", type=datasets.at_least(1, int), default=5, help="timed epochs of each loop")
     add("--compile", action="store_true", help="also time the floor under torch.compile")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=RESULTS / "speed", help="the folder for the records")

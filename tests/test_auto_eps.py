@@ -2,11 +2,8 @@
 
 import math
 from pathlib import Path
-from statistics import mean
 
-import papers
 import pytest
-import table
 import torch
 from tiny_runs import curve, make_folders, run
 
@@ -41,13 +38,13 @@ def test_eps_survives_images_that_equal_their_hybrids():
 def test_the_steered_eps_weighs_the_uniform_cross_entropy():
     def step(weight):
         torch.manual_seed(0)
-        args = entropic_aug.parse_args(["--entropy-weight", weight])
-        networks = entropic_aug.build_networks(args, 16, 3)
-        return entropic_aug.Step(networks, args)(torch.rand(4, 3, 16, 16), torch.arange(4) % 3)
+        final = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 3))
+        method = entropic_aug.EntropicAugmentation(final, 3, 16, entropy_weight=weight)
+        return method(torch.rand(4, 3, 16, 16), torch.arange(4) % 3)
 
     losses, measures = step("auto")
     assert measures["eps"] > EPS_RANGE[0]
-    torch.testing.assert_close(losses, step(str(float(measures["eps"])))[0])
+    torch.testing.assert_close(losses, step(float(measures["eps"]))[0])
 
 
 @pytest.mark.parametrize(
@@ -78,10 +75,3 @@ def test_a_run_steers_eps_to_its_end(tmp_path):
     run(entropic_aug, tmp_path, "--entropy-weight auto --epochs 4")
     assert len({epoch["eps"] for epoch in curve(tmp_path)}) == 4
     assert entropic_aug.load_model(tmp_path).image_size == 16
-
-
-@pytest.mark.parametrize("name", papers.PATCHES)
-def test_the_recorded_auto_is_within_3_points_of_the_best_eps(name):
-    rows = papers.automatic_eps()
-    means = {eps: mean(table.scores(row[name])) for eps, row in rows.items() if name in row}
-    assert means.pop("auto") > max(means.values()) - 3

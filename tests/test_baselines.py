@@ -6,11 +6,15 @@ import baselines
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_runs import FILES, contents, curve, run, weights
+from tiny_runs import FILES, contents, curve, make_folders, run, weights
 
 import datasets
 import entropic_aug
 import evaluate
+
+
+def builder(args, size, classes):
+    return lambda: entropic_aug.build_classifier(args, size, classes, args.arch, download=False)
 
 
 def build(name, flags=""):
@@ -18,7 +22,7 @@ def build(name, flags=""):
     args = baselines.parse_args(f"--method {name} --width 0.25 --device cpu {flags}".split())
     data = datasets.load("drawn-digits", image_size=16, limit=40)
     batch = data.train.images / 255, data.train.labels, torch.arange(40)
-    return baselines.METHODS[name](args, data), batch
+    return baselines.METHODS[name](args, data, builder(args, 16, 10)), batch
 
 
 def reached(loss, module):
@@ -125,29 +129,27 @@ def test_lff_weights_only_the_debiased_network():
 
 
 @pytest.mark.parametrize("odd_ones", [[], [3, 150]])
-def test_jtt_repeats_what_a_first_run_gets_wrong(odd_ones, capsys):
+def test_jtt_repeats_what_a_first_run_gets_wrong(odd_ones, tmp_path, capsys, monkeypatch):
     labels = torch.arange(400) % 2
     shade = labels.clone()
     shade[odd_ones] ^= 1
     split = datasets.Split((255 * shade).byte()[:, None, None, None].expand(-1, 3, 8, 8), labels)
-    args = baselines.parse_args(
-        ["--method", "jtt", "--batch-size", "16", "--device", "cpu", "--lr", "0.003"]
-    )
-    method = baselines.JTT(args, datasets.Data(["a", "b"], split, None, split, ""))
-    untrained = method.final.head[-1].weight.clone()
-    method.prepare(split)
-    assert method.repeats.tolist() == [51 if i in odd_ones else 1 for i in range(400)]
-    assert method.final.head[-1].weight.equal(untrained)
+    seen, heads, forward = [], [], baselines.JTT.forward
+
+    def watched(method, x, y, index):
+        seen.extend(index.tolist())
+        heads.append(method.final.head[-1].weight.detach().clone())
+        return forward(method, x, y, index)
+
+    monkeypatch.setattr(baselines.JTT, "forward", watched)
+    flags = "--method jtt --batch-size 16 --lr 0.003 --epochs 1"
+    run(baselines, tmp_path, size=flags, data=datasets.Data(["a", "b"], split, None, split))
+    assert [seen.count(i) for i in range(400)] == [51 if i in odd_ones else 1 for i in range(400)]
+    torch.manual_seed(0)
+    untrained = builder(baselines.parse_args([]), 8, 2)()
+    assert heads[0].equal(untrained.head[-1].weight)
     printed = capsys.readouterr().out
     assert f"{len(odd_ones)} of 400" in printed and ("standard" in printed) == (not odd_ones)
-    seen = []
-
-    def forward(x, y, index):
-        seen.extend(index.tolist())
-        return method(x, y, index)
-
-    baselines.train_epoch(method, forward, baselines.build_optimiser(method, args), split, 0)
-    assert seen.count(3) == (51 if odd_ones else 1)
 
 
 def test_ldd_swaps_bias_features_with_their_labels(capsys):
@@ -199,15 +201,22 @@ def test_the_validation_set_alone_picks_the_epoch(flags, kept, epochs, tmp_path,
     data.val = data.test[torch.arange(10)]
     scores, heads = iter([50, 1, 99, 2, 99, 3, 60, 4]), []
 
-    def accuracy(model, split, device):
+    def accuracy(run, model, split):
         heads.append(model.head[-1].weight.detach().clone())
         return next(scores)
 
     monkeypatch.setattr(datasets, "load", lambda *args, **kwargs: data)
-    monkeypatch.setattr(entropic_aug, "accuracy", accuracy)
+    monkeypatch.setattr(datasets.Run, "accuracy", accuracy)
     result = run(baselines, tmp_path, f"{flags} --epochs 4")
     assert (result["kept_epoch"], result["test_accuracy"], len(curve(tmp_path))) == (2, 2, epochs)
     assert baselines.load_model(tmp_path).head[-1].weight.equal(heads[2 * kept - 1])
+
+
+def test_a_finished_run_is_not_taken_for_one_on_other_images(tmp_path):
+    run(baselines, tmp_path / "run")
+    other = f"--dataset {make_folders(tmp_path / 'pets')} --data-dir {tmp_path} --resume"
+    with pytest.raises(ValueError, match="images have changed"):
+        run(baselines, tmp_path / "run", other)
 
 
 def test_the_paper_preset_follows_the_supplement():

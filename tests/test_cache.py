@@ -103,3 +103,21 @@ def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, mon
     assert data.describe() == load(root).describe() == before
     picture(1, 1).save(root / "train/cat/0.png")
     assert load(root).describe() != before
+
+
+def test_what_a_killed_job_left_is_cleared_but_not_a_live_jobs(root):
+    (folder := root.parent / "data/.cache").mkdir(parents=True)
+    (folder / "tmpdead").mkdir()
+    with datasets.scratch(folder, "tmp") as live:
+        for each in (live, folder / "tmpdead"):
+            (each / "part").write_bytes(b"half")
+        load(root)
+        assert [*folder.glob("tmp*")] == [live]
+
+
+def test_a_set_enlarged_beyond_memory_is_mapped_and_has_the_same_checksum(tmp_path, monkeypatch):
+    resident = datasets.load("drawn-digits", tmp_path, 40, limit=20).describe()
+    assert not any(tmp_path.iterdir())
+    monkeypatch.setattr(datasets, "LARGE", 0)
+    assert datasets.load("drawn-digits", tmp_path, 40, limit=20).describe() == resident
+    assert len([*tmp_path.glob(".cache/*.uint8")]) == 2

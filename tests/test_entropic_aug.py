@@ -1,5 +1,6 @@
 """The mathematics of entropic_aug.py: networks, each term's value and reach, our additions."""
 
+import copy
 import math
 
 import pytest
@@ -17,36 +18,36 @@ SMALL = "--preset paper --width 0.125"
 
 def build(flags, size=16):
     args = entropic_aug.parse_args(flags.split())
-    networks = entropic_aug.build_networks(args, size, 3)
-    return entropic_aug.Step(networks, args), networks, torch.rand(6, 3, size, size)
+    final = entropic_aug.build_classifier(args, size, 3, args.arch, download=False)
+    return entropic_aug.build_step(args, final, size, 3), torch.rand(6, 3, size, size)
 
 
 def test_table_4():
     def shapes(network):
         return [tuple(p.shape) for name, p in network.named_parameters() if "weight" in name]
 
-    _, networks, x = build("--preset paper --arch lenet", size=32)
+    step, x = build("--preset paper --arch lenet", size=32)
     lenet = [(64, 3, 5, 5), (128, 64, 5, 5), (1024, 3200), (1024, 1024), (3, 1024)]
-    assert shapes(networks.first) == shapes(networks.final) == lenet
-    assert shapes(networks.encoder) == [
+    assert shapes(step.first) == shapes(step.final) == lenet
+    assert shapes(step.encoder) == [
         (32, 3, 3, 3),
         (64, 32, 3, 3),
         (64, 64, 3, 3),
         (128, 64, 3, 3),
     ]
-    assert shapes(networks.decoder) == [
+    assert shapes(step.decoder) == [
         (256, 64, 4, 4),
         (64, 64, 3, 3),
         (64, 32, 3, 3),
         (32, 6, 3, 3),
     ]
-    assert [code.shape[1:] for code in networks.encoder(x)] == [(128, 12, 12)]
-    assert networks.first.features(x).shape[1:] == (128, 5, 5)
+    assert [code.shape[1:] for code in step.encoder(x)] == [(128, 12, 12)]
+    assert step.first.features(x).shape[1:] == (128, 5, 5)
 
 
 def test_resnet18_is_torchvisions():
     theirs = torchvision.models.resnet18().eval()
-    extractor, _, head = entropic_aug.resnet18(32, 64, 1000)
+    extractor, _, head = entropic_aug.resnet18(32, (64, 64), 1000)
     extractor.load_state_dict({k: v for k, v in theirs.state_dict().items() if "fc" not in k})
     head[-1].load_state_dict(theirs.fc.state_dict())
     x = torch.randn(2, 3, 64, 64)
@@ -54,19 +55,19 @@ def test_resnet18_is_torchvisions():
 
 
 def test_the_unet_decoder_reads_every_encoder_output():
-    _, networks, x = build(f"{SMALL} --arch resnet18-cifar", size=32)
-    codes = [code.detach().requires_grad_() for code in networks.encoder(x)]
+    step, x = build(f"{SMALL} --arch resnet18-cifar", size=32)
+    codes = [code.detach().requires_grad_() for code in step.encoder(x)]
     assert [code.shape[-1] for code in codes] == [32, 16, 8, 4]
-    for image in networks.decoder(codes, networks.first.features(x)):
+    for image in step.decoder(codes, step.first.features(x)):
         assert all(g.any() for g in torch.autograd.grad(image.sum(), codes, retain_graph=True))
 
 
 @pytest.mark.parametrize("arch", entropic_aug.ARCHS)
 @pytest.mark.parametrize("size", [16, 18, 28, 30, 50])
 def test_every_even_size_works(arch, size):
-    step, networks, x = build(f"--preset paper --arch {arch} --width 0.1", size)
+    step, x = build(f"--preset paper --arch {arch} --width 0.1", size)
     assert all(loss.isfinite() for loss in step(x, LABELS)[0].values())
-    assert [row.shape for row in entropic_aug.figure_3(networks, x, step.args)] == [x.shape] * 5
+    assert [row.shape for row in step.figure_3(x).values()] == [x.shape] * 5
 
 
 def test_uniform_cross_entropy_and_entropy():
@@ -83,13 +84,13 @@ def test_uniform_cross_entropy_and_entropy():
 
 def test_every_term_matches_the_equations():
     weights = "--alpha 2 --beta 3 --gamma 5 --entropy-weight 7 --mu 11 --nu 13"
-    step, networks, x = build(f"{SMALL} --arch lenet {weights}")
-    for weight in networks.parameters():  # large enough for every input to matter
+    step, x = build(f"{SMALL} --arch lenet {weights}")
+    for weight in step.parameters():  # large enough for every input to matter
         weight.data *= 2.5
-    C0, Cf, E = networks.first, networks.final, networks.encoder
+    C0, Cf, E = step.first, step.final, step.encoder
     F0, x2 = C0.features, x[[5, 0, 1, 2, 3, 4]]
-    reconstructed, entropic = networks.decoder(E(x), F0(x))
-    hybrid = networks.decoder(E(x), F0(x2))[0]
+    reconstructed, entropic = step.decoder(E(x), F0(x))
+    hybrid = step.decoder(E(x), F0(x2))[0]
     expected = {
         "first_ce": F.cross_entropy(C0(x), LABELS),
         "reconstruction": 2 * ((2 * reconstructed - 1) - (2 * x - 1)).abs().mean(),
@@ -133,57 +134,54 @@ def test_entropic_encoder_lets_eq_2_reach_the_encoder():
 
 
 def networks_reached(flags):
-    step, networks, x = build(flags)
+    step, x = build(flags)
     reach = {}
     for term, loss in step(x, LABELS)[0].items():
-        networks.zero_grad()
+        step.zero_grad()
         loss.backward(retain_graph=True)
-        for name, weight in networks.named_parameters():
+        for name, weight in step.named_parameters():
             if weight.grad is not None and weight.grad.any():
                 reach.setdefault(term, set()).add(name.split(".")[0])
     return reach
 
 
 def test_the_hybrids_in_eq_2_are_a_fixed_target():
-    step, networks, x = build(f"{SMALL} --arch lenet")
-    losses, bias = step(x, LABELS)[0], networks.decoder[-1][-1].bias  # D_R's three, then D_H's
+    step, x = build(f"{SMALL} --arch lenet")
+    losses, bias = step(x, LABELS)[0], step.decoder[-1][-1].bias  # D_R's three, then D_H's
     for terms, moved in ((EQ_1, [True] * 3 + [False] * 3), (EQ_2, [False] * 3 + [True] * 3)):
         (gradient,) = torch.autograd.grad(sum(losses[t] for t in terms), bias, retain_graph=True)
         assert (gradient != 0).tolist() == moved
 
 
 def test_generated_images_do_not_move_the_first_classifiers_batchnorm():
-    step, networks, x = build(SMALL)
-    twin = entropic_aug.Classifier(step.args, 16, 3)
-    twin.load_state_dict(networks.first.state_dict())
+    step, x = build(SMALL)
+    twin = copy.deepcopy(step.first)
     step(x, LABELS)
     twin(x)
-    torch.testing.assert_close(networks.first.state_dict(), twin.state_dict())
-    norms = [m for m in networks.final.modules() if isinstance(m, nn.BatchNorm2d)]
+    torch.testing.assert_close(step.first.state_dict(), twin.state_dict())
+    norms = [m for m in step.final.modules() if isinstance(m, nn.BatchNorm2d)]
     assert {int(norm.num_batches_tracked) for norm in norms} == {1}
 
 
 def seen_by_final(step, x):
     seen = []
-    step.networks.final.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    step.final.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     loss = step(x, LABELS)[0]["final_ce"]
     return seen[-1], loss
 
 
 def test_a_smaller_decoder_batch_and_training_on_hybrids():
-    step, networks, x = build(f"{SMALL} --arch lenet --decoder-batch 3 --train-on-hybrids")
-    hybrids = entropic_aug.figure_3(networks, x[:3], step.args)[2]
-    entropic = entropic_aug.figure_3(networks, x, step.args)[4]
+    step, x = build(f"{SMALL} --arch lenet --decoder-batch 3 --train-on-hybrids")
+    hybrids = step.eval().figure_3(x[:3])["x1 with x2's shortcut"]
+    entropic = step.eval().figure_3(x)["entropic x1"]
     seen, loss = seen_by_final(step, x)
     torch.testing.assert_close(seen, torch.cat([x[:3], entropic, hybrids]))
-    assert loss == F.cross_entropy(
-        networks.final(seen), torch.cat([LABELS[:3], LABELS, LABELS[:3]])
-    )
+    assert loss == F.cross_entropy(step.final(seen), torch.cat([LABELS[:3], LABELS, LABELS[:3]]))
 
 
 def test_a_transplant_is_a_share_of_what_the_neighbour_lost():
-    step, networks, x = build(f"{SMALL} --arch lenet --transplant")
-    entropic = entropic_aug.figure_3(networks, x, step.args)[4]
+    step, x = build(f"{SMALL} --arch lenet --transplant")
+    entropic = step.eval().figure_3(x)["entropic x1"]
     added = (seen_by_final(step, x)[0][6:] - entropic).flatten(1)
     lost = (x - entropic).roll(1, 0).flatten(1)
     shares = added.norm(dim=1) / lost.norm(dim=1)
@@ -195,26 +193,51 @@ def test_a_transplant_is_a_share_of_what_the_neighbour_lost():
     "flag, normalised", [("--instance-norm", True), ("--no-instance-norm", False)]
 )
 def test_instance_norm_takes_each_channels_mean_from_the_codes(flag, normalised):
-    _, networks, x = build(flag)
-    assert (networks.encoder(x)[0].mean(dim=(2, 3)).abs().max() < 1e-4) == normalised
+    step, x = build(flag)
+    assert (step.encoder(x)[0].mean(dim=(2, 3)).abs().max() < 1e-4) == normalised
 
 
 @pytest.mark.parametrize("overshoot, darkest", [(0, 0), (0.1, -0.05)])
 def test_overshoot_lets_the_decoder_reach_past_black(overshoot, darkest):
-    step, networks, x = build(f"--overshoot {overshoot}")
-    networks.decoder[-1][-2].bias.data.fill_(-100)
-    assert entropic_aug.figure_3(networks, x, step.args)[4].min() == pytest.approx(darkest)
+    step, x = build(f"--overshoot {overshoot}")
+    step.decoder[-1][-2].bias.data.fill_(-100)
+    assert step.eval().figure_3(x)["entropic x1"].min() == pytest.approx(darkest)
 
 
 def test_decoder_momentum_leaves_the_classifiers_alone():
-    step, networks, _ = build("--decoder-momentum 0.3")
-    groups = entropic_aug.build_optimiser(networks, step.args).param_groups
-    momenta = {name: group["betas"][0] for name, group in zip(networks, groups, strict=True)}
-    assert momenta == {"final": 0.9, "first": 0.9, "encoder": 0.3, "decoder": 0.3}
+    method = entropic_aug.EntropicAugmentation(nn.LazyLinear(3), 3, 16)  # any classifier
+    groups = method.optimiser(lr=1, decoder_lr=2, decoder_momentum=0.3).param_groups
+    found = {id(w): (g["lr"], g["betas"][0]) for g in groups for w in g["params"]}
+    expected = {"final": (1, 0.9), "first": (2, 0.9), "encoder": (2, 0.3), "decoder": (2, 0.3)}
+    assert all(found[id(w)] == expected[n.split(".")[0]] for n, w in method.named_parameters())
+
+
+@pytest.mark.parametrize("size", [(32, 48), (21, 18)])
+@pytest.mark.parametrize("options", [{}, {"arch": "lenet", "width": 0.2}, {"decoder_size": 16}])
+def test_the_component_trains_any_classifier_on_any_shape(size, options):
+    theirs = nn.Sequential(nn.Flatten(), nn.Linear(3 * size[0] * size[1], 3))
+    method = entropic_aug.EntropicAugmentation(theirs, 3, size, **options)
+    x, optimiser = torch.rand(6, 3, *size), method.optimiser()
+    method.train_first([(x, LABELS)] * 2)
+    before = copy.deepcopy(method.state_dict())
+    losses, measures = method.train()(x, LABELS)
+    sum(losses.values()).backward()
+    optimiser.step()
+    moved = {k.split(".")[0] for k, v in method.state_dict().items() if not v.equal(before[k])}
+    assert moved == {"final", "encoder", "decoder"} and method.final is theirs
+    assert measures["eps"] == method.decoder.eps
+
+
+def test_a_coarse_decoder_keeps_the_fine_detail():
+    step, _ = build("--decoder-size 16", size=64)
+    checks = (torch.arange(64)[:, None] + torch.arange(64)) % 2 * 0.2 - 0.1
+    smooth = torch.full((2, 3, 64, 64), 0.5)
+    plain, checked = (step.eval().figure_3(x)["entropic x1"] for x in (smooth, smooth + checks))
+    torch.testing.assert_close(checked - plain, checks.expand_as(plain))
 
 
 def test_plain_training_gets_the_noise_too():
-    step, _, x = build("--method plain --noise 0.3")
+    step, x = build("--method plain --noise 0.3")
     assert (seen_by_final(step, x)[0] - x).std() == pytest.approx(0.3, rel=0.05)
 
 

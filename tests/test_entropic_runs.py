@@ -28,7 +28,7 @@ def test_a_run_saves_a_model_that_scores_as_reported(tmp_path, capsys, flags, ro
     assert set(contents(tmp_path)) == (files(entropic_aug) if rows > 1 else FILES)
     assert json.loads((tmp_path / "result.json").read_text()) == result
     with Image.open(tmp_path / "samples.png") as samples:
-        assert samples.size == (10 * 18 + 2, rows * 18 + 2)
+        assert samples.size == (170 + 10 * 132 + 4, rows * 132 + 4)  # labels, then 8 times 16
     if rows > 1:
         assert 0 < curve(tmp_path)[0]["entropy"] <= math.log(10)
         assert "entropy=" in capsys.readouterr().err
@@ -66,6 +66,7 @@ def test_epoch_steps_cuts_an_epoch_short(tmp_path):
     assert weights(tmp_path)["final.extractor.1.num_batches_tracked"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_method_beats_plain_on_drawn_digits(tmp_path, device):
     size = f"--epochs 3 --epoch-steps 150 --lr 2e-3 --overshoot 0.03 --device {device}"  # the demo

@@ -20,6 +20,11 @@ def settings(flags=""):
     return inbiased.parse_args(["--device", "cpu", *flags.split()])
 
 
+def build_networks(args, size, classes):
+    record = {"config": vars(args), "data": {"image_size": size, "classes": range(classes)}}
+    return inbiased.build_networks(record, args.arch, download=False)
+
+
 # Edges
 
 
@@ -69,6 +74,12 @@ def test_edges_are_differentiable_even_where_flat(edges):
     assert torch.autograd.grad(edges(flat).sum(), flat)[0].isfinite().all()
     textured = 0.4 + 0.2 * torch.rand(1, 3, 5, 5, dtype=torch.float64)
     assert torch.autograd.gradcheck(edges, textured.requires_grad_(), fast_mode=True)
+
+
+@pytest.mark.parametrize("edges", [inbiased.sobel, inbiased.invariant_sobel])
+def test_a_grey_image_has_the_edges_of_its_rgb_copy(edges):
+    grey = torch.rand(2, 1, 9, 14)
+    torch.testing.assert_close(edges(grey), edges(grey.repeat(1, 3, 1, 1)))
 
 
 def test_views_share_a_crop_and_flip_and_the_padding_has_no_edge():
@@ -169,9 +180,7 @@ def test_algorithm_3_by_hand(scheme):
 )
 def test_each_loss_reaches_only_its_own_network(flags, count):
     args = settings(f"--dataset colored-mnist-fg {flags}")
-    networks = nn.ModuleDict(
-        {n: inbiased.Network("mlp", 8, 3) for n in inbiased.METHODS[args.method]}
-    )
+    networks = build_networks(args, 8, 3)
     pairs = inbiased.stack_edges(torch.randint(256, (4, 3, 8, 8)).byte(), inbiased.sobel)
     labels, rgb = torch.tensor([0, 1, 2, 0]), inbiased.classifiers(networks, None).get("rgb")
     losses = inbiased.Step(networks, args)(inbiased.make_views(pairs, labels, rgb, args), labels)
@@ -203,6 +212,11 @@ def test_attack_stays_in_the_ball_and_leaves_the_model_alone(scheme, eps):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_an_attack_refuses_eps_out_of_255():
+    with pytest.raises(ValueError, match="8 / 255"):
+        inbiased.attack(small_model(), torch.rand(2, 3, 8, 8), torch.arange(2), eps=8)
+
+
 def test_attacks_find_the_worst_corner_for_a_linear_model():
     model, images = nn.Linear(12, 2), torch.full((8, 12), 0.5)
     labels = torch.zeros(8, dtype=torch.long)
@@ -221,7 +235,7 @@ def test_attacks_find_the_worst_corner_for_a_linear_model():
     [("mlp", 28, 1_735_178), ("resnet18-cifar", 32, 11_173_962), ("resnet18", 64, 11_181_642)],
 )
 def test_the_papers_architectures(arch, size, parameters):
-    network = inbiased.Network(arch, size, 10)
+    network = build_networks(settings(f"--arch {arch} --method plain"), size, 10).rgb
     logits, features = network(torch.rand(2, 3, size, size))
     assert (logits.shape, features.shape) == ((2, 10), (2, 512))
     assert sum(p.numel() for p in network.parameters()) == parameters

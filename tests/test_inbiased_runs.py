@@ -35,7 +35,7 @@ def test_a_run_saves_models_that_score_as_reported(tmp_path, flags, networks, ro
     assert result["test_accuracy"] == result["test_accuracy_by_network"][networks[0]]
     assert (result["format_version"], result["data"]["train"]) == (1, 40)
     with Image.open(tmp_path / "samples.png") as samples:
-        assert samples.size == (10 * 18 + 2, rows * 18 + 2)
+        assert samples.size == (170 + 10 * 132 + 4, rows * 132 + 4)  # labels, then 8 times 16
 
     test = datasets.load("drawn-digits", "data", 16, limit=40).test
     for network, reported in result["test_accuracy_by_network"].items():
@@ -68,7 +68,7 @@ def test_a_custom_edge_function(tmp_path):
 
     assert run(inbiased, tmp_path, edges=negative)["config"]["edges"] == "custom"
     with Image.open(tmp_path / "samples.png") as samples:
-        assert samples.getpixel((2, 2)) == (0, 0, 0) and samples.getpixel((2, 20)) == (255,) * 3
+        assert [samples.getpixel((175, y))[0] for y in (5, 137)] == [0, 255]
     assert inbiased.load_model(tmp_path, "shape", negative).edges is negative
     assert list(inbiased.load_model(tmp_path).networks) == ["rgb"]
     with pytest.raises(ValueError, match="custom edge function"):
@@ -82,10 +82,12 @@ def gain_over_plain(tmp_path, flags):
     return cured["test_accuracy"] - plain["test_accuracy"]
 
 
+@pytest.mark.slow
 def test_inbiased_beats_plain_on_drawn_digits(tmp_path):
     assert gain_over_plain(tmp_path, "--epochs 1") > 40
 
 
+@pytest.mark.slow
 @pytest.mark.real_data("MNIST/raw/t10k-labels-idx1-ubyte")
 def test_inbiased_beats_plain_on_colored_mnist(tmp_path, data_dir):
     (tmp_path / "data").symlink_to(data_dir.resolve())

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from tiny_runs import contents, files, make_folders
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]

@@ -1,12 +1,13 @@
-"""A user's folder or CSV list: layouts, untidy files, and faults that must be named."""
+"""A user's folder: layouts, untidy files, and faults that must be named."""
 
 import shutil
+import struct
 import unicodedata
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from tiny_runs import make_folders, picture
 
 import datasets
@@ -42,10 +43,63 @@ def test_three_splits(load, root, tmp_path):
     assert datasets.load(str(root), tmp_path / "data").train.images.shape == (10, 3, 64, 64)
 
 
-@pytest.mark.parametrize("names", ["Train Valid TEST", "training validation testing"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "Train Valid TEST",
+        "training validation testing",
+        "train_images val_imgs test1",
+        "seg_train/seg_train seg_val/seg_val seg_test/seg_test",
+        "pets-train pets-val pets-test",
+        "TrainSet ValSet TestSet",
+    ],
+)
 def test_other_names_for_the_splits(load, root, tmp_path, names):
     other = make_folders(tmp_path / "zip" / "wrapper", names.split())
     assert load(other.parent).describe() == load(root).describe()
+
+
+def test_the_splits_may_be_inside_the_classes(load, root, tmp_path):
+    for folder in root.glob("*/*"):
+        shutil.copytree(folder, tmp_path / "other" / folder.name / folder.parent.name)
+    assert load(tmp_path / "other").describe() == load(root).describe()
+
+
+def test_a_class_may_have_a_splits_word_in_its_name(load, tmp_path):
+    names = ["bullet train", "bus", "test tube"]
+    assert load(make_folders(tmp_path / "things", [""], names)).classes == names
+
+
+@pytest.mark.parametrize("layout", ["{}", "train/{}", "{}/train"])
+def test_domains_taken_for_classes_are_a_warning(load, tmp_path, layout):
+    root = make_folders(tmp_path / "set", [layout.format(domain) for domain in ("art", "photo")])
+    (warning,) = load(root).warnings
+    assert "taken to be art, photo" in warning and "subfolders cat, dog" in warning
+
+
+@pytest.mark.parametrize("inner", ["", "unknown", "test"])
+def test_an_unlabelled_test_folder_is_skipped(load, root, capsys, inner):
+    val = load(root).val
+    shutil.rmtree(root / "test")
+    (root / "test" / inner).mkdir(parents=True)
+    picture(0, 0).save(root / "test" / inner / "0.png")
+    assert load(root).test.images.equal(val.images)
+    assert "its images are not in class folders" in capsys.readouterr().err
+
+
+def test_only_pictures_are_taken_for_images(load, root):
+    for name in ("model.h5", "clip.mpg", "plot.ps", "plot.eps"):
+        (root / "train/cat" / name).write_bytes(b"something else")
+    picture(0, 0).save(root / "train/cat/3d.mpo", save_all=True, append_images=[picture(0, 1)])
+    assert load(root).train.labels.bincount().tolist() == [6, 5]
+
+
+def test_copies_in_both_splits_are_counted_by_pixels_or_by_bytes(load, root, tmp_path):
+    shutil.copy(root / "train/cat/0.png", root / "test/cat/0 copy.png")
+    picture(1, 1).save(root / "test/dog/again.bmp")
+    assert load(root).describe()["identical"] == 2
+    listed = datasets.plan(root, tmp_path)
+    assert datasets.identical(listed.test, listed.train) == 1
 
 
 def test_a_split_may_be_wrapped_and_a_class_may_have_subfolders(load, root):
@@ -163,8 +217,13 @@ def truncate(root):
         (lambda root: [f.rename(f"{f}s") for f in list(root.glob("test/*"))], "share no class"),
         (lambda root: shutil.copytree(root / "val", root / "valid"), "two folders for one split"),
         (
-            lambda root: [f.rename(f"{f}_set") for f in list(root.iterdir())],
-            "train_set looks like a split",
+            lambda root: [(root / name).rename(root / name[1:]) for name in ("val", "test")],
+            "train looks like a split",
+        ),
+        (lambda root: (root / "test/fox").symlink_to("gone"), "fox is a link to gone"),
+        (
+            lambda root: [shutil.rmtree(root / "test"), (root / "test").symlink_to("gone")],
+            "test is a link to gone",
         ),
     ],
 )
@@ -193,6 +252,41 @@ def test_every_mode_gives_the_same_three_channels(tmp_path, name, image):
     assert np.array_equal(datasets.read_image(tmp_path / name, 16), [np.array(GREY)] * 3)
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_deep_grey_keeps_its_contrast(tmp_path, bits, dtype):
+    values = (np.array(GREY) / 255 * (2**bits - 1)).round().astype(dtype)
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    assert np.array_equal(datasets.read_image(tmp_path / "a.tif", 16)[0], GREY)
+    assert np.array_equal(
+        datasets.read_image(tmp_path / "a.tif", 16, 16)[0], (values / 257).round()
+    )
+
+
+def test_a_dark_image_widened_to_16_bits_stays_dark(tmp_path):
+    Image.fromarray(DEEP // 257 // 8 * 257).save(tmp_path / "a.png")
+    assert datasets.read_image(tmp_path / "a.png", 16).max() == 31
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    GREY.save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as image:
+        expected = np.array(ImageOps.exif_transpose(image))
+    assert np.array_equal(datasets.read_image(tmp_path / "a.png", 16)[0], expected)
+
+
+def test_a_mistyped_exif_tag_does_no_harm(tmp_path):
+    turned = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    GREY.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.jpg", exif=exif)
+    read = datasets.read_image(tmp_path / "a.jpg", 16)[0].numpy()
+    assert np.abs(read.astype(int) - np.array(GREY)).max() <= 8
+
+
 def test_clear_pixels_are_white_whatever_they_hide(tmp_path):
     Image.new("RGBA", (4, 4), (200, 0, 0, 0)).save(tmp_path / "alpha.png")
     Image.new("P", (4, 4), 0).save(tmp_path / "palette.png", transparency=0)
@@ -214,72 +308,3 @@ def test_a_wide_image_keeps_its_centre(tmp_path):
     wide.paste(GREY, (16, 0))
     wide.save(tmp_path / "wide.png")
     assert np.array_equal(datasets.read_image(tmp_path / "wide.png", 16)[0], GREY)
-
-
-@pytest.fixture
-def listing(root):
-    rows = [
-        f"{file.relative_to(root).as_posix()},{file.parent.name},{file.parent.parent.name},"
-        + ("water" if file.stem == "0" else "land")
-        for file in sorted(root.glob("*/*/*.png"))
-    ]
-    return "\n".join(["path,label,split,group", *rows, ""])
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        lambda text: text,
-        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
-        lambda text: text.replace("path,label,split,group", " Path, LABEL ,Split,Group"),
-        lambda text: ",,,\n" + text.replace("\n", "\n,,,\n\n"),
-        lambda text: text.replace(",", ";"),
-        lambda text: text.replace(",", "\t"),
-        lambda text: text.replace("\n", ",,\n"),
-        lambda text: text.replace("\n", ",a note\n"),
-        lambda text: text.replace("/", "\\").replace(",val,", ",Validation,"),
-        lambda text: "\r".join('"' + line.replace(",", '","') + '"' for line in text.split()),
-    ],
-)
-def test_a_list_reads_like_the_folders_however_it_was_saved(load, root, listing, saved):
-    (root / "list.CSV").write_bytes(saved(listing).encode())
-    data = load(root / "list.CSV")
-    assert data.describe() == load(root).describe() | {"source": "CSV list"}
-    assert [data.groups[g] for g in data.test.groups] == ["water", *["land"] * 4] * 2
-
-
-def test_a_list_of_paths_and_labels_alone_is_split(load, root):
-    rows = [f"{file},{file.parent.name}" for file in root.glob("*/*/*.png")]
-    (root / "list.csv").write_text("\n".join(["path,label", *rows]), encoding="utf-8")
-    data = load(root / "list.csv")
-    assert (len(data.train), len(data.test), data.random_split) == (24, 6, True)
-    assert data.test.groups is None
-
-
-@pytest.mark.parametrize(
-    "old, new, message",
-    [
-        ("path,", "file,", "names the columns path,label.*starts with 'file,"),
-        ("group\n", "Label\n", "once each"),
-        ("test/cat/1.png,cat", "test/cat/1.png,", "line 3 has no label"),
-        ("1.png,cat,test,land", "1.png,cat,test", "line 3 has no group"),
-        ("1.png,cat,test", "1.png,cat,tabby,test", "line 3 has more cells"),
-        ("1.png,cat,test", "1.png,Cat,test", "line 3: is the label 'Cat' the same as 'cat'"),
-        ("1.png,cat,test", "1.png,cat,2", "line 3: the split must be train, val or test, not '2'"),
-        ("test/cat/1.png", "test/cat/9.png", r"line 3: there is no file .*9\.png"),
-        ("train/cat/1.png", "./test/cat/1.png", "again, after line 3"),
-        (",cat,", ",café,", "CSV UTF-8"),
-        (",train,", ",test,", "classes to train on"),
-    ],
-)
-def test_faults_in_a_list_are_named(load, root, listing, old, new, message):
-    (root / "list.csv").write_bytes(listing.replace(old, new).encode("cp1252"))
-    with pytest.raises(ValueError, match=message):
-        load(root / "list.csv")
-
-
-def test_numbers_that_a_spreadsheet_reformatted_are_not_new_classes(load, root, listing):
-    text = listing.replace(",cat,", ",1.0,", 1).replace(",cat,", ",1,")
-    (root / "list.csv").write_text(text)
-    with pytest.raises(ValueError, match="'1' the same as '1.0'"):
-        load(root / "list.csv")

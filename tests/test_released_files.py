@@ -9,6 +9,7 @@ import pytest
 import torch
 from tiny_runs import curve, make_folders, run, weights
 
+import datasets
 import entropic_aug
 import evaluate
 import inbiased
@@ -58,7 +59,7 @@ def test_released_settings_still_train(released):
 def test_a_checkpoint_resumes_from_its_automatic_eps(released, monkeypatch):
     _, files, resume = released
     saved = Path(shutil.copy(files.with_name("automatic_eps") / "checkpoint.pt", "run"))
-    eps = float(entropic_aug.read_saved(saved)["networks"]["decoder.eps"])
+    eps = float(datasets.read_saved(saved)["networks"]["decoder.eps"])
     monkeypatch.setattr(entropic_aug, "EPS_RATE", 0)
     resume("--entropy-weight auto")
     assert curve(Path("run"))[1]["eps"] == pytest.approx(eps)
@@ -72,3 +73,13 @@ def test_a_picture_of_the_shortcut_opens(tmp_path):
     flags = [str(tmp_path), "--tests", "shortcuts", "--out", str(tmp_path / "out")]
     found = evaluate.compare(evaluate.parse_args(flags))["shortcuts"][tmp_path.name]
     assert [*found] == ["cat", "dog"] and found["cat"]["peak"] > 0
+
+
+def test_a_run_goes_on_under_the_same_command_when_its_preset_has_changed(released, monkeypatch):
+    script, files, resume = released
+    shutil.copy(files / "checkpoint.pt", "run")
+    monkeypatch.setitem(script.FAST_PHOTOS, "lr", 7.0)
+    assert resume()["config"]["grey_bits"] == 16  # its own preparation of deep grey, too
+    torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
+    with pytest.raises(ValueError, match="lr was .*, not 7"):
+        resume("--lr 7")

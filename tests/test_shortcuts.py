@@ -1,9 +1,7 @@
-"""The picture of the shortcut, and the shortcuts that benchmarks/planted.py plants."""
+"""The picture of the shortcut."""
 
-import json
 from pathlib import Path
 
-import planted
 import pytest
 import torch
 from PIL import Image
@@ -19,6 +17,7 @@ def draw(out, *runs):
     return evaluate.compare(evaluate.parse_args(flags))
 
 
+@pytest.mark.slow
 def test_the_map_finds_a_patch_and_its_colour(tmp_path):
     places = {"left": (2, 1), "right": (9, 10), "$x$": (1, 9)}
     for name, (top, left) in places.items():
@@ -31,7 +30,7 @@ def test_the_map_finds_a_patch_and_its_colour(tmp_path):
     run(entropic_aug, tmp_path / "run", "--epochs 30 --first-steps 20 --width 0.5", size)
 
     found = draw(tmp_path / "out", tmp_path / "run")["shortcuts"]["run"]
-    saved = entropic_aug.read_saved(tmp_path / "run" / "shortcuts.pt")
+    saved = datasets.read_saved(tmp_path / "run" / "shortcuts.pt")
     for name, removed in zip(saved["data"]["classes"], saved["removed"], strict=True):
         (top, left), (row, column) = places[name], found[name]["row_and_column"]
         assert -1 <= row - top <= 4 and -1 <= column - left <= 4  # so short a run is blurred
@@ -48,37 +47,12 @@ def test_the_map_is_the_mean_change_of_a_class(tmp_path, monkeypatch):
             Path("set", split, name).mkdir(parents=True)
             for k, level in enumerate([10 * i, 10 * i + 20][: 1 + i % 2]):
                 Image.new("L", (8, 8), level).save(f"set/{split}/{name}/{k}.png")
-    monkeypatch.setattr(entropic_aug, "figure_3", lambda networks, x, args: [x, x / 4])
+    monkeypatch.setattr(entropic_aug.Step, "figure_3", lambda _, x: {"entropic x1": x / 4})
     run(entropic_aug, "run", "--epochs 1 --first-steps 1", "--dataset set --image-size 72")
-    assert entropic_aug.read_saved(Path("run/shortcuts.pt"))["removed"].shape == (14, 3, 64, 64)
+    assert datasets.read_saved(Path("run/shortcuts.pt"))["removed"].shape == (14, 3, 64, 64)
     found = draw("out", "run/model.pt")["shortcuts"]["run"]
     expected = [75 * 10 * (i + i % 2) / 255 for i in range(14)]
     assert [found[name]["peak"] for name in classes] == pytest.approx(expected, abs=0.1)
 
     Path("run/shortcuts.pt").write_bytes(b"half a file")
     assert "shortcuts.pt is damaged" in draw("out", "run")["failed"]["shortcuts"]
-
-
-def test_the_recorded_maps_find_the_planted_patch_and_no_other():
-    path = Path(planted.__file__).parent / "results" / "shortcut-maps-0.json"
-    maps = json.loads(path.read_text())["shortcuts"]
-    located, unbiased = (
-        [*maps[f"{name}-fast-entropic-epsauto-0"].values()]
-        for name in ("located-patch-cifar10", "cifar10")
-    )
-    offsets = torch.tensor([c["row_and_column"] for c in located]) - torch.tensor(datasets.PLACES)
-    assert ((offsets >= 0) & (offsets < datasets.PATCH)).all(1).sum() >= 9
-    assert max(c["peak"] for c in unbiased) < min(c["peak"] for c in located) / 3
-
-
-@pytest.mark.parametrize("biased", [True, False])
-def test_a_planted_shortcut_follows_the_class_only_in_biased_training_images(tmp_path, biased):
-    def flat(image, group, chance):
-        return Image.new("L", (8, 8), group)
-
-    planted.write(tmp_path / "set", datasets.load("drawn-digits", limit=100), flat, biased)
-    data = datasets.load(tmp_path / "set", tmp_path, 8)
-    train, test = (
-        (s.images[:, 0, 0, 0] == s.labels).float().mean() for s in (data.train, data.test)
-    )
-    assert test < 0.25 and (train == 1 if biased else train < 0.25)

@@ -213,6 +213,14 @@ def test_skewed_celeba(tmp_path, kaggle):
         assert (split.labels.tolist(), split.groups.tolist()) == ([0, 1, 0, 1], [1, 1, 0, 0])
 
 
+@pytest.mark.parametrize("page", ["<html><body>Quota exceeded for this file</body></html>", ""])
+def test_a_web_page_in_place_of_celebas_list_is_named(tmp_path, page):
+    (tmp_path / "celeba/img_align_celeba").mkdir(parents=True)
+    (tmp_path / "celeba/list_attr_celeba.txt").write_text(page)
+    with pytest.raises(ValueError, match="list_attr_celeba.txt is not CelebA's list"):
+        datasets.load("skewed-celeba", tmp_path)
+
+
 def test_celeba_says_what_to_put_where(tmp_path, monkeypatch):
     def refused(self):
         raise RuntimeError("quota exceeded")

@@ -108,6 +108,7 @@ def test_bf16_is_the_default_only_on_a_gpu_that_has_it(monkeypatch):
             assert not script.parse_args(["--no-bf16"]).bf16
 
 
+@pytest.mark.slow
 @SCRIPTS
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_compiled_step_is_one_graph_and_agrees(script, device, tmp_path, monkeypatch):
@@ -153,19 +154,21 @@ def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_
     monkeypatch.setattr(torch, "autocast", lambda _, *args: autocast("cpu", *args))
     monkeypatch.setattr(datasets, "choose_device", lambda name: "meta")
     monkeypatch.setattr(datasets, "share_buffers", epoch_over)
-    monkeypatch.setattr(script, "save_samples", lambda out, rows: None)
+    monkeypatch.setattr(datasets, "save_samples", lambda out, rows: None)
     with pytest.raises(StopIteration), OneDevice():
         run(script, tmp_path, f"{flags} --no-fused --limit 16")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("case", ["inbiased-convnet", "entropic-stridenet"])
+@pytest.mark.parametrize("case", speed.CASES)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_benchmark_times_every_loop(case, device, tmp_path):
-    tiny = "--dataset drawn-digits --limit 32 --batch-size 16 --image-size 16"
+    tiny = "--dataset drawn-digits --limit 10 --batch-size 10 --image-size 16"
+    tiny += " --first-steps 1 --width 0.25" if case.startswith("entropic") else ""
     speed.main(f"--cases {case} --rounds 1 --device {device} --out {tmp_path} {tiny}".split())
     record = json.loads((tmp_path / f"{device}-{case}.json").read_text())
-    assert record["images"] == 32 and record["peak_megabytes"]["host"] > 100
+    assert record["images"] == 10 and record["peak_megabytes"]["host"] > 100
     assert {"ours", "floor", "baseline, 0 workers", "--no-fused"} < record["seconds"].keys()
     assert {len(each) for each in record["seconds"].values()} == {2}
     assert ("CUDA graph" in record["median"]) == (device == "cuda")

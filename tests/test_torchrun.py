@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from tiny_runs import contents, curve, files, make_folders, run, weights
 
 import datasets
@@ -22,7 +23,7 @@ EXACT = {  # no BatchNorm, and no random draw in a step
     "entropic": "--preset paper --arch lenet --width 0.2 --optimiser sgd --lr 0.1 --gamma 1 "
     "--decoder-batch 4 --entropy-weight auto",
 }
-SHAKY = {"inbiased": "--adversarial trades", "entropic": "--first-steps 2"}
+SHAKY = {"inbiased": "--adversarial trades", "entropic": "--first-steps 2 --masks masks"}
 
 
 def torchrun(folder, commands):
@@ -39,12 +40,18 @@ def torchrun(folder, commands):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_processes_train_as_one(device, tmp_path):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     even = make_folders(tmp_path / "even", count=8)
     odd = make_folders(tmp_path / "odd", classes="abc", count=9)  # a last batch of 3 images
+    for file in odd.glob("train/*/*.png"):
+        (mask := tmp_path / "masks" / file.relative_to(odd)).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray((torch.rand(16, 16) < 0.7).numpy()).save(mask)
     size = f"--image-size 16 --batch-size 8 --epochs 2 --data-dir {tmp_path}"
     size += f" --device {device} --no-bf16"
     commands = {"uneven": ("inbiased", "uneven", f"{size} --dataset {odd} --batch-size 7")}

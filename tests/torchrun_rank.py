@@ -11,28 +11,31 @@ from unittest.mock import patch
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import datasets
 import entropic_aug
 import inbiased
 
 
 def watch(script, flags):
     seen = {"scored": 0}
-    accuracy, save_run = script.accuracy, script.save_run
+    accuracy, save_run = datasets.Run.accuracy, datasets.save_run
 
-    def counting(model, split, device):
+    def counting(run, model, split):
         def count(_, inputs):
             seen["scored"] += len(inputs[0])
 
         seen["scored"] = 0
         with model.register_forward_pre_hook(count):
-            return accuracy(model, split, device)
+            return accuracy(run, model, split)
 
     def keeping(out, checkpoint):
         seen["weights"] = {key: tensor.cpu() for key, tensor in checkpoint["networks"].items()}
         save_run(out, checkpoint)
 
     with (
-        patch.multiple(script, accuracy=counting, save_run=keeping),
+        patch.object(datasets.Run, "accuracy", counting),
+        patch.object(datasets, "save_run", keeping),
+        patch.object(datasets.atexit, "register"),  # once, below, and not for each command
         patch.object(sys, "argv", ["script", *flags]),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
@@ -50,3 +53,4 @@ if __name__ == "__main__":
         flags = [*flags.split(), "--out", f"{rank}/{out}"]
         results[name] = watch({"inbiased": inbiased, "entropic": entropic_aug}[script], flags)
     torch.save(results, f"{rank}.pt")
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,174 @@
+"""--arch timm/NAME, a network of the user's own, --freeze and --weights. Nothing is downloaded."""
+
+import sys
+from pathlib import Path
+
+import baselines
+import pytest
+import timm
+import torch
+import torchvision
+from tiny_runs import run, weights
+from torch import nn
+
+import datasets
+import entropic_aug
+import inbiased
+
+SCRIPTS = pytest.mark.parametrize(
+    "script", [inbiased, entropic_aug, baselines], ids=lambda script: script.__name__
+)
+CONVOLUTIONAL, TRANSFORMER = "timm/test_resnet.r160_in1k", "timm/test_vit.r160_in1k"
+SIZE = "--image-size 32 --limit 20"
+MINE = """
+from pathlib import Path
+from torch import nn
+
+Path("ran").touch()
+
+def features(): return nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5))
+def logits(classes): return nn.Sequential(*features(), nn.Flatten(), nn.LazyLinear(classes))
+def imagenet(): return logits(1000)
+def too_wide(): return nn.Linear(99, 10)
+"""
+
+
+@pytest.fixture(autouse=True)
+def downloads(tmp_path, monkeypatch):
+    """timm's "pretrained" weights are seeded ones. This lists the requests for them."""
+    asked, create = [], timm.create_model
+
+    def offline(name, pretrained, **options):
+        asked.extend([name] * pretrained)
+        with torch.random.fork_rng():
+            torch.manual_seed(int(pretrained))
+            return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(MINE)
+    return asked
+
+
+def backbone_of(model):
+    return next(module for module in model.modules() if isinstance(module, datasets.Backbone))
+
+
+@SCRIPTS
+@pytest.mark.parametrize("arch", [CONVOLUTIONAL, TRANSFORMER])
+def test_a_timm_run_resumes_and_opens_offline(script, arch, downloads):
+    flags = f"--arch {arch} {SIZE} --epochs 2 --freeze 0.5"
+    result = run(script, "whole", flags)
+    run(script, "broken", f"{flags} --time-limit 0")
+    downloads.clear()
+    run(script, "broken", f"{flags} --resume")
+    torch.testing.assert_close(weights(Path("broken")), weights(Path("whole")), rtol=0, atol=0)
+    model = script.load_model("whole")
+    assert not downloads
+    test = datasets.load("drawn-digits", image_size=32, limit=20).test
+    assert 5 * (model(test.images / 255).argmax(1) == test.labels).sum() == result["test_accuracy"]
+    white = backbone_of(model).normalise(torch.ones(1, 3, 1, 1))
+    assert white.flatten().tolist() == [1, 1, 1]  # these models' own mean and std are 0.5
+
+
+@SCRIPTS
+@pytest.mark.parametrize(
+    "share, moved", [("", (False, False)), ("0.5", (False, True)), ("0", (True, True))]
+)
+def test_freezing_holds_weights_and_batchnorm_from_the_input_up(script, share, moved):
+    run(script, "run", f"--arch {CONVOLUTIONAL} {SIZE} --freeze {share}")
+    model = script.load_model("run")
+    after = backbone_of(model).network.state_dict()
+    before = datasets.timm_model(CONVOLUTIONAL, 32, num_classes=0).state_dict()
+    for names in (
+        ["conv1.0.weight", "layer4.0.bn2.weight"],
+        ["bn1.running_mean", "layer4.0.bn2.running_mean"],
+    ):
+        assert tuple(not after[name].equal(before[name]) for name in names) == moved
+    assert [m for m in model.modules() if isinstance(m, nn.Linear)][-1].weight.any()
+
+
+@pytest.mark.parametrize("script, method", [(inbiased, "self-distil"), (baselines, "lff")])
+def test_frozen_backbones_see_each_image_once(script, method):
+    datasets.features_seen.cache_clear()
+    seen = []
+
+    def watch(module, inputs):
+        if isinstance(module, timm.models.VisionTransformer) and inputs[0].std():
+            seen.append(len(inputs[0]))
+
+    with nn.modules.module.register_module_forward_pre_hook(watch):
+        result = run(script, "run", f"--arch {TRANSFORMER} {SIZE} --method {method} --epochs 3")
+    assert result["config"]["freeze"] == 1 and sum(seen) == 20 + 20
+
+
+def test_remembered_features_are_the_encoders_own():
+    images = torch.rand(4, 3)
+    for encoder in (nn.Linear(3, 2), nn.Linear(3, 2)):  # other weights, other features
+        expected = encoder(images).detach()
+        datasets.freeze(encoder, 1)
+        for order in ([0, 1], [3, 1, 2, 0]):
+            torch.testing.assert_close(encoder(images[order]), expected[order])
+    assert encoder(images.requires_grad_()).requires_grad
+
+
+@SCRIPTS
+@pytest.mark.parametrize("function", ["features", "logits", "imagenet"])
+def test_a_saved_run_never_runs_the_code_that_it_names(script, function):
+    run(script, "run", f"--arch mine.py:{function}")
+    Path("ran").unlink()
+    with pytest.raises(ValueError, match="pass it again"):
+        script.load_model("run")
+    assert not Path("ran").exists()
+    model = script.load_model("run", arch=f"mine.py:{function}")
+    assert model(torch.rand(2, 3, 16, 16)).shape == (2, 10)
+    assert sum(isinstance(module, nn.Linear) for module in model.modules()) == 1
+
+
+@SCRIPTS
+def test_train_starts_from_a_copy_of_a_module(script):
+    module, images = nn.Sequential(nn.Flatten(), nn.Linear(768, 10)), torch.rand(2, 3, 16, 16)
+    expected = module(images)
+    assert run(script, "still", "--lr 0", arch=module)["config"]["arch"] == "custom"
+    run(script, "moved", arch=module)
+    torch.testing.assert_close(script.load_model("still", arch=module)(images), expected)
+    assert not script.load_model("moved", arch=module)(images).allclose(expected)
+    assert module(images).equal(expected)
+    with pytest.raises(ValueError, match="another network's"):
+        script.load_model("moved", arch="mine.py:features")
+
+
+@pytest.mark.parametrize(
+    "arch, message",
+    [("mine.py:absent", "has no absent"), ("mine.py:too_wide", "must map N x 3 x 16 x 16")],
+)
+def test_a_network_that_does_not_fit_is_named(arch, message):
+    with pytest.raises(ValueError, match=message):
+        run(inbiased, "run", f"--arch {arch}")
+
+
+def test_timm_is_optional(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    datasets.timm_config.cache_clear()
+    with pytest.raises(ValueError, match="pip install timm"):
+        inbiased.parse_args(["--arch", CONVOLUTIONAL])
+
+
+@SCRIPTS
+@pytest.mark.parametrize("start", [CONVOLUTIONAL, "resnet18 --weights imagenet"])
+def test_a_pretrained_start_gets_its_own_defaults(script, start):
+    args = script.parse_args(f"--dataset bar --arch {start}".split())
+    assert datasets.FINE_TUNED.items() <= vars(args).items() and args.optimiser == "adam"
+    assert script.parse_args(f"--dataset bar --arch {start} --preset paper".split()).freeze == 0
+
+
+@pytest.mark.parametrize(
+    "prefix, key", [("module.", None), ("_orig_mod.", "model"), ("a.b.", "state_dict")]
+)
+def test_weights_load_from_a_trainers_checkpoint(prefix, key):
+    saved, fresh = torchvision.models.resnet18(), inbiased.resnet18(32)[0]
+    state = saved.state_dict(prefix=prefix)
+    torch.save({key: state, "epoch": 3} if key else state, "saved.pt")
+    datasets.load_weights("saved.pt", [fresh])
+    assert fresh.layer4[1].conv2.weight.equal(saved.layer4[1].conv2.weight)
