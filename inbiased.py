@@ -500,9 +500,9 @@ FAST_PHOTOS = {
     "edges": "invariant",
     "shuffle_channels": True,
 }
-PRETRAINED = {  # with datasets.pretrained_preset
+PRETRAINED = {  # with datasets.pretrained_preset. Such a peer is poor on edges, so it pulls gently.
     "optimiser": "adam",
-    "decision_weights": [1.0, 0.0],
+    "decision_weights": [0.2, 0.0],
     "feature_weights": [0.0, 0.0],
     "edges": "invariant",
 }
