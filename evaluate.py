@@ -1,33 +1,36 @@
 """Show what a classifier has really learned, and compare it with others.
 
     python evaluate.py runs/plain runs/inbiased runs/entropic
+    python evaluate.py runs/inbiased --predict new_photos
 
-writes report.md, results.json and the figures into runs/evaluation. The tests are those of the
-InBiaseD paper, whose figure and table numbers these are.
+The first writes report.md, results.json and the figures into runs/evaluation. The tests are those
+of the InBiaseD paper, whose figure and table numbers these are. Accuracies and ECE are in percent.
 
-The first half of this file is the measures, as functions for any model that maps RGB images in
-[0, 1] to logits. The second half runs them on several models and writes the report.
-Accuracies and ECE are in percent.
+The file has three parts, and none knows a later one. The command at the end joins them.
+
+1. Measures: tensors in, numbers out, for any model that maps RGB images in [0, 1] to logits.
+2. Tests: models and sets in, results.json out. Each is a function listed in `plan_tests`.
+3. The report: results in, Markdown and figures out. Each test has a function in `SECTIONS`.
 """
 
 import argparse
-import importlib
+import copy
+import csv
+import io
 import json
 import math
 import os
-import platform
 import re
-import runpy
 import statistics
 import sys
 import textwrap
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle, zip_longest
+from itertools import cycle, product, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,9 +39,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import torchvision
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from scipy.stats import binomtest
+from scipy import stats
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -56,6 +60,7 @@ __all__ = [
     "amplitude_transfer",
     "compare",
     "expected_calibration_error",
+    "export",
     "grad_cam",
     "hamming_filter",
     "load_model",
@@ -64,44 +69,56 @@ __all__ = [
     "pgd",
     "predict",
     "shape_bias",
+    "timm_weights",
 ]
+
+# Part 1. Measures
 
 
 class NotApplicable(ValueError):
     """A test cannot be run on this model or data. The message says why, and what to do."""
 
 
-# Models
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[torch.device]:
+    """Eval mode for a while, so that BatchNorm neither learns nor minds the batch size."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with suppress(NotImplementedError):  # an exported model's mode is fixed
+            model.eval()
+        yield next(iter([*model.parameters(), *model.buffers(), torch.empty(0)])).device
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
-def read_model(run_or_file: str | Path) -> dict[str, Any]:
-    """The content of a model.pt, as checked by the script that wrote it."""
-    path = Path(run_or_file, "model.pt") if Path(run_or_file).is_dir() else Path(run_or_file)
-    if not path.is_file():
-        raise ValueError(f"there is no {path}: give a run folder, or the model.pt in it")
-    script = None
-    with suppress(Exception):  # a damaged or foreign file fails in many ways
-        saved = torch.load(path, map_location="meta", weights_only=True)
-        script = {"inbiased": inbiased, "entropic_aug": entropic_aug}[saved["script"]]
-    if not script:
-        raise ValueError(f"{path} is damaged, or is not ours: give your own network to --model")
-    return script.read_saved(path)
+def floats(images: Tensor) -> Tensor:
+    return images / 255 if images.dtype == torch.uint8 else images
 
 
-def load_model(run_or_file: str | Path, network: str = "rgb") -> nn.Module:
-    """A run's model, on the CPU and in eval mode, with its `.classes` and `.image_size`.
+def call(model: nn.Module, images: Tensor, class_count: int | None = None) -> Tensor:
+    """A model's scores as a matrix, whatever its precision and whatever it wraps them in."""
+    weight = next((each for each in model.parameters() if each.is_floating_point()), None)
+    output = model(floats(images) if weight is None else floats(images).to(weight.dtype))
+    output = getattr(output, "logits", output)
+    if isinstance(output, Mapping):
+        output = output.get("logits", [*output.values()])
+    found = [
+        each.reshape(len(images), -1)
+        for each in (output if isinstance(output, tuple | list) else [output])
+        if isinstance(each, Tensor) and each.shape[:1] == images.shape[:1]
+    ]
+    if not found:
+        raise ValueError(f"the model returns a {type(output).__name__} with no logits in it")
+    scores = next((each for each in found if each.shape[1] == class_count), found[0])
+    return scores.to(torch.promote_types(scores.dtype, torch.float32))
 
-    A run of inbiased.py may also have a "shape" network, and the "ensemble" of the two.
-    """
-    saved = read_model(run_or_file)
-    if saved["script"] == "inbiased":
-        return inbiased.load_model(run_or_file, network)
-    if saved["config"]["method"] == "ldd":
-        flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
-        raise ValueError(f"LDD has two encoders, which only its own script can build: give {flag}")
-    if network != "rgb":
-        raise ValueError(f"{run_or_file} has no {network!r} network, only rgb")
-    return entropic_aug.load_model(run_or_file)
+
+@torch.no_grad()
+def predict(model: nn.Module, images: Tensor, batch_size: int = 128) -> Tensor:
+    """Images, as uint8 or in [0, 1] -> N x classes logits, on the CPU."""
+    with evaluating(model) as device:
+        return torch.cat([call(model, x.to(device)).cpu() for x in images.split(batch_size)])
 
 
 class Ensemble(nn.Module):
@@ -116,29 +133,6 @@ class Ensemble(nn.Module):
         return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[torch.device]:
-    """Eval mode for a while, so that BatchNorm neither learns nor minds the batch size."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield next(iter([*model.parameters(), *model.buffers(), torch.empty(0)])).device
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-def floats(images: Tensor) -> Tensor:
-    return images / 255 if images.dtype == torch.uint8 else images
-
-
-@torch.no_grad()
-def predict(model: nn.Module, images: Tensor, batch_size: int = 128) -> Tensor:
-    """Images, as uint8 or in [0, 1] -> N x classes logits, on the CPU."""
-    with evaluating(model) as device:
-        return torch.cat([model(floats(x.to(device))).cpu() for x in images.split(batch_size)])
-
-
 # Accuracy and calibration
 
 
@@ -147,30 +141,54 @@ def percent(hits: Tensor) -> float | None:
     return 100 * int(hits.sum()) / len(hits) if len(hits) else None
 
 
+def tally(hits: Tensor, keys: Sequence[Any]) -> dict[Any, float]:
+    """The accuracy for each key that occurs, in time that grows with the images alone."""
+    right = Counter(key for key, hit in zip(keys, hits.tolist(), strict=True) if hit)
+    return {key: 100 * right[key] / count for key, count in Counter(keys).items()}
+
+
 def accuracy(guesses: Tensor, labels: Tensor, groups: Tensor | None = None) -> dict[str, Any]:
     """Class indices -> accuracy over images, with its 95% interval, and over classes and groups.
 
     The worst group is the worst pair of a class and a group, such as "waterbird" on "land".
     """
-    hits = guesses == labels
-    classes = [labels == label for label in range(int(labels.max()) + 1)]
-    per_class = [percent(hits[members]) for members in classes]
-    scored = [score for score in per_class if score is not None]
-    interval = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+    hits, classes = guesses == labels, range(int(labels.max()) + 1)
+    by_class = tally(hits, labels.tolist())
+    interval = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
     result: dict[str, Any] = {
         "accuracy": percent(hits),
         "interval": [100 * float(bound) for bound in interval],
-        "balanced": statistics.mean(scored),
-        "worst_class": min(scored),
-        "per_class": per_class,
+        "balanced": statistics.mean(by_class.values()),
+        "worst_class": min(by_class.values()),
+        "per_class": [by_class.get(label) for label in classes],
     }
     if groups is not None:
-        each = range(int(groups.max()) + 1)
-        cells = [[percent(hits[c][groups[c] == g]) for g in each] for c in classes]
-        result["worst_group"] = min(score for row in cells for score in row if score is not None)
-        result["per_group"] = [percent(hits[groups == group]) for group in each]
-        result["per_class_and_group"] = cells
+        each, by_group = range(int(groups.max()) + 1), tally(hits, groups.tolist())
+        by_pair = tally(hits, [*zip(labels.tolist(), groups.tolist(), strict=True)])
+        result["worst_group"] = min(by_pair.values())
+        result["per_group"] = [by_group.get(group) for group in each]
+        result["per_class_and_group"] = [[by_pair.get((c, g)) for g in each] for c in classes]
     return result
+
+
+def paired_difference(hits: Tensor, other: Tensor) -> dict[str, Any]:
+    """Two seeds x images tables of hits -> the first's lead in accuracy, with a 95% interval.
+
+    It allows for the draw of the images, which the two share, and for the spread of any seeds.
+    """
+    leads = hits.double().mean(0) - other.double().mean(0)
+    lead, count = float(leads.mean()), len(leads)
+    # Variances, with their degrees of freedom. The + 1 is half an image each way (Agresti and Min),
+    # without which models that agree on a few images would be known to be equal.
+    terms = [((float((leads - lead).square().sum()) + 1) / count**2, max(count - 1, 1))]
+    for seeds in (hits, other):
+        if len(seeds) > 1:
+            terms.append((float(seeds.double().mean(1).var()) / len(seeds), len(seeds) - 1))
+    variance = sum(v for v, _ in terms)
+    freedom = variance**2 / sum(v**2 / degrees for v, degrees in terms)  # Welch's
+    margin = float(stats.t.ppf(0.975, freedom)) * variance**0.5
+    interval = [100 * max(lead - margin, -1), 100 * min(lead + margin, 1)]
+    return {"difference": 100 * lead, "interval": interval}
 
 
 def reliability(probabilities: Tensor, labels: Tensor, bins: int) -> list[dict[str, Any]]:
@@ -321,7 +339,7 @@ def loss_gradient(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     """Of each image's own cross-entropy. The weights' `.grad` stay as they are."""
     with torch.inference_mode(False), torch.enable_grad():
         images = images.detach().clone().requires_grad_()
-        loss = F.cross_entropy(model(images.clone()), labels.clone(), reduction="sum")
+        loss = F.cross_entropy(call(model, images.clone()), labels.clone(), reduction="sum")
         found = torch.autograd.grad(loss, images, allow_unused=True) if loss.requires_grad else ()
     if not found or found[0] is None:
         raise NotApplicable("no gradient reaches its input: take no_grad and detach out of it")
@@ -364,18 +382,40 @@ def pgd(
                 x = (x + step_size * loss_gradient(model, x, labels).sign()).clamp(low, high)
             result[~fooled] = x[~fooled]
             with torch.no_grad():
-                fooled |= model(x).argmax(1) != labels
+                fooled |= call(model, x).argmax(1) != labels
     return result
+
+
+def as_map(output: Any, images: Tensor, prefix: int | None = None) -> Tensor | None:
+    """A layer's output as N x C x H x W, if it is a map. A ViT has `prefix` tokens, then a grid."""
+    height, width = images.shape[-2:]
+
+    def like_image(down: int, across: int) -> bool:
+        return abs(down * width - across * height) < max(height, width)
+
+    if not isinstance(output, Tensor):
+        return None
+    if output.ndim == 3 and prefix is not None:
+        patches = output[:, prefix:].transpose(1, 2)
+        down = round(math.sqrt(patches.shape[2] * height / width))
+        return patches.unflatten(2, (down, -1)) if down and patches.shape[2] % down == 0 else None
+    if output.ndim != 4:
+        return None
+    channels_last = like_image(*output.shape[1:3]) and not like_image(*output.shape[2:])  # Swin
+    return output.permute(0, 3, 1, 2) if channels_last else output
 
 
 def last_feature_map(model: nn.Module, images: Tensor) -> nn.Module:
     """The last layer whose output is a map of several positions, from a convolution onwards."""
-    layers: list[nn.Module] = []
+    layers: list[nn.Module | None] = []
 
     def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
-        is_map = isinstance(output, Tensor) and output.ndim == 4 and output[0, 0].numel() > 1
-        if is_map and (layers or isinstance(layer, nn.Conv2d)):
-            layers.append(layer)
+        features = as_map(output, images)
+        if isinstance(layer, nn.Linear) and output[0, ..., 0].numel() > 1:
+            layers.append(None)  # it works on tokens, so no map before it is the last
+        elif features is not None and features[0, 0].numel() > 1:
+            if layers or isinstance(layer, nn.Conv2d):
+                layers.append(layer)
 
     hooks = [layer.register_forward_hook(watch) for layer in model.modules()]
     try:
@@ -383,9 +423,53 @@ def last_feature_map(model: nn.Module, images: Tensor) -> nn.Module:
     finally:
         for hook in hooks:
             hook.remove()
-    if not layers:
-        raise NotApplicable("it has no convolutional feature map: train one with another --arch")
+    if not layers or layers[-1] is None:
+        raise NotApplicable("it has no convolutional feature map at its end, and is no ViT of timm")
     return layers[-1]
+
+
+def evidence(model: nn.Module, images: Tensor, layer: Any = None, targets: Any = None) -> Tensor:
+    """Grad-CAM at the layer's own resolution -> N x h x w."""
+    vits = [each for each in model.modules() if hasattr(each, "num_prefix_tokens")]  # timm's
+    vit: Any = vits[0] if vits else None
+    prefix = None if vit is None else vit.num_prefix_tokens
+    if isinstance(layer, str):
+        layer = model.get_submodule(layer)
+    if layer is None and hasattr(vit, "blocks"):
+        layer = getattr(vit.blocks[-1], "norm1", None)  # later, no patch reaches the class token
+    if layer is None:
+        layer = last_feature_map(model, images)
+    outputs: list[Tensor] = []
+
+    def keep(layer: nn.Module, inputs: Any, output: Any) -> Tensor | None:
+        if as_map(output, images, prefix) is None:
+            return None
+        outputs.append(output.detach().requires_grad_())  # even if the weights are frozen
+        return outputs[-1].clone()  # an in-place ReLU may follow
+
+    with (
+        evaluating(model),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        layer.register_forward_hook(keep),
+    ):
+        logits = call(model, images.clone())
+        if not outputs or not logits.requires_grad:
+            raise NotApplicable("the layer gives no feature map with a gradient")
+        chosen = logits.argmax(1) if targets is None else torch.as_tensor(targets).clone()
+        score = logits.gather(1, chosen.to(logits.device)[:, None]).sum()
+        pair = outputs[-1].detach(), torch.autograd.grad(score, outputs[-1])[0]
+    features, gradient = (as_map(each.float(), images, prefix) for each in pair)
+    assert features is not None and gradient is not None
+    if pair[0].ndim == 3 and not gradient.any():
+        raise NotApplicable(
+            "the answer does not depend on the layer's patches: take an earlier one"
+        )
+    return stretch((gradient.mean((2, 3), keepdim=True) * features).sum(1).relu())
+
+
+def enlarge(maps: Tensor, images: Tensor) -> Tensor:
+    return stretch(F.interpolate(maps[:, None], images.shape[-2:], mode="bilinear"))[:, 0]
 
 
 def grad_cam(
@@ -398,178 +482,248 @@ def grad_cam(
 
     By default the layer is the last feature map, and the targets are the model's own answers.
     """
-    layer = model.get_submodule(layer) if isinstance(layer, str) else layer
-    layer = last_feature_map(model, images) if layer is None else layer
-    maps: list[Tensor] = []
-
-    def keep(layer: nn.Module, inputs: Any, output: Any) -> Tensor | None:
-        if not isinstance(output, Tensor) or output.ndim != 4:
-            return None
-        maps.append(output.detach().requires_grad_())  # even if the weights are frozen
-        return maps[-1].clone()  # an in-place ReLU may follow
-
-    with (
-        evaluating(model),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        layer.register_forward_hook(keep),
-    ):
-        logits = model(floats(images).clone())
-        if not maps or not logits.requires_grad:
-            raise NotApplicable("the layer gives no N x C x H x W map with a gradient")
-        chosen = logits.argmax(1) if targets is None else torch.as_tensor(targets).clone()
-        score = logits.gather(1, chosen.to(logits.device)[:, None]).sum()
-        (gradient,) = torch.autograd.grad(score, maps[-1])
-    heat = (gradient.mean((2, 3), keepdim=True) * maps[-1].detach()).sum(1, keepdim=True).relu()
-    return stretch(F.interpolate(stretch(heat), images.shape[-2:], mode="bilinear"))[:, 0]
+    return enlarge(evidence(model, images, layer, targets), images)
 
 
-# A comparison: the models, grouped into rows, and the test sets that they share
+# Part 2. Tests. First the models that they run on
+
+
+def load_model(
+    run_or_file: str | Path, network: str | None = None, arch: nn.Module | str | None = None
+) -> nn.Module:
+    """A run's main network, on the CPU and in eval mode, with its `.classes` and `.image_size`.
+
+    A run of inbiased.py may also have a "shape" network, and the "ensemble" of the two.
+    A run that had a network of your own needs it again, as `arch`.
+    """
+    if read_model(Path(run_or_file))["script"] == "inbiased":
+        return inbiased.load_model(run_or_file, network, arch=arch)
+    if network not in (None, "rgb"):
+        raise ValueError(f"{run_or_file} has no {network!r} network, only rgb")
+    return entropic_aug.load_model(run_or_file, arch=arch)
+
+
+def read_model(run_or_file: Path) -> dict[str, Any]:
+    path = run_or_file / "model.pt" if run_or_file.is_dir() else run_or_file
+    if not path.is_file():
+        raise ValueError(f"there is no {path}: give a run folder, or the model.pt in it")
+    try:
+        return datasets.read_saved(path)
+    except ValueError as error:
+        raise ValueError(f"{error} (a network of your own goes to --model)") from error
+
+
+View = tuple[int, int | None]  # how a model's images are prepared: their size, and `grey_bits`
 
 
 @dataclass(eq=False)
 class Model:
     network: nn.Module
     classes: list[str]
-    size: int
-    run: Path | None = None
-    saved: dict[str, Any] = field(default_factory=dict)  # the run's config and data
+    view: View
+    run: Path | None = None  # as it was given: the folder, or a file in it
+    saved: dict[str, Any] = field(default_factory=dict)  # the run's script, config and data
+    history: list[dict[str, float]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.saved.get("config", {})
 
 
-@dataclass(eq=False)
-class Study:
-    args: argparse.Namespace
-    rows: dict[str, list[Model]]  # a row is one model, or runs that differ only in their seed
-    ensembles: dict[str, list[Model]]
-    results: dict[str, Any]
-    report: list[str] = field(default_factory=list)
-    test_sets: dict[Any, "TestSet"] = field(default_factory=dict)
-
-    def models(self, ensembles: bool = False) -> list[Model]:
-        rows = self.rows | (self.ensembles if ensembles else {})
-        return [model for row in rows.values() for model in row]
-
-    def measure(self, function: Callable[[Model], Any], ensembles: bool = False) -> dict[str, Any]:
-        """For each row, each model's result, and their mean and standard deviation."""
-        rows = {}
-        for name, row in (self.rows | (self.ensembles if ensembles else {})).items():
-            runs = [function(model) for model in row]
-            sd = combine(runs, statistics.stdev, 2) if runs[1:] else None
-            rows[name] = {"mean": combine(runs, statistics.mean, 1), "sd": sd, "runs": runs}
-        return rows
+def run_folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
-def combine(values: Sequence[Any], statistic: Callable[..., float], needs: int) -> Any:
-    """A statistic of each number in like results, however deep it lies."""
-    if isinstance(values[0], dict):
-        return {key: combine([v[key] for v in values], statistic, needs) for key in values[0]}
-    if isinstance(values[0], list):
-        return [combine(each, statistic, needs) for each in zip(*values, strict=True)]
-    numbers = [value for value in values if value is not None]
-    return statistic(numbers) if len(numbers) >= needs else None
+def open_run(path: Path, arch: str | None) -> Model:
+    saved, folder = read_model(path), run_folder(path)
+    view = saved["data"]["image_size"], datasets.data_options(saved["config"])["grey_bits"]
+    about = {key: saved[key] for key in ("script", "config", "data")}
+    model = Model(load_model(path, arch=arch), saved["data"]["classes"], view, path, about)
+    if (folder / "metrics.jsonl").exists():
+        model.history = [*map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())]
+    if (folder / "result.json").exists():
+        model.warnings = datasets.read_saved(folder / "result.json").get("warnings", [])
+    elif (folder / "checkpoint.pt").exists():
+        model.warnings = [f"the run is unfinished: this is its epoch {len(model.history)}"]
+    return model
 
 
-def open_runs(paths: list[str]) -> tuple[dict[str, list[Model]], dict[str, list[Model]]]:
-    """The rows and their ensembles."""
-    groups: list[list[Model]] = []
+def open_runs(paths: list[str], arch: str | None) -> tuple[list[Model], dict[str, str]]:
+    """The runs that open, and why any others do not: runs/* takes in whatever lies there."""
+    runs, dead, seen = [], {}, set()
+    for path in map(Path, paths):
+        file = (path / "model.pt" if path.is_dir() else path).resolve()
+        is_output = any((path / name).exists() for name in ("results.json", "predictions.csv"))
+        if file in seen or is_output and not file.exists():
+            continue
+        seen.add(file)
+        try:
+            runs.append(open_run(path, arch))
+        except (ValueError, OSError) as error:
+            if not path.exists():
+                raise
+            dead[str(path)] = str(error)
+    return runs, dead
 
-    def settings(model: Model) -> Any:
-        config = inbiased.IF_ABSENT | entropic_aug.IF_ABSENT | model.saved["config"]
-        fixed = {key: config[key] for key in config.keys() - inbiased.MAY_CHANGE - {"seed"}}
-        return fixed, model.saved["data"], len(history(model))
 
-    for path in {Path(path).resolve(): Path(path) for path in paths}.values():
-        if (path / "report.md").exists() and not (path / "model.pt").exists():
-            continue  # runs/* takes in an earlier evaluation
-        saved = read_model(path)
-        network = load_model(path, "shape" if saved["config"]["method"] == "shape" else "rgb")
-        about = {key: saved[key] for key in ("script", "config", "data")}
-        model = Model(network, saved["data"]["classes"], saved["data"]["image_size"], path, about)
-        for group in groups:
-            seeds = [other.saved["config"]["seed"] for other in group]
-            if settings(group[0]) == settings(model) and saved["config"]["seed"] not in seeds:
-                group.append(model)
+def group_seeds(runs: list[Model]) -> dict[str, list[Model]]:
+    """Name the rows of a comparison. Runs that differ only in their seed share one."""
+
+    def recipe(run: Model) -> Any:
+        settings = datasets.settings(run.config) | {"seed": None}
+        return settings, run.saved["data"]["sha256"], run.classes, len(run.history)
+
+    def short_name(row: list[Model]) -> str:
+        names = [Path(os.path.abspath(str(m.run).removesuffix("model.pt"))).name for m in row]
+        shared = re.sub(r"[\W_]*(seed)?[\W_]*\d*$", "", os.path.commonprefix(names))
+        return (shared or row[0].config["method"]) if names[1:] else names[0]
+
+    rows: list[list[Model]] = []
+    for run in runs:
+        for row in rows:
+            seeds = [other.config["seed"] for other in row]
+            if recipe(row[0]) == recipe(run) and run.config["seed"] not in seeds:
+                row.append(run)
                 break
         else:
-            groups.append([model])
+            rows.append([run])
+    names = Counter(map(short_name, rows))
+    return {short_name(r) if names[short_name(r)] == 1 else str(r[0].run): r for r in rows}
 
-    def short_name(group: list[Model]) -> str:
-        names = [Path(os.path.abspath(str(m.run).removesuffix("model.pt"))).name for m in group]
-        shared = re.sub(r"[\W_]*(seed)?[\W_]*\d*$", "", os.path.commonprefix(names))
-        return (shared or group[0].saved["config"]["method"]) if names[1:] else names[0]
 
-    names = [short_name(group) for group in groups]
-    rows, ensembles = {}, {}
-    for name, group in zip(names, groups, strict=True):
-        name, config = (
-            name if names.count(name) == 1 else str(group[0].run),
-            group[0].saved["config"],
-        )
-        rows[name] = group
-        if config["method"] == "inbiased" and config["edges"] != "custom":
-            pairs = [replace(m, network=load_model(str(m.run), "ensemble")) for m in group]
+def make_ensembles(rows: dict[str, list[Model]], arch: str | None) -> dict[str, list[Model]]:
+    ensembles = {}
+    for name, row in rows.items():
+        if row[0].config.get("method") == "inbiased" and row[0].config["edges"] != datasets.CUSTOM:
+            pairs = [replace(m, network=load_model(str(m.run), "ensemble", arch)) for m in row]
             ensembles[f"{name} + ShapeNet"] = pairs
-        if group[1:]:
-            deep = replace(group[0], network=Ensemble([model.network for model in group]))
-            ensembles[f"{name}, DeepEnsemble of {len(group)}"] = [deep]
-    return rows, ensembles
+        if row[1:]:
+            deep = replace(row[0], network=Ensemble([model.network for model in row]))
+            ensembles[f"{name}, DeepEnsemble of {len(row)}"] = [deep]
+    return ensembles
 
 
-def run_file(model: Model, name: str) -> Path | None:
-    path = model.run and (model.run if model.run.is_dir() else model.run.parent) / name
-    return path if path and path.exists() else None
+class Foreign(nn.Module):
+    """Somebody else's network, made to behave as ours do: a logit for each class."""
+
+    def __init__(self, network: nn.Module, normalise: nn.Module) -> None:
+        super().__init__()
+        self.network, self.normalise = network, normalise
+        self.class_count: int | None = None  # picks the logits out of several outputs
+        self.gives_probabilities = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = call(self.network, self.normalise(images), self.class_count)
+        if self.gives_probabilities:
+            scores = torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores
+            return (scores + torch.finfo(scores.dtype).tiny).log()
+        return F.pad(scores, [1, 0]) if scores.shape[1] == 1 else scores  # sigmoid(z) for class 1
+
+    def probe(self, size: int) -> int:
+        """Find out whether it ends in a softmax or a sigmoid. Returns its number of classes."""
+        colours = torch.tensor([*product([0, 0.8], repeat=3)])[:, :, None, None]
+        images = colours + 0.2 * torch.rand(3, size, size, generator=datasets.seeded(0))
+        raw = nn.Sequential(self.normalise, self.network)
+        with evaluating(raw) as device, torch.no_grad():
+            scores = torch.cat([call(raw, x, self.class_count) for x in images.to(device).split(2)])
+            if scores.shape[1] == 1:  # a logit may lie in [0, 1] too, but not on wild inputs
+                scores = torch.cat([scores, call(raw, 40 * images.to(device) - 20)]).nan_to_num()
+        sum_to_1 = scores.shape[1] == 1 or (scores.sum(1) - 1).abs().max() < 0.02
+        self.gives_probabilities = bool(sum_to_1 and scores.min() >= 0 and scores.max() <= 1)
+        return max(scores.shape[1], 2)
 
 
-def history(model: Model) -> list[dict[str, float]]:
-    path = run_file(model, "metrics.jsonl")
-    return [json.loads(line) for line in path.read_text().splitlines()] if path else []
+IMAGENET_CLASSES = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
 
 
-def open_network(name: str, args: argparse.Namespace) -> Model:
-    """Call MODULE:FUNCTION or FILE.py:FUNCTION, with any text that follows an "=".
-
-    Classes and size default to the data set's.
-    """
-    if not (parts := re.fullmatch(r"(.+?):(\w+)(?:=(.*))?", name)):
-        raise ValueError(f"--model {name} must be MODULE:FUNCTION, such as my_models:resnet")
-    module, function, argument = parts.groups()
-    sys.path.append(os.path.dirname(os.path.abspath(module)))
+def wordnet_ids(class_count: int = 1000) -> list[str]:
+    """Of ImageNet's classes, in order: the usual 1,000, or a larger set that timm knows."""
     try:
-        is_file = module.endswith(".py")
-        scope = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-        if function not in scope:
-            raise ImportError(f"{module} has no {function}")
-        network = scope[function](argument) if argument else scope[function]()
+        from timm.data import ImageNetInfo, infer_imagenet_subset
+    except ImportError as error:
+        raise NotApplicable("ImageNet's WordNet ids come from timm: pip install timm") from error
+    subset = infer_imagenet_subset({"num_classes": class_count})
+    return ImageNetInfo(subset).label_names() if subset else []
+
+
+def build_network(source: str) -> tuple[Foreign, dict[str, Any]]:
+    """What --model names, and its "classes" and "image_size" as far as it knows them."""
+    if source.startswith("timm/") and ":" not in source:
+        config = datasets.timm_config(source)
+        if not (count := config.num_classes):
+            raise ValueError(f"{source} has no classifier: train one with --arch {source} --freeze")
+        classes = IMAGENET_CLASSES if count == 1000 else wordnet_ids(count) or None
+        about = {"classes": config.label_names or classes, "image_size": config.input_size[-1]}
+        network = datasets.timm_model(source, about["image_size"])
+        return Foreign(network, datasets.Normalise(config.mean, config.std)), about
+
+    parts, notes = re.fullmatch(r"(.+?:\w+)(?:=(.*))?", source), {"about.json": ""}
+    if parts:
+        build = partial(datasets.find_function(parts[1]), *filter(None, [parts[2]]))
+    elif source.endswith(".pt2") and os.path.isfile(source):
+        build = partial(torch.export.load, source, extra_files=notes)
+    else:
+        raise ValueError(f"--model {source} must be MODULE:FUNCTION, timm/NAME or a .pt2 file")
+    try:
+        network = build()
     except Exception as error:  # the user's code fails in many ways
-        raise ValueError(f"--model {name} failed with {type(error).__name__}: {error}") from error
+        raise ValueError(f"--model {source} failed with {type(error).__name__}: {error}") from error
+    if isinstance(network, torch.export.ExportedProgram):
+        network = network.module()
     if not isinstance(network, nn.Module):
-        raise ValueError(f"--model {name} must return an nn.Module, not {type(network).__name__}")
+        raise ValueError(f"--model {source} must return an nn.Module, not {type(network).__name__}")
+    about = json.loads(notes["about.json"] or "{}")
+    if isinstance(network, torch.fx.GraphModule):  # an exported graph knows the size of its input
+        example = network.graph.find_nodes(op="placeholder")[0].meta.get("val")
+        if example is not None and isinstance(example.shape[-1], int):
+            about["image_size"] = example.shape[-1]
+    about |= {
+        key: getattr(network, key) for key in ("classes", "image_size") if hasattr(network, key)
+    }
+    return Foreign(network, nn.Identity()), about
 
-    classes, size = getattr(network, "classes", None), getattr(network, "image_size", None)
-    data = read_test_set(args.dataset, args) if args.dataset else None
-    if data and not size:
-        decoded = data.test.files is None
-        size = data.test.images.shape[-1] if decoded else datasets.find(args.dataset).size
-    size = 224 if size is None else size
+
+def open_network(source: str, folders: list[str], default_size: int) -> Model:
+    """A --model. If it does not name its classes, they are the data set's `folders`."""
+    network, about = build_network(source)
+    classes, size, warnings = about.get("classes"), about.get("image_size") or default_size, []
     if not isinstance(size, int) or not 1 <= size <= datasets.MAX_IMAGE_SIZE:
-        raise ValueError(f"the .image_size of {name} must be one number of pixels, not {size!r}")
+        raise ValueError(f"the .image_size of {source} must be one number of pixels, not {size!r}")
+    network.class_count = len(folders if classes is None else classes)
     try:
-        _, outputs = predict(network, torch.zeros(2, 3, size, size)).shape
+        outputs = network.probe(size)
     except Exception as error:
         raise ValueError(
-            f"--model {name} must map N x 3 x {size} x {size} images to N x classes logits: set "
-            f"its .image_size, or wrap it ({error})"
+            f"--model {source} fails on N x 3 x {size} x {size} images: if it needs another size, "
+            f"set its .image_size ({datasets.one_line(error)})"
         ) from error
-    if classes is None and outputs == 1000 and not (data and len(data.classes) == 1000):
-        classes = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
-        datasets.note(f"{name} has 1,000 outputs and no .classes: taking them for ImageNet's")
-    classes = [str(c) for c in (classes if classes is not None else data.classes if data else [])]
+    if network.gives_probabilities:
+        warnings.append("its outputs look like probabilities, so their logarithms serve as logits")
+
+    if classes is None and outputs == 1000 != len(folders):
+        classes = IMAGENET_CLASSES
+        datasets.note(f"{source} has 1,000 outputs and no .classes: taking them for ImageNet's")
+    elif classes is None:
+        numbers = [str(i) for i in range(len(folders))]
+        classes = numbers if set(folders) == set(numbers) else folders
+        natural = sorted(folders, key=lambda c: re.sub(r"\d+", lambda n: n[0].zfill(20), c.lower()))
+        if natural != folders or outputs == 1000 and not folders[0].startswith("n01440764"):
+            order = "numeric order" if classes is numbers else "text order"
+            warnings.append(
+                f"it has no .classes, so its outputs are taken to be in {order} "
+                f"({datasets.some(classes)}): set .classes if they are not"
+            )
     if len(classes) != outputs:
         raise ValueError(
-            f"--model {name} has {outputs} outputs for {len(classes)} classes: set its .classes to "
-            "their names, in order"
+            f"--model {source} has {outputs} outputs for {len(classes)} classes: set its .classes "
+            "to their names, in order"
         )
-    return Model(network, classes, size)
+    return Model(network, [*map(str, classes)], (size, None), warnings=warnings)
+
+
+def is_imagenet(classes: list[str]) -> bool:
+    return len(classes) == 1000 and classes[0].lower().startswith("tench")
 
 
 def match(names: list[str], classes: list[str]) -> list[int]:
@@ -581,82 +735,327 @@ def match(names: list[str], classes: list[str]) -> list[int]:
         words = text.replace(wnid[0], "") if wnid else text
         return wnid[0][:9] if wnid else "", " ".join(words.split())
 
-    known, found = [parts(name) for name in classes], []
-    for name in names:
-        wnid, words = parts(name)
+    wanted, known, found = [*map(parts, names)], [*map(parts, classes)], []
+    if is_imagenet(classes) and any(wnid for wnid, _ in wanted):
+        known = [(wnid, words) for wnid, (_, words) in zip(wordnet_ids(), known, strict=True)]
+    for name, (wnid, words) in zip(names, wanted, strict=True):
         alike = [i for i, (w, t) in enumerate(known) if (w == wnid if w and wnid else t == words)]
-        found.append(
-            classes.index(name) if name in classes else alike[0] if len(alike) == 1 else -1
-        )
-    if twice := [
-        name for name, i in zip(names, found, strict=True) if i >= 0 and found.count(i) > 1
-    ]:
+        if name in classes:
+            alike = [classes.index(name)]
+        found.append(alike[0] if len(alike) == 1 else -1)
+    twice = [name for name, i in zip(names, found, strict=True) if i >= 0 and found.count(i) > 1]
+    if twice:
         raise ValueError(f"several classes match one of the model's: {datasets.some(twice)}")
     return found
+
+
+# A study: the models in rows, the images that they share, and what has been found so far
 
 
 @dataclass
 class TestSet:
     classes: list[str]  # those that every model knows
     groups: list[str]
-    labels: Tensor
-    group_labels: Tensor | None
-    images: dict[int, Tensor]  # at each model's size
+    split: datasets.Split  # its labels, groups and names
+    images: dict[View, Tensor]
     outputs: dict[Model, Tensor]  # each model's index for each class
     about: dict[str, Any]
+    planted: bool
     logits: dict[Model, Tensor] = field(default_factory=dict)
 
     def targets(self, model: Model) -> Tensor:
-        return self.outputs[model][self.labels]
+        return self.outputs[model][self.split.labels]
 
-    def hits(self, model: Model, logits: Tensor) -> Tensor:
-        return logits.argmax(1) == self.targets(model)
+    def hits(self, model: Model) -> Tensor:
+        return self.logits[model].argmax(1) == self.targets(model)
 
+    def largest(self) -> Tensor:
+        return max(self.images.values(), key=lambda images: images.shape[-1])
+
+    def size(self) -> dict[str, Any]:
+        return {"images": len(self.split), "chance": 100 / len(self.classes)}
+
+
+@dataclass(eq=False)
+class Study:
+    args: argparse.Namespace
+    rows: dict[str, list[Model]] = field(default_factory=dict)  # a model, or a run's seeds
+    ensembles: dict[str, list[Model]] = field(default_factory=dict)
+    own: dict[str, Any] | None = None  # how the runs read --dataset, if they were trained on it
+    results: dict[str, Any] = field(default_factory=dict)
+    pictures: dict[tuple[str, ...], Any] = field(default_factory=dict)  # tensors, for the figures
+    data: dict[str, datasets.Data] = field(default_factory=dict)
+    test_sets: dict[Any, TestSet] = field(default_factory=dict)
+
+    def models(self, ensembles: bool = False) -> list[Model]:
+        rows = self.rows | (self.ensembles if ensembles else {})
+        return [model for row in rows.values() for model in row]
+
+    def measure(self, function: Callable[[Model], Any], ensembles: bool = False) -> dict[str, Any]:
+        """For each row, each model's result, and their mean and standard deviation."""
+        rows = {}
+        for name, row in (self.rows | (self.ensembles if ensembles else {})).items():
+            runs = [function(model) for model in row]
+            sd = combine(runs, statistics.stdev, 2) if runs[1:] else None
+            rows[name] = {"mean": combine(runs), "sd": sd, "runs": runs}
+        return rows
+
+    def batch_size(self, view: View) -> int:
+        """Above 224 pixels a batch has fewer images, so that it needs no more memory."""
+        return max(1, int(self.args.batch_size * min(1, (224 / view[0]) ** 2)))
+
+    def read(self, source: str, options: dict[str, Any] | None = None) -> datasets.Data:
+        """A set as a run read it, but for its limit. With no options: all the test images."""
+        args, options = self.args, options and {k: options[k] for k in PLAN_OPTIONS}
+        if (key := repr((source, options))) not in self.data:
+            if options or not os.path.isabs(source):
+                self.data[key] = datasets.plan(source, args.data_dir, **options or {})
+            else:
+                flags = args.columns, args.images_dir
+                self.data[key] = datasets.own_images(Path(source), args.data_dir, True, *flags)
+        return self.data[key]
+
+    def prepare(self, split: datasets.Split, view: View, source: str) -> datasets.Split:
+        size, grey_bits = view
+        key = "evaluate", source, len(split), self.args.holdout
+        decoded = datasets.decode(split, size, self.args.data_dir, key, grey_bits)
+        return datasets.resize(decoded, size, self.args.data_dir, key)
+
+    def warn(self, message: str, about: Iterable[Any] = ()) -> None:
+        who = datasets.some(about)
+        message = f"{who}: {message}" if who else message
+        if message not in self.results["warnings"]:
+            self.results["warnings"].append(message)
+            print(f"warning: {legible(message)}", file=sys.stderr)
+
+    def warn_all(self, warnings: Iterable[tuple[Any, str]]) -> None:
+        """Pairs of who and what. A warning that several share is given once."""
+        sharing = defaultdict(list)
+        for who, message in warnings:
+            sharing[message].append(who)
+        for message, about in sharing.items():
+            self.warn(message, about)
+
+    def leave_out(self, name: str, reason: Any, failed: bool) -> None:
+        reason = " ".join(str(reason).split())
+        self.results["failed" if failed else "skipped"][name] = reason
+        print(legible(f"{'error' if failed else 'skipped'}: {name}: {reason}"), file=sys.stderr)
+
+
+def legible(text: Any) -> str:
+    """A file name that is not UTF-8 reaches Python with surrogates: read those as Latin-1."""
+    return re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), str(text))
+
+
+def combine(values: Sequence[Any], statistic: Any = statistics.mean, needs: int = 1) -> Any:
+    """A statistic of each number in like results, however deep it lies."""
+    if isinstance(values[0], dict):
+        return {key: combine([v[key] for v in values], statistic, needs) for key in values[0]}
+    if isinstance(values[0], list):
+        return [combine(each, statistic, needs) for each in zip(*values, strict=True)]
+    numbers = [value for value in values if value is not None]
+    return statistic(numbers) if len(numbers) >= needs else None
+
+
+def at_most(split: datasets.Split, count: int | None) -> datasets.Split:
+    """The images that training's --limit would keep."""
+    return (
+        split[datasets.stratified(split.labels, count)] if count and count < len(split) else split
+    )
+
+
+PLAN_OPTIONS = ["holdout", "counter_examples", "label_noise", "columns", "images_dir"]
+
+
+def has_own_images(study: Study, run: Model) -> bool:
+    """Whether --dataset, read as the run read its data, gives the images that the run recorded."""
+    source, recorded = study.args.dataset, run.saved["data"]
+    options = datasets.data_options(run.config)
+    with suppress(ValueError, OSError):  # what can no longer be read has changed
+        data = study.read(source, options)
+        counts = [min(len(each), options["limit"] or len(each)) for each in (data.train, data.test)]
+        if [data.classes, *counts] != [recorded[key] for key in ("classes", "train", "test")]:
+            return False
+        if "test_sha256" in recorded:
+            test = study.prepare(at_most(data.test, options["limit"]), run.view, source)
+            return test.sha256() == recorded["test_sha256"]
+        # An older run has one checksum of all its images. Decode them only if a split may have
+        # shifted, or to tell a moved folder from another.
+        if source == run.config["dataset"] and not (data.random_split and os.path.isabs(source)):
+            return True
+        whole = datasets.load(source, study.args.data_dir, run.view[0], **options)
+        return whole.describe()["sha256"] == recorded["sha256"]
+    return False
+
+
+def exists(source: str) -> bool:
+    return source in datasets.DATASETS or os.path.isabs(source) and os.path.exists(source)
+
+
+def choose_data(study: Study) -> None:
+    """Runs meet their own test set, made with their own options. Any other set stays untouched."""
+    args, runs = study.args, study.models()
+    trained_on = sorted({run.config["dataset"] for run in runs})
+    if runs and not args.dataset:
+        if trained_on[1:] and len({run.saved["data"]["sha256"] for run in runs}) > 1:
+            names = datasets.some(trained_on)
+            raise ValueError(f"the runs have different data ({names}): give --dataset")
+        if not any(map(exists, trained_on)):
+            raise ValueError(f"the runs' images ({trained_on[0]}) are not there: give --dataset")
+        args.dataset = next(filter(exists, trained_on))
+
+    owners, doubts = [], []
+    for run in runs:
+        source = run.config["dataset"]
+        may_have_moved = os.path.isabs(args.dataset) and source not in datasets.DATASETS
+        unchanged = (source == args.dataset or may_have_moved) and has_own_images(study, run)
+        if unchanged or source == args.dataset:
+            owners.append(datasets.data_options(run.config))
+        if source == args.dataset and not unchanged:
+            doubt = f"{source} has changed since training, so this is another test set. If it is "
+            doubts.append(
+                (run.run, f"{doubt}split at random, some test images were training images")
+            )
+        elif may_have_moved and not unchanged and not exists(source):
+            doubt = (
+                f"{args.dataset} is not the set it was trained on, which is not there to compare"
+            )
+            doubts.append((run.run, f"{doubt}: these test images may have been training images"))
+    study.warn_all(doubts)
+
+    for options in owners:
+        if not options["label_noise"]:  # the test images then have no shortcut to counter
+            options["counter_examples"] = 0.0
+        if differing := [key for key in PLAN_OPTIONS if options[key] != owners[0][key]]:
+            flag = differing[0].replace("_", "-")
+            raise ValueError(f"the runs differ in --{flag}, and so in their test sets")
+        study.own = options
+    if study.own:
+        args.holdout, args.label_noise = study.own["holdout"], study.own["label_noise"]
+        if not args.limit and len({options["limit"] for options in owners}) == 1:
+            args.test_limit = study.own["limit"]
+
+
+def open_networks(study: Study) -> None:
+    """Add a row for each --model [NAME=]SOURCE. The data set gives what a network leaves open."""
+    args, folders, size = study.args, [], 224
+    if args.model and args.dataset:
+        data = study.read(args.dataset, study.own)
+        is_decoded = data.test.files is None
+        size = data.test.images.shape[-1] if is_decoded else datasets.find(args.dataset).size
+        if not study.own and os.path.isabs(args.dataset):
+            with suppress(ValueError):  # the training images may have more classes
+                flags = {"columns": args.columns, "images_dir": args.images_dir}
+                data = datasets.plan(args.dataset, args.data_dir, **flags)
+            if data.random_split:
+                study.warn(
+                    f"{args.dataset} has no test split, so all its images are scored: a model "
+                    "that was trained on them will look too good"
+                )
+        folders = data.classes
+    for text in args.model:
+        named = re.fullmatch(r"([^:=]+)=(.+)", text)
+        is_path = os.path.exists(text.partition(":")[0])  # such as lr=0.1/mine.py
+        name, source = named.groups() if named and not is_path else (text, text)
+        if name in study.rows and name != source:
+            raise ValueError(f"two models are named {name}: give one another name")
+        study.rows[name] = [open_network(source, folders, size)]
+
+
+def open_study(args: argparse.Namespace, needs_data: bool = True) -> Study:
+    args = argparse.Namespace(**vars(args), holdout=False, label_noise=0.0, test_limit=args.limit)
+    runs, dead = open_runs(args.runs, args.arch)
+    if not runs and not args.model:
+        raise ValueError(next(iter(dead.values()), "give at least one run folder, or a --model"))
+    folders = {Path(run.config["data_dir"]).expanduser() for run in runs}
+    theirs = folders.pop() if len(folders) == 1 else Path("data")
+    args.data_dir = Path(args.data_dir or (theirs if theirs.is_dir() else "data")).expanduser()
+
+    study = Study(args, group_seeds(runs), results={"warnings": [], "skipped": {}, "failed": {}})
+    for path, reason in dead.items():
+        study.results["skipped"][path] = reason
+        study.warn(f"left out {path}: {reason}")
+    if needs_data:
+        choose_data(study)
+    open_networks(study)
+    study.warn_all(
+        (model.run or name, warning)
+        for name, row in study.rows.items()
+        for model in row
+        for warning in model.warnings
+    )
+    return study
+
+
+# Test sets
 
 CORRUPTED = ("imagenet-c", "tiny-imagenet-c", "cifar10-c")  # a group is "corruption/severity"
 
 
-def read_test_set(source: str, args: argparse.Namespace, shifted: bool = False) -> datasets.Data:
-    """The test split as training has it. A folder given to --ood is never split."""
-    if not shifted:
-        return datasets.plan(source, args.data_dir, args.holdout, label_noise=args.label_noise)
-    if os.path.isabs(source):
-        return datasets.own_images(Path(source), args.data_dir, test_only=True)
-    return datasets.plan(source, args.data_dir)
+def training_images(study: Study, run: Model) -> tuple[list[str], datasets.Split]:
+    """A run's classes and its training images, not yet decoded."""
+    source, options = run.config["dataset"], datasets.data_options(run.config)
+    if not exists(source) and study.own:
+        source = study.args.dataset  # it has moved
+    if not exists(source):
+        raise NotApplicable("no model's training images are at hand")
+    data = study.read(source, options)
+    return data.classes, at_most(data.train, options["limit"])
 
 
-def open_test_set(study: Study, source: str | None = None, sample: int | None = None) -> TestSet:
-    """The data set's test images, or an OOD set's, of the classes that all the models know."""
-    args, shifted, key = study.args, source is not None, (source, sample)
-    if key in study.test_sets:
-        return study.test_sets[key]
-    if not (source := source or args.dataset):
+def check_overlap(study: Study, source: str, split: datasets.Split, shifted: bool) -> None:
+    """Warn of test images that a run was trained on."""
+    counts: dict[str, int] = {}
+    overlaps = []
+    for run in study.models():
+        if not run.run or not shifted and study.own and "identical" in run.saved["data"]:
+            continue  # its training has counted them, and warned
+        if (key := run.saved["data"]["sha256"]) not in counts:
+            counts[key] = 0
+            with suppress(ValueError, OSError):  # the training images are gone
+                train = training_images(study, run)[1]
+                test = split
+                if train.files is None:  # then compare pixels, not files
+                    test = study.prepare(split, (train.images.shape[-1], run.view[1]), source)
+                counts[key] = datasets.identical(test, train)
+        if counts[key]:
+            overlap = f"{counts[key]:,} of the {len(split):,} images from {source} are identical"
+            overlaps.append(
+                (run.run, f"{overlap} to a training image, so the accuracy is too high")
+            )
+    study.warn_all(overlaps)
+
+
+def open_test_set(study: Study, shift: str | None = None, sample: int | None = None) -> TestSet:
+    """The data set's test images, or a shifted set's, of the classes that all the models know."""
+    args, source = study.args, shift or study.args.dataset
+    if (shift, sample) in study.test_sets:
+        return study.test_sets[shift, sample]
+    if not source:
         raise NotApplicable("there is no test set: give --dataset")
-    data = read_test_set(source, args, shifted)
+    data = study.read(source, None if shift else study.own)
     outputs = {m: torch.tensor(match(data.classes, m.classes)) for m in study.models(True)}
     known = (torch.stack([*outputs.values()]) >= 0).all(0)
-    if not known[data.test.labels].any():
+    labels, groups = data.test.labels, data.test.groups
+    if not known[labels].any():
         raise NotApplicable(
             f"{source} ({datasets.some(data.classes)}) has no class that all the models know: "
             "name its folders as the models' classes are named"
         )
 
-    chosen, labels, groups = known[data.test.labels].nonzero()[:, 0], data.test.labels, None
-    cells, limits = [chosen], [args.limit if shifted else args.test_limit, sample]
-    if source in CORRUPTED and (groups := data.test.groups) is not None:
+    chosen = known[labels].nonzero()[:, 0]
+    cells, limits = [chosen], [args.limit if shift else args.test_limit, sample]
+    if source in CORRUPTED and groups is not None:
         cells = [chosen[groups[chosen] == group] for group in range(len(data.groups))]
         limits.append(args.sample)
     for limit in filter(None, limits):
         cells = [c[datasets.stratified(labels[c], limit)] if len(c) > limit else c for c in cells]
     chosen = torch.cat(cells)
     split = data.test[chosen] if len(chosen) < len(labels) else data.test
+    images = {v: study.prepare(split, v, source).images for v in {m.view for m in study.models()}}
+
     present = torch.zeros_like(known).index_fill(0, split.labels, True)
-    kept = present if shifted else known
-    images, slot = {}, ("evaluate", source, shifted, args.holdout, len(split), known.tolist())
-    for size in {model.size for model in study.models()}:
-        images[size] = datasets.resize(
-            datasets.decode(split, size, args.data_dir, slot), size
-        ).images
+    unknown = [data.classes[i] for i in (~known).nonzero()]
     about = {
         "source": data.source,
         "random_split": data.random_split,
@@ -664,33 +1063,56 @@ def open_test_set(study: Study, source: str | None = None, sample: int | None = 
         "images_in_all": len(labels),
         "classes": int(present.sum()),
         "classes_in_all": len(data.classes),
-        "unknown_classes": [data.classes[i] for i in (~known).nonzero()],
+        "unknown_classes": unknown,
     }
-    classes, numbers = [data.classes[i] for i in kept.nonzero()], kept.cumsum(0) - 1
+    if unknown and not shift:
+        study.warn(f"left out the classes that not all the models know: {datasets.some(unknown)}")
+    for message in data.warnings if shift or not study.own else []:
+        study.warn(message, [source])
+    if not sample:
+        check_overlap(study, source, split, bool(shift))
+
+    kept = present if shift else known
+    classes = [data.classes[i] for i in kept.nonzero()]
+    split = replace(split, labels=(kept.cumsum(0) - 1)[split.labels])
     outputs = {model: index[kept] for model, index in outputs.items()}
-    test = TestSet(
-        classes, data.groups, numbers[split.labels], split.groups, images, outputs, about
-    )
-    study.test_sets[key] = test
-    return test
+    test = TestSet(classes, data.groups, split, images, outputs, about, data.planted)
+    return study.test_sets.setdefault((shift, sample), test)
+
+
+Change = Callable[[Tensor], Tensor]
 
 
 def run_models(
-    study: Study,
-    images: dict[int, Tensor],
-    change: Callable[[Tensor], Tensor] = lambda images: images,
-    ensembles: bool = False,
+    study: Study, images: dict[View, Tensor], change: Change = floats, ensembles: bool = False
 ) -> dict[Model, Tensor]:
     """Every model's logits on the changed images. Models of one size share the work of changing."""
     logits: dict[Model, list[Tensor]] = {model: [] for model in study.models(ensembles)}
-    for size, all_images in images.items():
-        for batch in all_images.split(study.args.batch_size):
+    for view, all_images in images.items():
+        for batch in all_images.split(study.batch_size(view)):
             batch = change(batch.to(study.args.device) / 255)
-            for model in (model for model in logits if model.size == size):
+            for model in (model for model in logits if model.view == view):
                 logits[model].append(predict(model.network, batch.clone(), len(batch)))
                 if logits[model][-1].log_softmax(1).isnan().any():
                     raise ValueError(f"{model.run or 'a --model'} gives logits that are not finite")
     return {model: torch.cat(parts) for model, parts in logits.items()}
+
+
+def answer_files(
+    study: Study, model: Model, files: Sequence[str]
+) -> Iterator[tuple[int, Tensor | ValueError]]:
+    """Each file's place in the list, with its logits or why it cannot be read. Nothing is cached."""
+    step = study.batch_size(model.view)
+    for start in progress(range(0, len(files), step), "images"):
+        images = {}
+        for i in range(start, min(start + step, len(files))):
+            try:
+                images[i] = datasets.read_image(files[i], *model.view)
+            except ValueError as error:
+                yield i, error
+        if images:
+            logits = predict(model.network, torch.stack([*images.values()]), step)
+            yield from zip(images, logits, strict=True)
 
 
 def corrupt(images: Tensor, name: str, severity: int, seeds: Iterator[int]) -> Tensor:
@@ -706,420 +1128,316 @@ def corrupt(images: Tensor, name: str, severity: int, seeds: Iterator[int]) -> T
     return F.interpolate(large, size, mode="bilinear", antialias=True)
 
 
-def scored(study: Study, source: str | None = None) -> TestSet:
-    """A test set with every model's logits. "corruptions" is made from the test images."""
-    if source == "corruptions" and source not in study.test_sets:
-        try:
-            from imagecorruptions import get_corruption_names
-        except ImportError as error:
-            raise NotApplicable(f"run: pip install imagecorruptions-imaug ({error})") from error
-        clean = open_test_set(study, sample=study.args.sample)
-        count = len(clean.labels)
-        cells = [(name, level) for name in get_corruption_names("all") for level in range(1, 6)]
-        parts = [
-            run_models(
-                study,
-                clean.images,
-                partial(corrupt, name=name, severity=level, seeds=cycle(range(count))),
-                ensembles=True,
-            )
-            for name, level in progress(cells, "corruptions")
-        ]
-        study.test_sets[source] = replace(
-            clean,
-            groups=[f"{name}/{level}" for name, level in cells],
-            labels=clean.labels.repeat(len(cells)),
-            group_labels=torch.arange(len(cells)).repeat_interleave(count),
-            about=clean.about
-            | {k: clean.about[k] * len(cells) for k in ("images", "images_in_all")},
-            logits={model: torch.cat([part[model] for part in parts]) for model in parts[0]},
-        )
-    test = study.test_sets[source] if source == "corruptions" else open_test_set(study, source)
+def corrupted_test_set(study: Study) -> TestSet:
+    """A sample of the test images under each corruption and severity. Only the logits are kept."""
+    try:
+        from imagecorruptions import get_corruption_names
+    except ImportError as error:
+        raise NotApplicable(f"run: pip install imagecorruptions-imaug ({error})") from error
+    clean = open_test_set(study, sample=study.args.sample)
+    count, cells, parts = len(clean.split), [*product(get_corruption_names("all"), range(1, 6))], []
+    for name, severity in progress(cells, "corruptions"):
+        change = partial(corrupt, name=name, severity=severity, seeds=cycle(range(count)))
+        parts.append(run_models(study, clean.images, change, ensembles=True))
+    labels = clean.split.labels.repeat(len(cells))
+    groups = torch.arange(len(cells)).repeat_interleave(count)
+    return replace(
+        clean,
+        groups=[f"{name}/{severity}" for name, severity in cells],
+        split=datasets.Split(torch.empty(len(labels), 0), labels, groups),
+        about=clean.about | {k: clean.about[k] * len(cells) for k in ("images", "images_in_all")},
+        logits={model: torch.cat([part[model] for part in parts]) for model in parts[0]},
+    )
+
+
+def scored(study: Study, shift: str | None = None) -> TestSet:
+    """A test set with every model's logits."""
+    if shift == "corruptions" and (shift, None) not in study.test_sets:
+        study.test_sets[shift, None] = corrupted_test_set(study)
+    test = open_test_set(study, shift)
     test.logits = test.logits or run_models(study, test.images, ensembles=True)
     return test
+
+
+def sweep(study: Study, test: TestSet, changes: list[Change]) -> dict[Model, list[float | None]]:
+    """Each model's accuracy under each change."""
+    scores = defaultdict(list)
+    for change in progress(changes, "settings"):
+        for model, logits in run_models(study, test.images, change).items():
+            scores[model].append(percent(logits.argmax(1) == test.targets(model)))
+    return scores
 
 
 def progress(items: Sequence[Any], name: str) -> Any:
     return tqdm(items, name, delay=2, mininterval=1, leave=False)
 
 
-# Tables and figures
+# The tests. Each takes the study, and returns its entry in results.json and any pictures.
 
-COLOURS = ["#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe-Ito
-MARKERS = "osD^vP"  # so that colour is never the only key
-STYLE: Any = {
-    "text.parse_math": False,  # a class may be named $x$
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
+Finding = tuple[dict[str, Any], Any]
+SETTINGS = {  # what a fair comparison keeps equal, with its name in the report
+    "arch": "network",
+    "width": "width",
+    "weights": "weights",
+    "freeze": "frozen share",
+    "image_size": "image size",
+    "train": "training images",
+    "epochs": "epochs",
+    "batch_size": "batch size",
+    "optimiser": "optimiser",
+    "lr": "learning rate",
+    "weight_decay": "weight decay",
+    "flip": "flips",
+    "crop_padding": "crops",
+    "balance_classes": "class balance",
+    "counter_examples": "counter-examples",
+    "masks": "masks",
+    "adversarial": "adversarial training",
 }
 
 
-def escape(text: Any) -> str:
-    """Text that Markdown shows as it is."""
-    return re.sub(
-        r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(f"{text}".split())
+def differences(a: Model, b: Model) -> list[str]:
+    """The settings, other than the method's own, in which two runs differ."""
+    ours, theirs = (
+        datasets.settings(m.config) | m.saved["data"] | {"epochs": len(m.history)} for m in (a, b)
     )
+    shared = ours.keys() & theirs.keys()
+    return [name for key, name in SETTINGS.items() if key in shared and ours[key] != theirs[key]]
 
 
-def table(header: list[Any], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(escape, line))} |" for line in lines)
+def against_plain(study: Study, test: TestSet) -> dict[str, Any]:
+    """Each row's lead over the plain run most like it or, if there is none, over the first row."""
+    firsts = {name: row[0] for name, row in study.rows.items()}
+    plain = [name for name, model in firsts.items() if model.config.get("method") == "plain"]
+    plain.sort(key=lambda name: any(map(firsts[name].config.get, ("masks", "adversarial"))))
+    leads, unfair = {}, []
+    for name, model in firsts.items():
+        baseline = (plain or [*firsts])[0]
+        if plain and model.run and name not in plain:
+            baseline = min(plain, key=lambda other: len(differences(model, firsts[other])))
+        other = firsts[baseline]
+        is_cure = model.run and other.run and model.config["method"] != other.config["method"]
+        if is_cure and (also := ", ".join(differences(model, other))):
+            unfair.append((name, f"not only the method differs from {baseline}, but also: {also}"))
+        if name != baseline:
+            hits = (torch.stack([*map(test.hits, study.rows[each])]) for each in (name, baseline))
+            leads[name] = {"baseline": baseline} | paired_difference(*hits)
+    study.warn_all(unfair)
+    return leads
 
 
-def dig(value: Any, keys: Sequence[Any]) -> Any:
-    for key in keys:
-        value = None if value is None else value[key]
-    return value
+def answers(test: TestSet, model: Model) -> Tensor:
+    """A model's answers as indices into the set's classes, or -1 for any other."""
+    ours = torch.full([len(model.classes)], -1)
+    ours[test.outputs[model]] = torch.arange(len(test.classes))
+    return ours[test.logits[model].argmax(1)]
 
 
-def cell(row: dict[str, Any], *keys: Any) -> str:
-    mean, sd = dig(row["mean"], keys), dig(row["sd"], keys)
-    if mean is None or type(mean) is int and sd is None:
-        return "n/a" if mean is None else f"{mean:,}"
-    return f"{mean:.1f}" + ("" if sd is None else f" ± {sd:.1f}")
-
-
-def by_model(rows: dict[str, Any], columns: dict[Any, list[Any]], corner: str = "Model") -> str:
-    """A line for each model, and a column for each path of keys into its results."""
-    lines = [[name, *(cell(row, *keys) for keys in columns.values())] for name, row in rows.items()]
-    return table([corner, *columns], lines)
-
-
-def look(study: Study, name: str) -> dict[str, Any]:
-    """A model's colour and marker, the same in every figure."""
-    index = list(study.rows).index(name)
-    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
-
-
-def plot(study: Study, axes: Any, rows: dict[str, Any], xs: Sequence[float], *keys: Any) -> None:
-    """Accuracy at evenly spaced settings: a line a model, in a band of one standard deviation."""
-    for name in study.rows:
-        mean, sd = (np.array(dig(rows[name][k], keys) or 0, float) for k in ("mean", "sd"))
-        style = look(study, name)
-        axes.plot(mean, markersize=4, clip_on=False, **style)
-        axes.fill_between(
-            range(len(xs)), mean - sd, mean + sd, color=style["color"], alpha=0.2, lw=0
-        )
-    axes.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
-    axes.set(ylabel="Accuracy (%)", ylim=(0, None))
-    axes.grid(axis="y", alpha=0.3)
-
-
-def show(axes: Any, image: Tensor) -> Any:
-    axes.imshow(floats(image).permute(1, 2, 0).cpu().clamp(0, 1).numpy(), interpolation="nearest")
-    axes.set(xticks=[], yticks=[], frame_on=False)
-    return axes
-
-
-def strip(figure: Any, images: list[Tensor], titles: Sequence[float]) -> None:
-    row = figure.subplots(1, len(images), squeeze=False)[0]
-    for axes, image, title in zip(row, images, titles, strict=True):
-        show(axes, image).set_title(f"{title:g}", fontsize=8)
-
-
-def new_figure(width: float, height: float) -> Figure:
-    return Figure((width, height), layout="constrained")
-
-
-def save(study: Study, figure: Figure, name: str, legend: bool = True) -> str:
-    """Write the figure, and return the Markdown that shows it."""
-    if legend:
-        lines = [Line2D([], [], **look(study, row)) for row in study.rows]
-        columns = max(1, int(figure.get_figwidth() * 11) // (8 + max(map(len, study.rows))))
-        figure.legend(lines, list(study.rows), loc="outside lower center", ncols=columns)
-    figure.savefig(study.args.out / f"{name}.png", dpi=150, bbox_inches="tight")
-    return f"![{name}]({name}.png)"
-
-
-def warn(study: Study, message: str) -> None:
-    study.results["warnings"].append(message)
-    study.report.append(f"**Warning:** {escape(message)}")
-    print(f"warning: {message}", file=sys.stderr)
-
-
-# The tests. Each stores its results, and then adds to the report.
-
-
-def report_accuracy(study: Study) -> None:
+def test_accuracy(study: Study) -> Finding:
     test = scored(study)
-    labels, groups = test.labels, test.group_labels
-    planted = groups is not None and test.groups == test.classes
+    labels, groups = test.split.labels, test.split.groups
+    classes, pairs = [test.classes[label] for label in labels.tolist()], []
+    if groups is not None:
+        pairs = [*zip(classes, [test.groups[group] for group in groups.tolist()], strict=True)]
+    # Empty pairs are listed too, as None, unless that would outgrow the images.
+    is_small = len(test.classes) * len(test.groups) <= max(1000, len(labels))
+    listed = [*product(test.classes, test.groups)] if is_small else sorted(set(pairs))
+
+    def breakdown(count: Callable[[list[Any]], dict[Any, Any]], empty: Any) -> dict[str, Any]:
+        parts: dict[str, Any] = {"per_class": dict.fromkeys(test.classes, empty) | count(classes)}
+        if pairs:
+            parts["per_group"] = dict.fromkeys(test.groups, empty) | count([g for _, g in pairs])
+            by_pair, nested = count(pairs), parts.setdefault("per_class_and_group", {})
+            for name, group in listed:
+                nested.setdefault(name, {})[group] = by_pair.get((name, group), empty)
+        return parts
 
     def score(model: Model) -> dict[str, Any]:
-        # An answer that is none of the set's classes becomes -1.
-        answered = test.logits[model].argmax(1, keepdim=True) == test.outputs[model]
-        guesses = answered.byte().argmax(1).where(answered.any(1), -1)
-        result = accuracy(guesses, labels, groups)
-        result["per_class"] = dict(zip_longest(test.classes, result["per_class"]))
-        if groups is not None:
-            result["per_group"] = dict(zip_longest(test.groups, result["per_group"]))
-            result["per_class_and_group"] = {
-                name: dict(zip_longest(test.groups, row or []))
-                for name, row in zip_longest(test.classes, result["per_class_and_group"])
-            }
-        if planted and groups is not None:
+        guesses, hits = answers(test, model), test.hits(model)
+        result = accuracy(guesses, labels) | breakdown(partial(tally, hits), None)
+        if pairs:
+            result["worst_group"] = min(tally(hits, pairs).values())
+        if test.planted and groups is not None:
             result["follows_shortcut"] = percent((guesses == groups)[groups != labels])
         return result
 
-    rows = study.measure(score, ensembles=True)
-    counts: dict[tuple[str, ...], int] = Counter(("per_class", test.classes[i]) for i in labels)
-    for label, group in (
-        [] if groups is None else zip(labels.tolist(), groups.tolist(), strict=True)
-    ):
-        counts["per_group", test.groups[group]] += 1
-        counts["per_class_and_group", test.classes[label], test.groups[group]] += 1
-    study.results["accuracy"] = test.about | {"models": rows}
-
-    columns = {"Balanced": "balanced", "Worst class": "worst_class"}
-    columns |= {} if groups is None else {"Worst group": "worst_group"}
-    columns |= {"Follows the shortcut": "follows_shortcut"} if planted else {}
-
-    def summary(names: Iterable[str]) -> str:
-        lines = []
-        for name in names:
-            row, seeds = rows[name], len(rows[name]["runs"])
-            interval = "{:.1f} to {:.1f}".format(*row["mean"]["interval"])
-            line = [name + f" ({seeds} seeds)" * (seeds > 1), cell(row, "accuracy"), interval]
-            lines.append(line + [cell(row, key) for key in columns.values()])
-        return table(["Model", "Accuracy", "95% interval", *columns], lines)
-
-    print(summary(study.rows))
-    study.report += [
-        "## Accuracy",
-        f"The percentage of {len(labels):,} {'holdout' if study.args.holdout else 'test'} images "
-        f"that each model gets right. Guessing would score {100 / len(test.classes):.1f}.",
-        summary(study.rows),
-        "The interval is how far another draw of as many images could move one model's accuracy. "
-        "*Balanced* counts every class alike."
-        + " *Worst group* is the hardest pair of a class and a group."
-        * (groups is not None)
-        + " *Follows the shortcut* is how often a model names the class whose shortcut an image "
-        "has, when that is the wrong class: lower is better." * planted,
-    ]
-    if unknown := test.about["unknown_classes"]:
-        warn(study, f"left out the classes that not all the models know: {datasets.some(unknown)}")
     if test.about["random_split"]:
-        warn(
-            study,
+        study.warn(
             "the test images are a random split of the training folder, so they share its "
             "shortcut, and plain training will look best here. To see what a model has learned, "
-            "give --ood FOLDER with images from another source.",
+            "give --ood FOLDER with images from another source."
         )
-    if study.ensembles:
-        study.report += ["Ensembles average their networks' softmax.", summary(study.ensembles)]
-
-    parts: dict[str, list[tuple[str, ...]]] = {"Class": [("per_class", c) for c in test.classes]}
-    if groups is not None and not planted:  # "Follows the shortcut" sums those up
-        parts["Group"] = [("per_group", group) for group in test.groups]
-        parts["Class / group"] = [
-            ("per_class_and_group", c, group) for c in test.classes for group in test.groups
-        ]
-    for title, paths in parts.items():
-        if len(paths) > 10:
-            title, paths = f"{title}: the hardest 10", [path for path in paths if counts[path]]
-            paths.sort(key=lambda path: sum(dig(rows[n]["mean"], path) for n in study.rows))
-        lines = [
-            [" / ".join(path[1:]), counts[path], *(cell(rows[n], *path) for n in study.rows)]
-            for path in paths[:10]
-        ]
-        study.report.append(table([title, "Images", *study.rows], lines))
+    result = test.about | test.size() | {"counts": breakdown(Counter, 0)}
+    result["models"] = study.measure(score, ensembles=True)
+    return result | {"against": against_plain(study, test)}, None
 
 
-def report_curves(study: Study) -> None:
-    curves = {name: [history(model) for model in row] for name, row in study.rows.items()}
-    panels = {
-        f"{'Holdout' if study.args.holdout else 'Test'} accuracy (%)": ["test_accuracy"],
-        "Training cross-entropy": ["rgb_ce", "shape_ce", "final_ce", "ce"],
-        "Entropy on entropic images (nats)": ["entropy"],
-    }
-    logged = {key for runs in curves.values() for run in runs for epoch in run for key in epoch}
-    if not (panels := {label: keys for label, keys in panels.items() if logged & set(keys)}):
+def test_gap(study: Study) -> Finding:
+    """Accuracy on a sample of each run's own training images, and its lead over the test's."""
+    test = scored(study)
+
+    def score(model: Model) -> dict[str, Any]:
+        classes, split = training_images(study, model)
+        split = at_most(split, study.args.sample)
+        targets = torch.tensor(match(classes, model.classes))[split.labels]
+        if split.files is None:
+            images = datasets.resize(split, model.view[0]).images
+            hits = predict(model.network, images, study.batch_size(model.view)).argmax(1) == targets
+        else:
+            found = answer_files(study, model, split.files.tolist())
+            hits = torch.tensor(
+                [x.argmax() == targets[i] for i, x in found if isinstance(x, Tensor)]
+            )
+        if (train := percent(hits)) is None:
+            raise NotApplicable("its training images cannot be read")
+        return {"images": len(hits), "train": train, "gap": train - percent(test.hits(model))}
+
+    rows = {}
+    for name, row in study.rows.items():
+        with suppress(ValueError, OSError):  # the training images are gone
+            rows |= replace(study, rows={name: row}).measure(score) if row[0].run else {}
+    if not rows:
+        raise NotApplicable("it needs a run, and the images that it was trained on")
+    return {"models": rows}, None
+
+
+def test_curves(study: Study) -> Finding:
+    if not any(model.history for model in study.models()):
         raise NotApplicable("no model has a metrics.jsonl: give whole run folders")
-    study.results["curves"] = curves
-    figure = new_figure(3 * len(panels), 3)
-    row = figure.subplots(1, len(panels), squeeze=False)[0]
-    for axes, (label, keys) in zip(row, panels.items(), strict=True):
-        for name, runs in curves.items():
-            for run in filter(None, runs):
-                for key in [key for key in keys if key in run[0]][:1]:
-                    points = [e["epoch"] for e in run], [e[key] for e in run]
-                    axes.plot(*points, ms=4, markevery=1 + len(run) // 15, **look(study, name))
-        axes.set(xlabel="Epoch", ylabel=label, ylim=(0, None))
-        axes.locator_params("x", integer=True, min_n_ticks=1)
-    study.report += ["## Training", "A line for each run.", save(study, figure, "training")]
+    return {name: [model.history for model in row] for name, row in study.rows.items()}, None
+
+
+def test_errors(study: Study) -> Finding:
+    """The commonest confusions and the most confident errors, of each row's first model."""
+    test, results, pictures = scored(study), {}, {}
+    names = range(len(test.split)) if test.split.names is None else test.split.names
+    for name, (model, *_) in study.rows.items():
+        confidence, guesses = test.logits[model].double().softmax(1).max(1)
+        errors = {
+            i: (test.classes[test.split.labels[i]], model.classes[guesses[i]])
+            for i in (~test.hits(model)).nonzero()[:, 0].tolist()
+        }
+        sure = {i: round(100 * float(confidence[i]), 1) for i in errors}
+        worst = sorted(errors, key=sure.__getitem__, reverse=True)[:8]
+        results[name] = {
+            "confusions": [
+                {"class": truth, "answer": answer, "images": count}
+                for (truth, answer), count in Counter(errors.values()).most_common(3)
+            ],
+            "most_confident": [
+                {"image": str(names[i]), "class": errors[i][0], "answer": errors[i][1]}
+                | {"confidence": sure[i]}
+                for i in worst
+            ],
+        }
+        pictures[name] = test.images[model.view][worst]
+    return results, pictures
+
+
+def test_shortcuts(study: Study) -> Finding:
+    """What the entropic decoder changed in each class: in all, and beyond the median class."""
+
+    def peak(change: Tensor) -> dict[str, Any]:
+        heat = 100 * change.abs().mean(0)
+        row, column = divmod(int(heat.argmax()), heat.shape[1])
+        return {"peak": float(heat.max()), "row_and_column": [row, column]}
+
+    results, pictures = {}, {}
+    for name, (model, *_) in study.rows.items():
+        if not model.run or not (path := run_folder(model.run) / "shortcuts.pt").exists():
+            continue
+        saved = datasets.read_saved(path)
+        removed = saved["removed"].float()
+        distinct = removed - removed.quantile(0.5, dim=0)  # what all classes share tells none apart
+        results[name] = {
+            saved["data"]["classes"][label]: peak(whole) | {"distinct": peak(part)}
+            for label, whole, part in zip(saved["labels"], removed, distinct, strict=True)
+        }
+        pictures[name] = distinct, saved["originals"].float(), saved["entropic"].float()
+    if not results:
+        raise NotApplicable("no model has a shortcuts.pt: give a finished run of entropic_aug.py")
+    return results, pictures
 
 
 EXTRA_CORRUPTIONS = {"speckle_noise", "gaussian_blur", "spatter", "saturate"}  # beyond the usual 15
 
 
-def report_ood(study: Study, source: str | None) -> None:
-    if source is None:
+def test_shift(study: Study, shift: str | None) -> Finding:
+    if shift is None:
         raise NotApplicable(
             "no shifted test set: give --ood a folder, a name such as imagenet-r, or corruptions"
         )
-    test = scored(study, source)
+    test = scored(study, shift)
+    labels, groups = test.split.labels, test.split.groups
     cells: dict[str, dict[str, Tensor]] = {}  # corruption -> severity -> which images
-    if source in (*CORRUPTED, "corruptions") and test.group_labels is not None:
-        for group in test.group_labels.unique():
+    if shift in (*CORRUPTED, "corruptions") and groups is not None:
+        for group in groups.unique():
             name, severity = test.groups[group].split("/")
-            cells.setdefault(name, {})[severity] = test.group_labels == group
+            cells.setdefault(name, {})[severity] = groups == group
+    if incomplete := [name for name, row in cells.items() if len(row) < 5]:
+        study.warn(f"{shift} lacks some of the five severities of {', '.join(incomplete)}")
 
     def score(model: Model) -> dict[str, Any]:
-        hits = test.hits(model, test.logits[model])
-        masked = test.logits[model][:, test.outputs[model]].argmax(1) == test.labels
+        hits = test.hits(model)
+        masked = test.logits[model][:, test.outputs[model]].argmax(1) == labels
         result: dict[str, Any] = {"unmasked": percent(hits), "masked": percent(masked)}
         if cells:
             each = {n: {s: percent(hits[i]) for s, i in row.items()} for n, row in cells.items()}
-            means = {n: combine([*row.values()], statistics.mean, 1) for n, row in each.items()}
+            means = {name: combine([*row.values()]) for name, row in each.items()}
             usual = [mean for name, mean in means.items() if name not in EXTRA_CORRUPTIONS]
             result |= {"per_cell": each, "per_corruption": means}
             result["without_extras"] = statistics.mean(usual) if usual else None
-            result["per_severity"] = [
-                combine([row.get(s) for row in each.values()], statistics.mean, 1) for s in "12345"
-            ]
+            result["per_severity"] = [combine([r.get(s) for r in each.values()]) for s in "12345"]
         return result
 
-    rows, about = study.measure(score, ensembles=True), test.about
-    study.results.setdefault("ood", {})[short(study, source)] = about | {"models": rows}
-    columns = {"Unmasked": ["unmasked"], "Masked": ["masked"]}
-    if usual := len(cells.keys() - EXTRA_CORRUPTIONS):
-        columns[f"Unmasked, {usual} benchmark corruptions"] = ["without_extras"]
-    unknown = about["unknown_classes"]
-    study.report += [
-        f"## Shifted images: {escape(short(study, source))}",
-        f"Accuracy on {about['images']:,} of its {about['images_in_all']:,} images, from "
-        f"{about['classes']} of its {about['classes_in_all']} classes. *Unmasked*, a model picks "
-        "from all its classes; *masked*, from these only."
-        + f" Not known to every model: {escape(datasets.some(unknown))}."
-        * bool(unknown),
-        by_model(rows, columns),
-    ]
-    if not cells:
-        return
-    if partial_rows := [name for name, row in cells.items() if len(row) < 5]:
-        warn(study, f"{source} lacks some of the five severities of {', '.join(partial_rows)}")
-    figure = new_figure(9, 3.8)
-    left, right = figure.subplots(1, 2, width_ratios=[5, 2], sharey=True)
-    for name in study.rows:
-        left.plot([*rows[name]["mean"]["per_corruption"].values()], ls="", **look(study, name))
-    left.set_xticks(
-        range(len(cells)), [n.replace("_", " ") for n in cells], rotation=60, ha="right"
-    )
-    left.set(xlabel="Corruption", ylabel="Accuracy (%)")
-    left.grid(alpha=0.3)
-    plot(study, right, rows, range(1, 6), "per_severity")
-    right.set(xlabel="Severity", ylabel="")
-    study.report += [
-        f"Plain means, and not mCE, over the severities of these {len(cells)} corruptions:",
-        save(study, figure, source),
-    ]
+    result = test.about | test.size() | {"models": study.measure(score, ensembles=True)}
+    # Copies of one image under many corruptions are not independent, so they get no interval.
+    return result | {"against": {} if cells else against_plain(study, test)}, None
 
 
-def short(study: Study, source: str) -> str:
-    names = [Path(other).name for other in study.args.ood]
-    return Path(source).name if names.count(Path(source).name) < 2 else source
-
-
-def sweep(
-    study: Study, test: TestSet, changes: dict[Any, Callable[[Tensor], Tensor]], name: str
-) -> dict[Model, dict[Any, float | None]]:
-    """Each model's accuracy under each change."""
-    scores: dict[Model, dict[Any, float | None]] = {model: {} for model in study.models()}
-    for key in progress(list(changes), name):
-        for model, logits in run_models(study, test.images, changes[key]).items():
-            scores[model][key] = percent(test.hits(model, logits))
-    return scores
-
-
-def report_fourier(study: Study) -> None:
-    test = open_test_set(study, sample=study.args.sample)
+def test_fourier(study: Study) -> Finding:
+    test, radii = open_test_set(study, sample=study.args.sample), [0, 1, 2, 3, 4]
+    example = test.largest()[:1] / 255
     steps = sorted([2**n for n in range(10)] + [3 * 2**n for n in range(9)])
-    cutoffs = [cutoff for cutoff in steps if cutoff <= 0.75 * max(test.images)][:-9:-1]
-    filters: dict[str, Any] = {
-        "low_pass": (low_pass, cutoffs, "Radial low-pass: cut-off (cycles an image)"),
-        "hamming": (hamming_filter, [0, 1, 2, 3, 4], "The authors' Hamming filter: radius"),
+    cutoffs = [cutoff for cutoff in steps if cutoff <= 0.75 * example.shape[-1]][:-9:-1]
+    filters: dict[str, list[Change]] = {
+        "low_pass": [partial(low_pass, cutoff=cutoff) for cutoff in cutoffs],
+        "hamming": [partial(hamming_filter, radius=radius) for radius in radii],
     }
-    changes: Any = {
-        (name, x): partial(lambda images, f, x: f(images, x), f=function, x=x)
-        for name, (function, xs, _) in filters.items()
-        for x in xs
-    }
-    scores = sweep(study, test, changes, "fourier")
-    rows = study.measure(lambda m: {n: [scores[m][n, x] for x in f[1]] for n, f in filters.items()})
-    settings = {"images": len(test.labels), "cutoffs": cutoffs, "radii": filters["hamming"][1]}
-    study.results["fourier"] = settings | {"models": rows}
-
-    figure, example = new_figure(9, 4), test.images[max(test.images)][:1] / 255
-    halves: Any = figure.subfigures(1, 2, width_ratios=[len(cutoffs), 5])
-    for half, (name, (function, xs, label)) in zip(halves, filters.items(), strict=True):
-        top, bottom = half.subfigures(2, 1, height_ratios=[1, 3])
-        strip(top, [function(example, x)[0] for x in xs], xs)
-        plot(study, axes := bottom.subplots(), rows, xs, name)
-        axes.set_xlabel(label)
-    study.report += [
-        "## Fourier filters",
-        f"Accuracy on {len(test.labels):,} images as their fine detail is removed. A model that "
-        "reads shape holds up longer. The Hamming filter, of InBiaseD's Table 5, also removes "
-        "colour; its radius 0 is the untouched image.",
-        save(study, figure, "fourier"),
-        by_model(rows, {r: ["hamming", r] for r in range(5)}, "Hamming radius"),
-    ]
+    scores = {name: sweep(study, test, changes) for name, changes in filters.items()}
+    rows = study.measure(lambda model: {name: scores[name][model] for name in filters})
+    pictures = {name: [change(example)[0] for change in each] for name, each in filters.items()}
+    return test.size() | {"cutoffs": cutoffs, "radii": radii, "models": rows}, pictures
 
 
-def report_styles(study: Study) -> None:
+def test_texture(study: Study) -> Finding:
     args, test = study.args, open_test_set(study, sample=study.args.sample)
-    styles = {size: textures(size) for size in test.images}
+    styles = {size: textures(size) for size, _ in test.images}
     if args.styles:
         if not (files := datasets.image_files(args.styles)):
             raise ValueError(f"there is no image in {args.styles}")
-        names = [os.path.relpath(file, args.styles) for file in files]
+        names = {os.path.relpath(file, args.styles): file for file in files}
         for size in styles:
-            paintings = [datasets.read_image(file, size) / 255 for file in files]
-            styles[size] = dict(zip(names, paintings, strict=True))
+            styles[size] = {n: datasets.read_image(file, size) / 255 for n, file in names.items()}
     transfer: Any = AdaIN(args.adain).to(args.device) if args.adain else amplitude_transfer
 
     def stylise(images: Tensor, name: str, strength: float) -> Tensor:
         return transfer(images, styles[images.shape[-1]][name].to(images.device), strength)
 
-    largest, strengths = max(styles), [i / 10 for i in range(1, 11)]
-    names = list(styles[largest])
-    changes: Any = {(n, s): partial(stylise, name=n, strength=s) for n in names for s in strengths}
-    scores = sweep(study, test, changes, "texture")
+    strengths, scores, pictures = [i / 10 for i in range(1, 11)], {}, {}
+    example = test.largest()[:1].to(args.device) / 255
+    for name, style in styles[example.shape[-1]].items():
+        changes: list[Change] = [partial(stylise, name=name, strength=s) for s in strengths]
+        scores[name] = sweep(study, test, changes)
+        pictures[name] = [style, *(change(example)[0] for change in changes[::3])]
 
     def score(model: Model) -> dict[str, Any]:
-        each = {name: [scores[model][name, s] for s in strengths] for name in names}
-        return {"all_styles": combine([*each.values()], statistics.mean, 1), "per_style": each}
+        each = {name: scores[name][model] for name in scores}
+        return {"all_styles": combine([*each.values()]), "per_style": each}
 
-    rows, method = study.measure(score), "AdaIN" if args.adain else "Fourier amplitude transfer"
-    settings = {"images": len(test.labels), "method": method, "strengths": strengths}
-    study.results["texture"] = settings | {"models": rows}
-
-    figure, shown = new_figure(9, 3.8), [0.1, 0.4, 0.7, 1.0]
-    halves: Any = figure.subfigures(1, 2)
-    example = test.images[largest][:1].to(args.device) / 255
-    grid = halves[0].subplots(len(names[:5]), 5, squeeze=False)
-    for row, name in zip(grid, names, strict=False):
-        show(row[0], styles[largest][name]).set_ylabel(
-            Path(name).stem[:16], fontsize=7, rotation=0, ha="right", va="center"
-        )
-        for axes, strength in zip(row[1:], shown, strict=True):
-            show(axes, stylise(example, name, strength)[0])
-    for axes, title in zip(grid[0], ["Style", *shown], strict=True):
-        axes.set_title(title)
-    plot(study, axes := halves[1].subplots(), rows, strengths, "all_styles")
-    axes.set_xlabel(f"{method}: strength")
-    study.report += [
-        "## Texture",
-        f"Accuracy on {len(test.labels):,} images redrawn in {len(names)} styles, averaged over "
-        "the styles. A model that leans on colour or texture falls sooner."
-        + " This is not the paper's AdaIN, which needs `--adain DIR`."
-        * (not args.adain),
-        save(study, figure, "texture"),
-    ]
+    method = "AdaIN" if args.adain else "Fourier amplitude transfer"
+    result = test.size() | {"method": method, "strengths": strengths}
+    return result | {"models": study.measure(score)}, pictures
 
 
 DOGS = sorted(set(range(152, 269)) - {192, 204, 227, 242, 251, 258, 260, 264})
@@ -1146,7 +1464,7 @@ CATEGORIES = {  # Geirhos et al.'s 16, as indices into ImageNet's classes
 
 def categories(classes: list[str]) -> dict[str, list[int]]:
     """The outputs that stand for each category that a model knows."""
-    if len(classes) == 1000 and classes[0].lower().startswith("tench"):
+    if is_imagenet(classes):
         return CATEGORIES
     if len(classes) == 1000 and min(classes).startswith("n01440764"):  # sorted wnids are in order
         order = sorted(range(1000), key=classes.__getitem__)
@@ -1155,217 +1473,111 @@ def categories(classes: list[str]) -> dict[str, list[int]]:
     return {name: [i] for name, i in zip(CATEGORIES, found, strict=True) if i >= 0}
 
 
-def report_shape_bias(study: Study) -> None:
+def test_shape_bias(study: Study) -> Finding:
     args, members = study.args, {model: categories(model.classes) for model in study.models()}
     names = [name for name in CATEGORIES if all(name in known for known in members.values())]
     if len(names) < 2:
-        raise NotApplicable(
-            "it needs ImageNet models, or classes named bird, cat, dog and the like"
-        )
+        raise NotApplicable("it needs ImageNet models, or classes named bird, cat, dog and so on")
     if not datasets.present(args.data_dir, "cue-conflict"):
         command = f"{datasets.BY_HAND['cue-conflict']} {args.data_dir / 'cue-conflict'}"
         raise NotApplicable(f"the cue-conflict images are absent: {command}")
-    data = datasets.plan("cue-conflict", args.data_dir)
-    assert data.test.groups is not None
-    shapes = np.array(data.classes)[data.test.labels.numpy()]
-    surfaces = np.array(data.groups)[data.test.groups.numpy()]
-    chosen = torch.from_numpy(np.isin(shapes, names) & np.isin(surfaces, names)).nonzero()[:, 0]
-    if args.limit:
-        chosen = chosen[datasets.stratified(data.test.labels[chosen], args.limit)]
-    if not len(chosen):
+    data = study.read("cue-conflict")
+
+    def cues(split: Any) -> list[list[str]]:
+        return [[data.classes[i] for i in split.labels], [data.groups[i] for i in split.groups]]
+
+    known = torch.from_numpy(np.isin(cues(data.test), names).all(0))
+    if not (split := at_most(data.test[known], args.limit)):
         raise NotApplicable("no cue-conflict image has two classes that the models know")
-    split, key = data.test[chosen], ("cue-conflict", names, args.limit)
-    sizes = {model.size for model in members}
-    images = {size: datasets.decode(split, size, args.data_dir, key).images for size in sizes}
-    logits = run_models(study, images)
+    views = {model.view for model in members}
+    logits = run_models(study, {v: study.prepare(split, v, "cue-conflict").images for v in views})
 
     def score(model: Model) -> dict[str, Any]:
         probabilities = logits[model].double().softmax(1)
         means = torch.stack([probabilities[:, members[model][name]].mean(1) for name in names])
-        cues = (cue[chosen.numpy()].tolist() for cue in (shapes, surfaces))
-        return shape_bias([names[i] for i in means.argmax(0)], *cues)
+        return shape_bias([names[i] for i in means.argmax(0)], *cues(split))
 
-    rows = study.measure(score)
-    study.results["shape_bias"] = {"images": len(chosen), "categories": names, "models": rows}
-    columns = {"Shape bias": "shape_bias", "Shape answers": "shape", "Texture answers": "texture"}
-    study.report += [
-        "## Shape bias",
-        f"{next(iter(rows.values()))['mean']['conflicts']:,} images have one class's shape and "
-        "another's texture. The shape bias is the share of shape among answers that name either."
-        + f" With only {len(names)} of the 16 classes, it is not comparable with published figures."
-        * (len(names) < 16),
-        by_model(rows, {title: [key] for title, key in columns.items()}),
-    ]
+    return {"images": len(split), "categories": names, "models": study.measure(score)}, None
 
 
-def report_pgd(study: Study) -> None:
+MASKING = {  # signs that an attack has failed for want of a gradient
+    "its gradient is zero on some images": lambda run: run["zero_gradients"],
+    "it withstands even eps = 128": lambda run: run["at_eps_128"] > 10,
+    "its accuracy rises with eps": lambda run: max(np.diff(run["accuracy"]), default=0) > 2,
+}
+
+
+def test_pgd(study: Study) -> Finding:
     args, test = study.args, open_test_set(study, sample=study.args.sample)
     radii = sorted({0.0, *args.eps})
+    if radii[1:] and (radii[1] < 0.2 or radii[-1] < 1):
+        study.warn(
+            f"--eps is out of 255, so {radii[1]:g} is less than one grey level: for {radii[1]:g} "
+            f"on the scale 0 to 1, give {255 * radii[1]:.3g}"
+        )
 
     def survivors(model: Model, eps: float, count: int | None = None) -> Tensor:
-        generator, hits = datasets.seeded(0), []
-        batches = (
-            t[:count].split(args.batch_size) for t in (test.images[model.size], test.targets(model))
-        )
-        for images, labels in zip(*batches, strict=True):
-            options: Any = {"restarts": args.restarts, "generator": generator}
-            images = pgd(
-                model.network, images.to(args.device), labels, eps, args.pgd_steps, **options
+        attack = partial(pgd, restarts=args.restarts, generator=datasets.seeded(0))
+        images, labels, hits = test.images[model.view][:count], test.targets(model), []
+        for batch in torch.arange(len(images)).split(study.batch_size(model.view)):
+            x = attack(
+                model.network, images[batch].to(args.device), labels[batch], eps, args.pgd_steps
             )
-            hits.append(predict(model.network, images, len(images)).argmax(1) == labels)
+            hits.append(predict(model.network, x, len(x)).argmax(1) == labels[batch])
         return torch.cat(hits)
 
     def score(model: Model) -> dict[str, Any]:
-        hits = [survivors(model, eps / 255) for eps in progress(radii, "pgd")]
-        images, labels = test.images[model.size][hits[0]][:32], test.targets(model)[hits[0]][:32]
+        hits, flat = [survivors(model, eps / 255) for eps in progress(radii, "pgd")], []
         with evaluating(model.network) as device:
-            gradient = loss_gradient(model.network, images.to(device) / 255, labels.to(device))
+            for i in hits[0].nonzero()[:32]:
+                image, label = test.images[model.view][i] / 255, test.targets(model)[i]
+                gradient = loss_gradient(model.network, image.to(device), label.to(device))
+                flat.append(not gradient.nan_to_num().any())
         return {
             "accuracy": [percent(each) for each in hits],
-            "zero_gradients": percent(~gradient.flatten(1).nan_to_num().any(1)),
+            "zero_gradients": percent(torch.tensor(flat)),
             "at_eps_128": percent(survivors(model, 128 / 255, 50)),
         }
 
     rows = study.measure(score)
-    settings = {"eps_out_of_255": radii, "steps": args.pgd_steps, "restarts": args.restarts}
-    study.results["pgd"] = {"images": len(test.labels)} | settings | {"models": rows}
-    figure = new_figure(4.5, 3.3)
-    plot(study, axes := figure.subplots(), rows, radii, "accuracy")
-    axes.set_xlabel(f"PGD-{args.pgd_steps}: eps (out of 255)")
-    study.report += [
-        "## Adversarial attack",
-        f"Accuracy on {len(test.labels):,} images when an attacker may change each pixel by up to "
-        f"eps: PGD with {args.pgd_steps} steps from {args.restarts} random start(s).",
-        save(study, figure, "pgd"),
-        by_model(rows, {f"{e:g}": ["accuracy", i] for i, e in enumerate(radii)}, "eps, out of 255"),
-    ]
     for name, row in rows.items():
-        signs = {
-            "its gradient is zero on some images": lambda run: run["zero_gradients"],
-            "it withstands even eps = 128": lambda run: run["at_eps_128"] > 10,
-            "its accuracy rises with eps": lambda run: max(np.diff(run["accuracy"]), default=0) > 2,
-        }
-        if seen := [sign for sign, shows in signs.items() if any(map(shows, row["runs"]))]:
-            warn(
-                study,
-                f"{name} may mask its gradients, and be weaker than it looks: {'; '.join(seen)}",
-            )
+        if seen := "; ".join(sign for sign, on in MASKING.items() if any(map(on, row["runs"]))):
+            study.warn(f"{name} may mask its gradients, and be weaker than it looks: {seen}")
+    settings = {"eps_out_of_255": radii, "steps": args.pgd_steps, "restarts": args.restarts}
+    return test.size() | settings | {"models": rows}, None
 
 
-def report_calibration(study: Study, source: str | None = None) -> None:
-    test, bins = scored(study, source), 15
+def test_calibration(study: Study, shift: str | None = None) -> Finding:
+    test, bins = scored(study, shift), 15
 
     def score(model: Model) -> dict[str, Any]:
         arguments = test.logits[model].softmax(1), test.targets(model), bins
         return {"ece": expected_calibration_error(*arguments), "bins": reliability(*arguments)}
 
-    rows = study.measure(score, ensembles=True)
-    key, done = (
-        f"ood: {short(study, source)}" if source else "test",
-        study.results.setdefault("ece", {}),
-    )
-    done[key] = {"images": len(test.labels), "bins": bins, "models": rows}
-    across = min(len(study.rows), 4)
-    down = math.ceil(len(study.rows) / across)
-    figure, edges = new_figure(2.7 * across, 2.7 * down + 0.4), np.linspace(0, 100, bins + 1)
-    for i, name in enumerate(study.rows):
-        axes, each = figure.add_subplot(down, across, i + 1), rows[name]["mean"]["bins"]
-        heights, colour = [b["accuracy"] or 0 for b in each], look(study, name)["color"]
-        axes.bar(edges[:-1], heights, 100 / bins, align="edge", color=colour, edgecolor="white")
-        shares = axes.stairs([100 * b["count"] / len(test.labels) for b in each], edges, color="k")
-        (perfect,) = axes.plot([0, 100], [0, 100], "--", color="grey", lw=1)
-        axes.set(xlabel="Confidence (%)", ylabel="Accuracy (%)", xlim=(0, 100), ylim=(0, 100))
-        axes.set_title(f"{name}\nECE {cell(rows[name], 'ece')}%")
-    keys = ["Perfect calibration", "Share of the images (%)"]
-    figure.legend([perfect, shares], keys, loc="outside lower center", ncols=min(across, 2))
-    file = f"calibration-ood-{study.args.ood.index(source) + 1}" if source else "calibration"
-    study.report += [
-        f"## Calibration: {escape(short(study, source)) if source else 'test set'}",
-        "ECE is the mean gap between a model's confidence and its accuracy, in percent, over "
-        f"{bins} bins. Lower is better. Bars under the diagonal are overconfidence.",
-        by_model(rows, {"ECE": ["ece"]}),
-        save(study, figure, file, legend=False),
-    ]
+    return test.size() | {"bins": bins, "models": study.measure(score, ensembles=True)}, None
 
 
-def report_grad_cam(study: Study) -> None:
-    test, maps = open_test_set(study, sample=study.args.sample), {}
-    shown = datasets.positions(test.labels).argsort(stable=True)[:8]  # chosen blind, across classes
+def test_grad_cam(study: Study) -> Finding:
+    args, test = study.args, open_test_set(study, sample=study.args.sample)
+    shown = datasets.positions(test.split.labels).argsort(stable=True)[:8]  # blind, across classes
+    result: dict[str, Any] = {"answers": {}, "correct": {}, "map_size": {}}
+    pictures = {}
     for name, (model, *_) in study.rows.items():
-        images = test.images[model.size][shown].to(study.args.device) / 255
+        images = test.images[model.view][shown].to(args.device) / 255
+        layer = f"network.{args.layer}" if args.layer and not model.run else None
         try:
-            heat = grad_cam(model.network, images, None if model.run else study.args.layer).cpu()
+            heat = evidence(model.network, images, layer)
         except NotApplicable as reason:
-            leave_out(study, f"gradcam of {name}", reason, asked="gradcam" in study.args.tests)
+            study.leave_out(f"gradcam of {name}", reason, failed="gradcam" in args.tests)
             continue
-        answers = [model.classes[i] for i in predict(model.network, images).argmax(1)]
-        maps[name] = images.cpu(), heat, answers
-    if not maps:
-        return
-    truth = [test.classes[label] for label in test.labels[shown]]
-    answers_by_model = {name: answers for name, (_, _, answers) in maps.items()}
-    study.results["gradcam"] = {"classes": truth, "answers": answers_by_model}
+        guesses = predict(model.network, images).argmax(1)
+        result["answers"][name] = [model.classes[i] for i in guesses]
+        result["correct"][name] = (guesses == test.targets(model)[shown]).tolist()
+        result["map_size"][name] = [*heat.shape[1:]]
+        pictures[name] = images.cpu(), enlarge(heat, images).cpu()
+    result["classes"] = [test.classes[label] for label in test.split.labels[shown]]
+    return result if pictures else {}, (test.largest()[shown], pictures)
 
-    figure = new_figure(1.1 * len(shown) + 1.5, 1.25 * (len(maps) + 1))
-    top, *grid = figure.subplots(len(maps) + 1, len(shown), squeeze=False)
-    for axes, image, label in zip(top, test.images[max(test.images)][shown], truth, strict=True):
-        show(axes, image).set_title(label[:16], fontsize=8)
-    top[0].set_ylabel("True class")
-    for row, (name, (images, heat, answers)) in zip(grid, maps.items(), strict=True):
-        for axes, image, weights, answer in zip(row, images, heat, answers, strict=True):
-            show(axes, image.mean(0).expand_as(image)).set_title(answer[:16], fontsize=8)
-            overlay = axes.imshow(weights.numpy(), cmap="inferno", alpha=0.6, vmin=0, vmax=1)
-        row[0].set_ylabel(textwrap.fill(name, 16), color=look(study, name)["color"])
-    figure.colorbar(overlay, ax=np.array(grid), label="Evidence", fraction=0.02, pad=0.01)
-    study.report += [
-        "## Grad-CAM",
-        "Bright is where each model finds the evidence for its own answer, which is written above "
-        "the image. Of several seeds, this is the first.",
-        save(study, figure, "gradcam", legend=False),
-    ]
-
-
-def report_shortcuts(study: Study) -> None:
-    paths = {name: run_file(row[0], "shortcuts.pt") for name, row in study.rows.items()}
-    if not (runs := {name: entropic_aug.read_saved(path) for name, path in paths.items() if path}):
-        raise NotApplicable("no model has a shortcuts.pt: give a finished run of entropic_aug.py")
-    columns = min(12, max(len(run["labels"]) for run in runs.values()))
-    figure, results = new_figure(0.75 * columns + 2.2, 5 * len(runs)), {}
-    panels: Any = figure.subfigures(len(runs), 1, squeeze=False)
-    for panel, (name, run) in zip(panels[:, 0], runs.items(), strict=True):
-        classes = [run["data"]["classes"][label] for label in run["labels"]]
-        heat = 100 * run["removed"].float().abs().mean(1)  # classes x H x W
-        peaks, places = heat.flatten(1).max(1)
-        results[name] = {
-            each: {"peak": float(peak), "row_and_column": [*divmod(int(place), heat.shape[-1])]}
-            for each, peak, place in zip(classes, peaks, places, strict=True)
-        }
-        shown = peaks.argsort(descending=True)[:columns].sort().values
-        grid = panel.subplots(4, len(shown), squeeze=False, height_ratios=[1, 1, 2, 2])
-        for (top, *below), i in zip(grid.T, shown, strict=True):
-            overlay = top.imshow(heat[i].numpy(), cmap="inferno", vmin=0, vmax=50)
-            top.set(xticks=[], yticks=[], title=classes[i][:10])
-            pairs = torch.stack([run["originals"][i], run["entropic"][i]], 1)
-            examples = [torch.cat([*pair], 1) for pair in pairs]
-            for axes, image in zip(below, [0.5 + run["removed"][i], *examples], strict=True):
-                show(axes, image.float())
-        labels = ["Mean change", "Its colour", *["Original,\nentropic"] * 2]
-        for axes, label in zip(grid[:, 0], labels, strict=True):
-            axes.set_ylabel(label, rotation=0, ha="right", va="center")
-        panel.colorbar(overlay, ax=grid, label="Mean change (% of white)", fraction=0.02)
-        panel.suptitle(name, color=look(study, name)["color"])
-    study.results["shortcuts"] = results
-    study.report += [
-        "## The shortcut",
-        "What the entropic method took from each class's training images, on average, is what a "
-        "classifier was leaning on. A bright spot shows where, and the second row its colour, with "
-        "grey for no change. The scale is always the same. Of many classes, these are the 12 that "
-        "changed most; of several seeds, this is the first.",
-        save(study, figure, "shortcuts", legend=False),
-    ]
-
-
-# The command
 
 TESTS = ["accuracy", "shortcuts", "ood", "fourier", "texture", "pgd", "ece", "gradcam"]
 FORMAT_VERSION = 1  # of results.json
@@ -1379,175 +1591,738 @@ OOD_FOLDERS = {  # sets that are tried unasked, if they are in the data folder
 }
 
 
-def leave_out(study: Study, name: str, reason: Any, asked: bool) -> None:
-    study.results["failed" if asked else "skipped"][name] = reason = " ".join(str(reason).split())
-    print(f"{'error' if asked else 'skipped'}: {name}: {reason}", file=sys.stderr)
+@dataclass
+class Test:
+    flag: str  # the word in --tests that runs it
+    name: str  # in "skipped" and "failed"
+    keys: tuple[str, ...]  # its place in results.json
+    run: Callable[[Study], Finding]
 
 
-def take_settings(args: argparse.Namespace, runs: list[Model]) -> None:
-    """Fill in the data set and its options from the runs, so that they meet their own test set."""
+def plan_tests(args: argparse.Namespace) -> list[Test]:
+    at_hand = [n for n, folder in OOD_FOLDERS.items() if datasets.present(args.data_dir, folder)]
+    shifts = args.ood or [name for name in at_hand if name != args.dataset]
+    ends = Counter(Path(shift).name for shift in shifts)
+    short = {s: Path(s).name if ends[Path(s).name] == 1 else s for s in shifts}
+    tests = [
+        Test("accuracy", "accuracy", ("accuracy",), test_accuracy),
+        Test("accuracy", "training accuracy", ("gap",), test_gap),
+        Test("accuracy", "training curves", ("curves",), test_curves),
+        Test("accuracy", "errors", ("errors",), test_errors),
+        Test("shortcuts", "shortcuts", ("shortcuts",), test_shortcuts),
+        Test("fourier", "fourier", ("fourier",), test_fourier),
+        Test("texture", "texture", ("texture",), test_texture),
+        Test("texture", "shape bias", ("shape_bias",), test_shape_bias),
+        Test("pgd", "pgd", ("pgd",), test_pgd),
+        Test("ece", "ece", ("ece", "test"), test_calibration),
+        Test("gradcam", "gradcam", ("gradcam",), test_grad_cam),
+    ]
+    for shift, name in short.items():
+        calibration = partial(test_calibration, shift=shift)
+        tests.append(Test("ood", f"ood {shift}", ("ood", name), partial(test_shift, shift=shift)))
+        tests.append(Test("ece", f"ece on {shift}", ("ece", f"ood: {name}"), calibration))
+    if not shifts:
+        tests.append(Test("ood", "ood", ("ood",), partial(test_shift, shift=None)))
+    return tests
 
-    def agreed(key: str, default: Any) -> Any:
-        values = {run.saved["config"][key] for run in runs}
-        return values.pop() if len(values) == 1 else default
 
-    trained_on = {run.saved["config"]["dataset"] for run in runs}
-    same_images = len({run.saved["data"]["sha256"] for run in runs}) == 1
-    if not args.dataset and len(trained_on) > 1 and not same_images:
-        raise ValueError(
-            f"the runs have different data ({datasets.some(sorted(trained_on))}): give --dataset"
+def run_tests(study: Study) -> None:
+    """Fill in the results, and write results.json after each test."""
+    args, results = study.args, study.results
+    results |= {"format_version": FORMAT_VERSION, **datasets.environment(torch.device(args.device))}
+    results["config"] = json.loads(json.dumps(vars(args), default=str))
+    results["runs"] = {
+        name: [{"path": str(m.run), "epochs": len(m.history)} | m.saved for m in row if m.run]
+        for name, row in study.rows.items()
+    }
+    study.ensembles = make_ensembles(study.rows, args.arch)
+    for model in study.models(ensembles=True):
+        model.network.to(args.device)
+
+    planned, asked = plan_tests(args), [*args.tests, "ood"] if args.ood else args.tests
+    for flag in (flag for flag in TESTS if flag in asked or not args.tests):
+        tests, reasons = [test for test in planned if test.flag == flag], {}
+        for test in tests:
+            with carrying_on(study, test.name):
+                try:
+                    found, pictures = test.run(study)
+                except NotApplicable as reason:
+                    reasons[test.name] = reason
+                    continue
+                if found:
+                    parent = results.setdefault(test.keys[0], {}) if test.keys[1:] else results
+                    parent[test.keys[-1]], study.pictures[test.keys] = found, pictures
+        # Of what was asked for, each shifted set must run, and some part of any other test.
+        is_error = flag in asked and len(reasons) == len(tests) or flag == "ood" and bool(args.ood)
+        for name, why in reasons.items():
+            study.leave_out(name, why, failed=is_error)
+        write_results(study)
+
+
+@contextmanager
+def carrying_on(study: Study, name: str) -> Iterator[None]:
+    """Whatever goes wrong in one test is recorded in a line, and the other tests still count."""
+    try:
+        with datasets.plain_errors():
+            yield
+    except SystemExit as stop:
+        study.leave_out(name, str(stop).removeprefix("error: "), failed=True)
+    except Exception as error:
+        study.leave_out(name, f"{type(error).__name__}: {error}", failed=True)
+
+
+def write_results(study: Study) -> None:
+    with datasets.replacing(study.args.out / "results.json") as file:
+        file.write(f"{json.dumps(study.results, indent=1)}\n".encode())
+
+
+# Part 3. The report. First its tables and figures
+
+COLOURS = ["#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe-Ito
+MARKERS = "osD^vP"  # so that colour is never the only key
+WRONG = "#C00000"  # for a wrong answer
+STYLE: Any = {
+    "text.parse_math": False,  # a class may be named $x$
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+def escape(text: Any) -> str:
+    """Text that Markdown shows as it is."""
+    special = r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, r"\\\g<0>", " ".join(legible(text).split()))
+
+
+def table(header: list[Any], rows: list[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(escape, line))} |" for line in lines)
+
+
+def dig(value: Any, keys: Sequence[Any]) -> Any:
+    for key in keys:
+        value = None if value is None else value[key]
+    return value
+
+
+def cell(row: dict[str, Any] | None, *keys: Any) -> str:
+    mean, sd = dig(row, ["mean", *keys]), dig(row, ["sd", *keys])
+    if mean is None or type(mean) is int and sd is None:
+        return "n/a" if mean is None else f"{mean:,}"
+    return f"{mean:.1f}" + ("" if sd is None else f" ± {sd:.1f}")
+
+
+def by_model(rows: dict[str, Any], columns: dict[Any, list[Any]], corner: str = "Model") -> str:
+    """A line for each model, and a column for each path of keys into its results."""
+    lines = [[name, *(cell(row, *keys) for keys in columns.values())] for name, row in rows.items()]
+    return table([corner, *columns], lines)
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure((width, height), layout="constrained")
+
+
+def show(axes: Any, image: Tensor) -> Any:
+    axes.imshow(floats(image).permute(1, 2, 0).cpu().clamp(0, 1).numpy(), interpolation="nearest")
+    axes.set(xticks=[], yticks=[], frame_on=False)
+    return axes
+
+
+def draw_chance(axes: Any, chance: float) -> None:
+    axes.axhline(chance, color="grey", ls=":", lw=1)
+    place = {"transform": axes.get_yaxis_transform(), "va": "top"}
+    axes.text(0.01, chance, "chance", color="grey", fontsize=8, **place)
+
+
+class Report:
+    """What the sections share: the results, and how each model looks in every figure."""
+
+    def __init__(self, results: dict[str, Any], out: Path) -> None:
+        self.results, self.out, self.rows = results, out, [*results["runs"]]
+        # A figure has room for as many models as there are colours: the baseline, and the best.
+        scores, leads = (results.get("accuracy", {}).get(key, {}) for key in ("models", "against"))
+        ranked = sorted(
+            self.rows, key=lambda n: (n in leads, -scores[n]["mean"]["accuracy"]) if scores else ()
         )
-    if not args.dataset and runs:
-        there = [
-            name for name in sorted(trained_on) if not os.path.isabs(name) or Path(name).exists()
-        ]
-        if not there:
-            raise ValueError(f"the runs' images have left {min(trained_on)}: give --dataset")
-        args.dataset = there[0]
-    folder = Path(agreed("data_dir", "data")).expanduser()
-    args.data_dir = Path(args.data_dir or (folder if folder.is_dir() else "data")).expanduser()
-    # Another built-in set has its own test images. A folder may be the runs' own, moved.
-    own = (
-        args.dataset in trained_on
-        or any(map(os.path.isabs, trained_on))
-        and os.path.isabs(args.dataset)
+        self.drawn = [name for name in self.rows if name in ranked[: len(COLOURS)]]
+        self.font = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
+        self.notes: list[str] = []  # names that the figure in hand could not hold
+
+    def look(self, name: str) -> dict[str, Any]:
+        index = self.drawn.index(name)
+        return {"color": COLOURS[index], "marker": MARKERS[index % len(MARKERS)]}
+
+    def label(self, name: str, width: int = 16) -> str:
+        """A name that is too long, or that the font cannot draw, refers to a note below."""
+        name = " ".join(legible(name).split())
+        drawable = "".join(letter for letter in name if ord(letter) in self.font)
+        if drawable == name and len(name) <= width:
+            return name
+        if name not in self.notes:
+            self.notes.append(name)
+        return f"{drawable[: width - 5]}…[{self.notes.index(name) + 1}]"
+
+    def label_row(self, axes: Any, name: str) -> None:
+        text = textwrap.fill(self.label(name, 40), 14)
+        axes.set_ylabel(text, rotation=0, ha="right", va="center")
+
+    def plot(self, axes: Any, result: dict[str, Any], key: str, xs: Sequence[float]) -> None:
+        """Accuracy at evenly spaced settings: a line a model, in a band of one deviation."""
+        for name in self.drawn:
+            row, look = result["models"][name], self.look(name)
+            mean, sd = (np.array(dig(row, [k, key]) or 0, float) for k in ("mean", "sd"))
+            axes.plot(mean, markersize=4, clip_on=False, **look)
+            band = range(len(xs)), mean - sd, mean + sd
+            axes.fill_between(*band, color=look["color"], alpha=0.2, lw=0)
+        draw_chance(axes, result["chance"])
+        axes.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
+        axes.set(ylabel="Accuracy (%)", ylim=(0, None))
+        axes.grid(axis="y", alpha=0.3)
+
+    def save(self, figure: Figure, name: str, legend: bool = True) -> str:
+        """Write the figure, and return the Markdown that shows it."""
+        if legend:
+            lines = [Line2D([], [], **self.look(row)) for row in self.drawn]
+            labels = [self.label(row, 40) for row in self.drawn]
+            columns = max(1, int(figure.get_figwidth() * 11) // (8 + max(map(len, labels))))
+            figure.set_figheight(figure.get_figheight() + 0.2 * ((len(lines) - 1) // columns))
+            figure.legend(lines, labels, loc="outside lower center", ncols=columns)
+        figure.savefig(self.out / f"{name}.png", dpi=150, bbox_inches="tight")
+        notes = "; ".join(escape(f"[{i + 1}] {note}") for i, note in enumerate(self.notes))
+        self.notes = []
+        return f"![{name}]({name}.png)\n\n{notes}".strip()
+
+
+# The opening
+
+
+def verdict(report: Report, result: dict[str, Any], key: str, where: str) -> str:
+    """Which model is best on a set, and whether each one's lead is more than chance."""
+    scores = {name: result["models"][name]["mean"][key] for name in report.rows}
+    best = [name for name, score in scores.items() if score == max(scores.values())]
+    standing = (
+        "scores" if len(scores) == 1 else "tie for best, with" if best[1:] else "is best, with"
     )
-    args.holdout, args.label_noise, args.test_limit = False, 0.0, args.limit
-    if own:
-        args.holdout, args.label_noise = agreed("holdout", None), agreed("label_noise", None)
-        args.test_limit = args.limit or agreed("limit", None)
-    if args.holdout is None or args.label_noise is None:
-        raise ValueError("the runs differ in --holdout or --label-noise, and so in their test sets")
+    text = (
+        f"On {result['images']:,} {where}, **{escape(datasets.some(best))}** {standing} "
+        f"{scores[best[0]]:.1f}%. Guessing would score {result['chance']:.1f}%.\n"
+    )
+    for name, lead in result["against"].items():
+        if name in report.drawn:
+            low, high = lead["interval"]
+            side = "above" if lead["difference"] >= 0 else "below"
+            luck = "could be chance" if low <= 0 <= high else "is more than chance"
+            text += (
+                f"\n- **{escape(name)}** is {abs(lead['difference']):.1f} points {side} "
+                f"{escape(lead['baseline'])} (95% interval {low:+.1f} to {high:+.1f}), which {luck}."
+            )
+    return text.strip()
 
 
-def check_runs(study: Study) -> None:
-    """Warn of runs whose scores would mislead."""
-    args, loaded = study.args, {}
-    for model in study.models():
-        if not model.run:
-            continue
-        if (model.run / "checkpoint.pt").exists() and not (model.run / "result.json").exists():
-            warn(study, f"{model.run} is unfinished: this is its epoch {len(history(model))}")
-        config, data = model.saved["config"], model.saved["data"]
-        if os.path.isabs(config["dataset"]) and os.path.isabs(args.dataset):
-            options = {key: config[key] for key in ("holdout", "limit", "label_noise")}
-            if (key := (model.size, *options.values())) not in loaded:
-                now = datasets.load(args.dataset, args.data_dir, model.size, **options)
-                loaded[key] = now.describe()["sha256"] if now.random_split else None
-            if loaded[key] not in (None, data["sha256"]):
-                warn(
-                    study,
-                    f"{args.dataset} is not what {model.run} was trained on. If the folder has "
-                    "changed, its split has too, and some test images were training images.",
-                )
+ADDITIONS = ["masks", "adversarial", "balance_classes", "shuffle_channels", "noise"]
+CURE_ADDITIONS = [
+    "transplant",
+    "train_on_hybrids",
+    "instance_norm",
+    "entropic_encoder",
+    "overshoot",
+]
+
+
+def runs_table(runs: dict[str, list[dict[str, Any]]]) -> str:
+    """What each run was. The last column also has whatever tells runs of one method apart."""
+    firsts, lines = {name: row[0] for name, row in runs.items() if row}, []
+    for name, run in firsts.items():
+        config = datasets.settings(run["config"])
+        kind = run["script"], config["method"]
+        alike = [
+            r["config"] for r in firsts.values() if (r["script"], r["config"]["method"]) == kind
+        ]
+        varied = [k for k in config if any(c.get(k, config[k]) != config[k] for c in alike)]
+        ours = ADDITIONS + (CURE_ADDITIONS if config["method"] != "plain" else [])
+        keys = dict.fromkeys([*filter(config.get, ours), *varied])
+        flags = [
+            key.replace("_", "-") + ("" if config[key] is True else f" {config[key]}")
+            for key in keys
+            if key not in ("seed", "arch", "weights", "freeze", "image_size", "epochs")
+        ]
+        if config.get("edges", "paper") != "paper" and config["method"] in ("inbiased", "shape"):
+            flags.append(f"{config['edges']} edges")
+        weights = "pretrained" if datasets.is_timm(config["arch"]) else config["weights"] or "none"
+        if config["freeze"]:
+            weights += f", {config['freeze']:.0%} frozen"
+        line = [name, config["method"], config["arch"], weights, run["data"]["image_size"]]
+        lines.append([*line, run["epochs"] or "n/a", len(runs[name]), ", ".join(flags)])
+    header = ["Run", "Method", "Network", "Starting weights", "Size", "Epochs", "Seeds"]
+    return table([*header, "Additions and other settings"], lines)
+
+
+def opening(report: Report) -> Iterator[str]:
+    results, config = report.results, report.results["config"]
+    dataset = f": {escape(Path(config['dataset']).name)}" if config["dataset"] else ""
+    yield f"# What the models have learned{dataset}"
+    if "accuracy" in results:
+        where = "holdout images" if config["holdout"] else "test images"
+        yield verdict(report, results["accuracy"], "accuracy", where)
+    for name, result in results.get("ood", {}).items():
+        yield verdict(report, result, "unmasked", f"shifted images ({escape(name)})")
+    if any(
+        each.get("against")
+        for each in [results.get("accuracy", {}), *results.get("ood", {}).values()]
+    ):
+        yield (
+            "Each interval is paired: it compares two models on the same images. It allows for the "
+            "luck of training only where a model has several seeds."
+        )
+    yield from (f"**Warning:** {escape(warning)}" for warning in results["warnings"])
+    if any(results["runs"].values()):
+        yield from ("## The runs", runs_table(results["runs"]))
+    if any(row[1:] for row in results["runs"].values()):
+        yield "± is the standard deviation over seeds. Pictures of examples are the first seed's."
+    if len(report.drawn) < len(report.rows):
+        yield (
+            f"The sentences above, the figures and the tables by class show {len(report.drawn)} of "
+            f"the {len(report.rows)} models, the baseline and the best. results.json has them all."
+        )
+
+
+# The sections. Each takes a test's result, its pictures and any set's name, and yields paragraphs.
+
+
+def accuracy_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
+    rows = result["models"]
+    measured = rows[report.rows[0]]["mean"]
+    columns = {"Balanced": "balanced", "Worst class": "worst_class", "Worst group": "worst_group"}
+    columns |= {"Follows the shortcut": "follows_shortcut"}
+    columns = {title: key for title, key in columns.items() if key in measured}
+
+    def summary(names: list[str]) -> str:
+        lines = []
+        for name in names:
+            row, seeds = rows[name], len(rows[name]["runs"])
+            interval = "{:.1f} to {:.1f}".format(*row["mean"]["interval"])
+            title = f"{name} ({seeds} seeds)" if seeds > 1 else name
+            others = [cell(row, key) for key in columns.values()]
+            lines.append([title, cell(row, "accuracy"), interval, *others])
+        return table(["Model", "Accuracy", "95% interval", *columns], lines)
+
+    yield from ("## Accuracy", summary(report.rows))
+    print(summary(report.rows))
+    text = (
+        "The interval is how far another draw of as many images could move one model's accuracy. "
+    )
+    text += "*Balanced* counts every class alike."
+    if "worst_group" in measured:
+        text += " *Worst group* is the hardest pair of a class and a group."
+    if "follows_shortcut" in measured:
+        text += (
+            " *Follows the shortcut* is how often a model names the class whose shortcut an image "
+            "has, when that is the wrong class: lower is better."
+        )
+    yield text
+    if ensembles := [name for name in rows if name not in report.rows]:
+        yield from ("Ensembles average their networks' softmax.", summary(ensembles))
+
+    counts, parts = result["counts"], {}
+    parts["Class"] = [["per_class", name] for name in counts["per_class"]]
+    if "per_group" in counts and "follows_shortcut" not in measured:  # that sums them up
+        parts["Group"] = [["per_group", group] for group in counts["per_group"]]
+        pairs = counts["per_class_and_group"]
+        parts["Class / group"] = [["per_class_and_group", c, g] for c in pairs for g in pairs[c]]
+    for title, paths in parts.items():
+        if len(paths) > 10:
+            title, paths = f"{title}: the hardest 10", [path for path in paths if dig(counts, path)]
+            paths.sort(key=lambda path: sum(dig(rows[n]["mean"], path) for n in report.drawn))
+        lines = [
+            [" / ".join(path[1:]), dig(counts, path), *(cell(rows[n], *path) for n in report.drawn)]
+            for path in paths[:10]
+        ]
+        yield table([title, "Images", *report.drawn], lines)
+
+
+def gap_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
+    yield "## Training against test accuracy"
+    yield (
+        "A large gap, in points, means that what a model learned from its training images does not "
+        "hold on the test images: it has memorised them, or taken a shortcut."
+    )
+    columns = {"Images tried": ["images"], "Training accuracy": ["train"], "Gap": ["gap"]}
+    yield by_model(result["models"], columns)
+
+
+def curves_section(report: Report, curves: dict[str, Any], _: None) -> Iterator[str]:
+    split = "Holdout" if report.results["config"]["holdout"] else "Test"
+    panels = {
+        f"{split} accuracy (%)": ["test_accuracy"],
+        "Training cross-entropy": ["rgb_ce", "shape_ce", "final_ce", "ce"],
+        "Entropy on entropic images (nats)": ["entropy"],
+    }
+    runs = [(name, run) for name in report.drawn for run in curves[name] if run]
+    logged = {key for _, run in runs for key in run[0]} | {"test_accuracy"}
+    panels = {label: keys for label, keys in panels.items() if logged & set(keys)}
+    figure = new_figure(3 * len(panels), 3)
+    row = figure.subplots(1, len(panels), squeeze=False)[0]
+    draw_chance(
+        row[0], 100 / len(next(filter(None, report.results["runs"].values()))[0]["data"]["classes"])
+    )
+    for axes, (label, keys) in zip(row, panels.items(), strict=True):
+        for name, run in runs:
+            for key in [key for key in keys if key in run[0]][:1]:
+                points = [epoch["epoch"] for epoch in run], [epoch[key] for epoch in run]
+                axes.plot(*points, ms=4, markevery=1 + len(run) // 15, **report.look(name))
+        axes.set(xlabel="Epoch", ylabel=label, ylim=(0, None))
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+    yield "## Training"
+    yield "A line for each run, as it was scored in training, on its own data set."
+    yield report.save(figure, "training")
+
+
+def errors_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+    if not (names := [name for name in report.drawn if result[name]["confusions"]]):
+        return
+    figure = new_figure(10.5, 1.55 * len(names))
+    for row, name in zip(figure.subplots(len(names), 8, squeeze=False), names, strict=True):
+        for axes, image, error in zip_longest(row, pictures[name], result[name]["most_confident"]):
+            axes.set_visible(error is not None)
+            if error:
+                truth, answer = report.label(error["class"]), report.label(error["answer"])
+                show(axes, image).set_title(truth, fontsize=8)
+                axes.set_xlabel(f"{answer}\n{error['confidence']:.0f}%", fontsize=8, color=WRONG)
+        report.label_row(row[0], name)
+    lines = [[n, *each.values()] for n in names for each in result[n]["confusions"]]
+    yield from ("## Errors", "The commonest confusions:")
+    yield table(["Model", "True class", "Taken for", "Images"], lines)
+    yield (
+        "The most confident errors, with the true class above and the answer below. What misled a "
+        "model may be its shortcut, or the label may be wrong. results.json names the images."
+    )
+    yield report.save(figure, "errors", legend=False)
+
+
+def shortcuts_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+    names = sorted(result, key=lambda name: name not in report.drawn)[:4]
+    columns = min(12, max(len(result[name]) for name in names))
+    figure = new_figure(0.85 * columns + 2.2, 5.4 * len(names))
+    panels: Any = figure.subfigures(len(names), 1, squeeze=False)
+    for panel, name in zip(panels[:, 0], names, strict=True):
+        classes, (distinct, originals, entropic) = [*result[name]], pictures[name]
+        heat = 100 * distinct.abs().mean(1)
+        shown = heat.amax((1, 2)).argsort(descending=True)[:columns].sort().values
+        grid = panel.subplots(4, len(shown), squeeze=False, height_ratios=[1, 1, 2, 2])
+        for (top, *below), i in zip(grid.T, shown, strict=True):
+            overlay = top.imshow(heat[i].numpy(), cmap="inferno", vmin=0, vmax=50)
+            top.set(xticks=[], yticks=[])
+            top.set_title(report.label(classes[i], 13), fontsize=8)
+            examples = torch.cat([originals[i], entropic[i]], 2)  # one above the other
+            for axes, image in zip(below, [0.5 + distinct[i], *examples], strict=True):
+                show(axes, image)
+        labels = ["Change in this class", "Its colour", *["Original, entropic"] * 2]
+        for axes, label in zip(grid[:, 0], labels, strict=True):
+            report.label_row(axes, label)
+        panel.colorbar(overlay, ax=grid, label="Mean change (% of white)", fraction=0.02)
+        panel.suptitle(report.label(name, 60))
+    yield "## What the decoder changed in each class"
+    yield (
+        "The entropic decoder redraws training images to hide their class from a classifier. This "
+        "is each class's mean of original minus entropic image, less what the classes have in "
+        "common. The first row shows where, always on one scale, and the second in which colour, "
+        "with grey for none. A bright spot is a lead to check in your images, and no proof of a "
+        "shortcut: it may be a true feature, or something that the decoder added. A shortcut that "
+        "moves about does not show. At most 4 runs are drawn, and the 12 classes that stand out most."
+    )
+    yield report.save(figure, "shortcuts", legend=False)
+
+
+def shift_section(report: Report, result: dict[str, Any], _: None, name: str) -> Iterator[str]:
+    rows, columns = result["models"], {"Unmasked": ["unmasked"], "Masked": ["masked"]}
+    corruptions = rows[report.rows[0]]["mean"].get("per_corruption", {})
+    if usual := len(corruptions.keys() - EXTRA_CORRUPTIONS):
+        columns[f"Unmasked, {usual} benchmark corruptions"] = ["without_extras"]
+    text = (
+        f"Accuracy on {result['images']:,} of its {result['images_in_all']:,} images, from "
+        f"{result['classes']} of its {result['classes_in_all']} classes. *Unmasked*, a model picks "
+        "from all its classes; *masked*, from these only."
+    )
+    if result["unknown_classes"]:
+        text += f" Not known to every model: {escape(datasets.some(result['unknown_classes']))}."
+    yield from (f"## Shifted images: {escape(name)}", text, by_model(rows, columns))
+    if not corruptions:
+        return
+    figure = new_figure(9, 3.8)
+    left, right = figure.subplots(1, 2, width_ratios=[5, 2], sharey=True)
+    for row in report.drawn:
+        left.plot([*rows[row]["mean"]["per_corruption"].values()], ls="", **report.look(row))
+    ticks = [each.replace("_", " ") for each in corruptions]
+    left.set_xticks(range(len(ticks)), ticks, rotation=60, ha="right")
+    left.set(xlabel="Corruption", ylabel="Accuracy (%)")
+    left.grid(alpha=0.3)
+    draw_chance(left, result["chance"])
+    report.plot(right, result, "per_severity", range(1, 6))
+    right.set(xlabel="Severity", ylabel="")
+    yield f"Plain means, and not mCE, over the severities of these {len(ticks)} corruptions:"
+    yield report.save(figure, name)
+
+
+def fourier_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+    filters = {
+        "low_pass": (result["cutoffs"], "Radial low-pass: cut-off (cycles an image)"),
+        "hamming": (result["radii"], "The authors' Hamming filter: radius"),
+    }
+    figure = new_figure(9, 4)
+    halves: Any = figure.subfigures(1, 2, width_ratios=[len(result["cutoffs"]), 5])
+    for half, (key, (xs, label)) in zip(halves, filters.items(), strict=True):
+        top, bottom = half.subfigures(2, 1, height_ratios=[1, 3])
+        strip = top.subplots(1, len(xs), squeeze=False)[0]
+        for axes, image, x in zip(strip, pictures[key], xs, strict=True):
+            show(axes, image).set_title(f"{x:g}", fontsize=8)
+        report.plot(bottom.subplots(subplot_kw={"xlabel": label}), result, key, xs)
+    yield "## Fourier filters"
+    yield (
+        f"Accuracy on {result['images']:,} images as their fine detail is removed. A model that "
+        "reads shape holds up longer. The Hamming filter, of InBiaseD's Table 5, also removes "
+        "colour; its radius 0 is the untouched image."
+    )
+    yield report.save(figure, "fourier")
+    yield by_model(result["models"], {r: ["hamming", r] for r in result["radii"]}, "Hamming radius")
+
+
+def texture_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+    figure, strengths = new_figure(9, 3.8), result["strengths"]
+    left, right = np.ravel(figure.subfigures(1, 2))
+    grid = left.subplots(min(len(pictures), 5), 5, squeeze=False)
+    for row, (name, images) in zip(grid, pictures.items(), strict=False):
+        for axes, image in zip(row, images, strict=True):
+            show(axes, image)
+        report.label_row(row[0], Path(name).stem)
+    for axes, title in zip(grid[0], ["Style", *strengths[::3]], strict=True):
+        axes.set_title(title)
+    axes = right.subplots(subplot_kw={"xlabel": f"{result['method']}: strength"})
+    report.plot(axes, result, "all_styles", strengths)
+    text = (
+        f"Accuracy on {result['images']:,} images redrawn in {len(pictures)} styles, averaged over "
+        "the styles. A model that leans on colour or texture falls sooner."
+    )
+    if result["method"] != "AdaIN":
+        text += " This is not the paper's AdaIN, which needs `--adain DIR`."
+    yield from ("## Texture", text, report.save(figure, "texture"))
+
+
+def shape_bias_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
+    rows, known = result["models"], len(result["categories"])
+    text = (
+        f"{rows[report.rows[0]]['mean']['conflicts']:,} images have one class's shape and "
+        "another's texture. The shape bias is the share of shape among answers that name either."
+    )
+    if known < 16:
+        text += (
+            f" With only {known} of the 16 classes, it is not comparable with published figures."
+        )
+    columns = {"Shape bias": "shape_bias", "Shape answers": "shape", "Texture answers": "texture"}
+    yield from ("## Shape bias", text, by_model(rows, {t: [key] for t, key in columns.items()}))
+
+
+def pgd_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
+    figure, radii, steps = new_figure(4.5, 3.3), result["eps_out_of_255"], result["steps"]
+    axes = figure.subplots(subplot_kw={"xlabel": f"PGD-{steps}: eps (out of 255)"})
+    report.plot(axes, result, "accuracy", radii)
+    yield "## Adversarial attack"
+    yield (
+        f"Accuracy on {result['images']:,} images when an attacker may change each pixel by up to "
+        f"eps: PGD with {steps} steps from {result['restarts']} random start(s)."
+    )
+    yield report.save(figure, "pgd")
+    columns = {f"{eps:g}": ["accuracy", i] for i, eps in enumerate(radii)}
+    yield by_model(result["models"], columns, "eps, out of 255")
+
+
+def calibration_section(
+    report: Report, result: dict[str, Any], _: None, name: str
+) -> Iterator[str]:
+    rows, across = result["models"], min(len(report.drawn), 4)
+    down = math.ceil(len(report.drawn) / across)
+    figure = new_figure(2.7 * across, 2.9 * down)
+    for i, row in enumerate(report.drawn):
+        axes, runs = figure.add_subplot(down, across, i + 1), rows[row]["runs"]
+        bins = [each for run in runs for each in run["bins"] if each["count"]]
+        x, y, counts = (np.array([b[k] for b in bins]) for k in ("confidence", "accuracy", "count"))
+        areas, colour = 600 * counts / result["images"], report.look(row)["color"]
+        axes.scatter(x, y, areas, colour, alpha=0.7, lw=0, clip_on=False)
+        axes.plot([0, 100], [0, 100], "--", color="grey", lw=1)
+        axes.set(xlabel="Confidence (%)", ylabel="Accuracy (%)", xlim=(0, 100), ylim=(0, 100))
+        axes.set_title(f"{report.label(row, 30)}\nECE {cell(rows[row], 'ece')}%", pad=12)
+    shifts = [key for key in report.results["ece"] if key != "test"]
+    file = f"calibration-ood-{shifts.index(name) + 1}" if name in shifts else "calibration"
+    yield f"## Calibration: {escape(name.removeprefix('ood: ')) if name in shifts else 'test set'}"
+    yield (
+        "ECE is the mean gap between a model's confidence and its accuracy, in percent, over "
+        f"{result['bins']} bins. Lower is better. Each dot is one run's bin, with an area in "
+        "proportion to its images. Dots under the diagonal are overconfidence."
+    )
+    yield from (by_model(rows, {"ECE": ["ece"]}), report.save(figure, file, legend=False))
+
+
+def grad_cam_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+    originals, maps = pictures
+    names = [name for name in maps if name in report.drawn] or [*maps][:1]
+    figure = new_figure(1.1 * len(originals) + 1.8, 1.25 * (len(names) + 1))
+    top, *grid = figure.subplots(len(names) + 1, len(originals), squeeze=False)
+    for axes, image, label in zip(top, originals, result["classes"], strict=True):
+        show(axes, image).set_title(report.label(label), fontsize=8)
+    report.label_row(top[0], "True class")
+    text = "Bright is where each model finds the evidence for its own answer, which is written "
+    text += "above the image, with ✗ if it is wrong."
+    for row, name in zip(grid, names, strict=True):
+        columns = row, *maps[name], result["answers"][name], result["correct"][name]
+        for axes, image, heat, answer, correct in zip(*columns, strict=True):
+            title, colour = (
+                (report.label(answer), "black") if correct else (f"✗ {report.label(answer)}", WRONG)
+            )
+            show(axes, image.mean(0).expand_as(image)).set_title(title, fontsize=8, color=colour)
+            overlay = axes.imshow(heat.numpy(), cmap="inferno", alpha=0.6, vmin=0, vmax=1)
+        report.label_row(row[0], name)
+        down, across = result["map_size"][name]
+        if min(down, across) < 4:
+            text += f" The map of {escape(name)} is only {down} x {across}, too coarse to outline anything."
+    figure.colorbar(overlay, ax=np.array(grid), label="Evidence", fraction=0.02, pad=0.01)
+    yield from ("## Grad-CAM", text, report.save(figure, "gradcam", legend=False))
+
+
+SECTIONS: dict[str, Callable[..., Iterator[str]]] = {
+    "accuracy": accuracy_section,
+    "gap": gap_section,
+    "curves": curves_section,
+    "errors": errors_section,
+    "shortcuts": shortcuts_section,
+    "ood": shift_section,
+    "fourier": fourier_section,
+    "texture": texture_section,
+    "shape_bias": shape_bias_section,
+    "pgd": pgd_section,
+    "ece": calibration_section,
+    "gradcam": grad_cam_section,
+}
+
+
+def write_report(study: Study) -> None:
+    results, report = study.results, Report(study.results, study.args.out)
+    paragraphs = [*opening(report)]
+    for (test, *name), pictures in study.pictures.items():
+        with carrying_on(study, f"report on {test}"), matplotlib.rc_context(STYLE):
+            paragraphs += SECTIONS[test](report, dig(results, [test, *name]), pictures, *name)
+    missing = [
+        f"- {escape(name)} ({kind}): {escape(reason)}"
+        for kind in ("failed", "skipped")
+        for name, reason in results[kind].items()
+    ]
+    if missing:
+        paragraphs += ["## Not run", "\n".join(missing)]
+    with datasets.replacing(report.out / "report.md") as file:
+        file.write(("\n\n".join(paragraphs) + "\n").encode())
+
+
+# The command: compare models, predict with one, or export one
 
 
 def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Run the tests that `parse_args` describes. Returns the content of results.json."""
-    args = argparse.Namespace(**vars(args))
-    rows, ensembles = open_runs(args.runs)
-    take_settings(args, [model for row in rows.values() for model in row])
-    rows |= {name: [open_network(name, args)] for name in args.model}
-    if not rows:
-        raise ValueError("give at least one run folder, or --model MODULE:FUNCTION")
-    results: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "config": json.loads(json.dumps(vars(args), default=str)),
-        "runs": {
-            name: [{"path": str(m.run)} | m.saved for m in row if m.run]
-            for name, row in rows.items()
-        },
-        "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
-        "hardware": {
-            "device": torch.cuda.get_device_name(args.device)
-            if "cuda" in args.device
-            else args.device,
-            "threads": torch.get_num_threads(),
-        },
-        "warnings": [],
-        "skipped": {},
-        "failed": {},
-    }
-    study = Study(args, rows, ensembles, results)
-    for model in study.models(ensembles=True):
-        model.network.to(args.device)
+    study = open_study(args)
     args.out.mkdir(parents=True, exist_ok=True)
-    study.report.append(
-        "# What the models have learned"
-        + (f": {escape(Path(args.dataset).name)}" if args.dataset else "")
-    )
-    if any(row[1:] for row in rows.values()):
-        study.report.append("± is the standard deviation over runs that differ only in their seed.")
-    check_runs(study)
-
-    named = args.ood
-    at_hand = [n for n, folder in OOD_FOLDERS.items() if datasets.present(args.data_dir, folder)]
-    args.ood = named or [name for name in at_hand if name != args.dataset]
-    parts: dict[str, dict[str, Callable[[Study], None]]] = {
-        "accuracy": {"accuracy": report_accuracy, "training curves": report_curves},
-        "shortcuts": {"shortcuts": report_shortcuts},
-        "ood": {
-            f"ood {s or ''}".strip(): partial(report_ood, source=s) for s in args.ood or [None]
-        },
-        "fourier": {"fourier": report_fourier},
-        "texture": {"texture": report_styles, "shape bias": report_shape_bias},
-        "pgd": {"pgd": report_pgd},
-        "ece": {"ece": report_calibration}
-        | {f"ece on {s}": partial(report_calibration, source=s) for s in args.ood},
-        "gradcam": {"gradcam": report_grad_cam},
-    }
-    for test in TESTS:
-        if args.tests and test not in args.tests and not (test == "ood" and named):
-            continue
-        reasons = {}
-        for name, part in parts[test].items():
-            try:
-                with matplotlib.rc_context(STYLE):
-                    part(study)
-            except NotApplicable as reason:
-                reasons[name] = reason
-            except Exception as error:  # whatever went wrong, the other tests still count
-                kind = (
-                    "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
-                )
-                leave_out(study, name, f"{kind}{error}", asked=True)
-            write(study)
-        nothing_ran = test in args.tests and len(reasons) == len(parts[test])
-        for name, why in reasons.items():
-            leave_out(study, name, why, asked=nothing_ran or test == "ood" and bool(named))
-    write(study)
-    return results
+    try:
+        run_tests(study)
+    finally:  # after an interruption too, with the tests that had finished
+        write_report(study)
+        write_results(study)
+    return study.results
 
 
-def write(study: Study) -> None:
-    missing = [
-        f"- {escape(name)} ({kind}): {escape(reason)}"
-        for kind in ("failed", "skipped")
-        for name, reason in study.results[kind].items()
-    ]
-    report = study.report + (["## Not run", "\n".join(missing)] if missing else [])
-    files = {"results.json": json.dumps(study.results, indent=1), "report.md": "\n\n".join(report)}
-    for name, text in files.items():
-        temporary = study.args.out / f"{name}.tmp"
-        temporary.write_text(f"{text}\n", encoding="utf-8", errors="replace")
-        os.replace(temporary, study.args.out / name)
+def as_text(value: str) -> str:
+    """A spreadsheet would run a cell such as =1+1. After an apostrophe, it shows it."""
+    is_formula = re.match(r"\s*[=+@-]|[\t\r]", value) and not re.fullmatch(r"-\d+", value)
+    return legible(f"'{value}" if is_formula else value)
+
+
+def write_predictions(study: Study, model: Model) -> Path:
+    """A row for each image under --predict. One that cannot be read has no class."""
+    args = study.args
+    if not (files := datasets.image_files(args.predict)):
+        raise ValueError(f"there is no image in {args.predict}")
+    model.network.to(args.device)
+    rows = [[as_text(os.path.normpath(file)), "", ""] for file in files]
+    for i, logits in answer_files(study, model, files):
+        if isinstance(logits, ValueError):
+            study.warn(str(logits))
+        else:
+            confidence, guess = logits.softmax(0).max(0)
+            rows[i][1:] = as_text(model.classes[guess]), f"{confidence:.4f}"
+    if not any(confidence for _, _, confidence in rows):
+        raise ValueError(f"no image in {args.predict} can be read")
+    csv.writer(text := io.StringIO()).writerows([["path", "class", "confidence"], *rows])
+    with datasets.replacing(path := args.out / "predictions.csv") as file:
+        # Excel reads UTF-8 only after a byte-order mark.
+        file.write(text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig"))
+    return path
+
+
+def export(model: nn.Module, file: str | Path) -> None:
+    """Write what `load_model` gave as a .pt2 file, which `torch.export.load` opens without us.
+
+    Its extra file "about.json" has the classes and the image size.
+    """
+    about: dict[str, Any] = {key: getattr(model, key) for key in ("classes", "image_size")}
+    model = copy.deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)
+    example = torch.zeros(2, 3, about["image_size"], about["image_size"])
+    program = torch.export.export(model, (example,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    with datasets.replacing(Path(file)) as opened:
+        torch.export.save(program, opened, extra_files={"about.json": json.dumps(about)})
+
+
+def timm_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict of a run with --arch timm/NAME, for timm's model with as many classes."""
+    backbones = [each for each in model.modules() if isinstance(each, datasets.Backbone)]
+    if len(backbones) != 1 or not datasets.is_timm(backbones[0].arch):
+        raise ValueError("this is not one network that was trained with --arch timm/NAME")
+    weights = backbones[0].network.state_dict()
+    head = [each for each in model.modules() if isinstance(each, nn.Linear)][-1]
+    names = datasets.timm_config(backbones[0].arch).classifier
+    for name in [names] if isinstance(names, str) else names:  # a distilled model has two heads
+        weights |= head.state_dict(prefix=f"{name}.")
+    return {key: tensor.contiguous() for key, tensor in weights.items()}
+
+
+def use_model(args: argparse.Namespace) -> None:
+    """--predict and --export, which need no data set."""
+    study = open_study(args, needs_data=False)
+    if len(study.models()) > 1:
+        raise ValueError("--predict and --export take one run, or one --model")
+    (model,) = study.models()
+    if args.export:
+        vars(model.network).update(classes=model.classes, image_size=model.view[0])
+        export(model.network, args.out / "model.pt2")
+        print(f"The model is {args.out / 'model.pt2'}")
+    if args.predict:
+        print(f"The predictions are in {write_predictions(study, model)}")
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    def count(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-        return int(text)
-
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
+    count = datasets.at_least(1, int)
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add = parser.add_argument_group("what to compare").add_argument
     add("runs", nargs="*", metavar="RUN", help="run folders, or model.pt files")
-    add("--model", **many, metavar="MODULE:FUNCTION", help="returns your own network")
+    add("--model", **many, metavar="[NAME=]SOURCE", help="timm/NAME, FILE.py:FUNCTION or FILE.pt2")
+    add("--arch", metavar="FILE.py:FUNCTION", help="the network of your own that the runs had")
     add("--tests", **many, choices=TESTS, help="default: all that apply")
     add("--out", type=Path, default=Path("runs/evaluation"), help="default: runs/evaluation")
     add("--device", help="default: cuda, else mps, else cpu")
     add("--batch-size", type=count, default=128, help="changes no result (default: 128)")
+
+    add = parser.add_argument_group("in place of the tests").add_argument
+    add("--predict", type=Path, metavar="FOLDER", help="classify its images into predictions.csv")
+    add("--export", action="store_true", help="write model.pt2, which needs torch alone")
 
     add = parser.add_argument_group("data").add_argument
     add("--dataset", help="the set whose test images to use (default: the runs' own)")
@@ -1556,14 +2331,13 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--data-dir", help="where data sets and the cache are kept (default: the runs' own)")
     add("--limit", type=count, help="keep this many images of each test set, stratified")
     add("--sample", type=count, default=500, help="images for each point of a curve (default: 500)")
+    datasets.add_list_flags(add)
 
     add = parser.add_argument_group("tests").add_argument
     add("--styles", type=Path, help="a folder of paintings (default: generated textures)")
     add("--adain", type=Path, help="a folder with vgg_normalised.pth and decoder.pth")
     radii = [0.25, 0.5, 1, 2, 4, 8]
-    add(
-        "--eps", type=float, nargs="+", default=radii, help="PGD's, out of 255 (default: 0.25 to 8)"
-    )
+    add("--eps", type=float, nargs="+", default=radii, help="out of 255 (default: 0.25 to 8)")
     add("--pgd-steps", type=count, default=10, help="usually 10 (the default), 20 or 100")
     add("--restarts", type=count, default=1, help="PGD's random starts (default: 1)")
     add("--layer", help="the name of a --model's layer for Grad-CAM (default: its last map)")
@@ -1571,25 +2345,25 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if not all(0 <= eps <= 255 for eps in args.eps):
         parser.error("--eps must be from 0 to 255")
-    for flag, folder in (("--styles", args.styles), ("--adain", args.adain)):
-        if folder and not folder.is_dir():
-            parser.error(f"{flag}: there is no folder {folder}")
+    for flag in ("styles", "adain", "predict"):
+        if (folder := getattr(args, flag)) and not folder.is_dir():
+            parser.error(f"--{flag}: there is no folder {folder}")
     args.dataset = args.dataset and datasets.locate(args.dataset)
-    args.ood = list(
-        dict.fromkeys(s if s == "corruptions" else datasets.locate(s) for s in args.ood)
-    )
+    shifts = [each if each == "corruptions" else datasets.locate(each) for each in args.ood]
+    args.ood = [*dict.fromkeys(shifts)]
     args.device = datasets.choose_device(args.device)
     return args
 
 
 def main() -> None:
-    try:
+    with datasets.plain_errors():
         args = parse_args()
-        results = compare(args)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. The tests that had finished are in the report.")
+        try:
+            if args.predict or args.export:
+                return use_model(args)
+            results = compare(args)
+        except KeyboardInterrupt:
+            sys.exit("Interrupted. Any tests that had finished are in the report.")
     print(f"The report is {args.out / 'report.md'}")
     sys.exit(1 if results["failed"] else 0)
 
