@@ -411,11 +411,11 @@ def last_feature_map(model: nn.Module, images: Tensor) -> nn.Module:
 
     def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
         features = as_map(output, images)
+        is_map = features is not None and features[0, 0].numel() > 1
         if isinstance(layer, nn.Linear) and output[0, ..., 0].numel() > 1:
             layers.append(None)  # it works on tokens, so no map before it is the last
-        elif features is not None and features[0, 0].numel() > 1:
-            if layers or isinstance(layer, nn.Conv2d):
-                layers.append(layer)
+        elif is_map and (layers or isinstance(layer, nn.Conv2d)):
+            layers.append(layer)
 
     hooks = [layer.register_forward_hook(watch) for layer in model.modules()]
     try:
@@ -462,9 +462,7 @@ def evidence(model: nn.Module, images: Tensor, layer: Any = None, targets: Any =
     features, gradient = (as_map(each.float(), images, prefix) for each in pair)
     assert features is not None and gradient is not None
     if pair[0].ndim == 3 and not gradient.any():
-        raise NotApplicable(
-            "the answer does not depend on the layer's patches: take an earlier one"
-        )
+        raise NotApplicable("this layer's patches do not reach the answer: take an earlier one")
     return stretch((gradient.mean((2, 3), keepdim=True) * features).sum(1).relu())
 
 
@@ -529,6 +527,10 @@ class Model:
     @property
     def config(self) -> dict[str, Any]:
         return self.saved.get("config", {})
+
+    @property
+    def epochs(self) -> int | None:
+        return len(self.history) or self.config["epochs"]
 
 
 def run_folder(path: Path) -> Path:
@@ -607,6 +609,9 @@ def make_ensembles(rows: dict[str, list[Model]], arch: str | None) -> dict[str, 
 class Foreign(nn.Module):
     """Somebody else's network, made to behave as ours do: a logit for each class."""
 
+    classes: list[str]
+    image_size: int
+
     def __init__(self, network: nn.Module, normalise: nn.Module) -> None:
         super().__init__()
         self.network, self.normalise = network, normalise
@@ -627,10 +632,10 @@ class Foreign(nn.Module):
         raw = nn.Sequential(self.normalise, self.network)
         with evaluating(raw) as device, torch.no_grad():
             scores = torch.cat([call(raw, x, self.class_count) for x in images.to(device).split(2)])
-            if scores.shape[1] == 1:  # a logit may lie in [0, 1] too, but not on wild inputs
-                scores = torch.cat([scores, call(raw, 40 * images.to(device) - 20)]).nan_to_num()
-        sum_to_1 = scores.shape[1] == 1 or (scores.sum(1) - 1).abs().max() < 0.02
-        self.gives_probabilities = bool(sum_to_1 and scores.min() >= 0 and scores.max() <= 1)
+            sum_to_1 = scores.shape[1] > 1 and (scores.sum(1) - 1).abs().max() < 0.02
+            if not sum_to_1 and scores.equal(scores.clamp(0, 1)):
+                scores = call(raw, 40 * images.to(device) - 20)  # small logits would grow here
+        self.gives_probabilities = scores.equal(scores.clamp(0, 1))
         return max(scores.shape[1], 2)
 
 
@@ -678,9 +683,7 @@ def build_network(source: str) -> tuple[Foreign, dict[str, Any]]:
         example = network.graph.find_nodes(op="placeholder")[0].meta.get("val")
         if example is not None and isinstance(example.shape[-1], int):
             about["image_size"] = example.shape[-1]
-    about |= {
-        key: getattr(network, key) for key in ("classes", "image_size") if hasattr(network, key)
-    }
+    about |= {k: getattr(network, k) for k in ("classes", "image_size") if hasattr(network, k)}
     return Foreign(network, nn.Identity()), about
 
 
@@ -702,7 +705,7 @@ def open_network(source: str, folders: list[str], default_size: int) -> Model:
         warnings.append("its outputs look like probabilities, so their logarithms serve as logits")
 
     if classes is None and outputs == 1000 != len(folders):
-        classes = IMAGENET_CLASSES
+        classes, size = IMAGENET_CLASSES, about.get("image_size") or 224
         datasets.note(f"{source} has 1,000 outputs and no .classes: taking them for ImageNet's")
     elif classes is None:
         numbers = [str(i) for i in range(len(folders))]
@@ -719,7 +722,8 @@ def open_network(source: str, folders: list[str], default_size: int) -> Model:
             f"--model {source} has {outputs} outputs for {len(classes)} classes: set its .classes "
             "to their names, in order"
         )
-    return Model(network, [*map(str, classes)], (size, None), warnings=warnings)
+    network.classes, network.image_size = [*map(str, classes)], size
+    return Model(network, network.classes, (size, None), warnings=warnings)
 
 
 def is_imagenet(classes: list[str]) -> bool:
@@ -859,9 +863,9 @@ def combine(values: Sequence[Any], statistic: Any = statistics.mean, needs: int 
 
 def at_most(split: datasets.Split, count: int | None) -> datasets.Split:
     """The images that training's --limit would keep."""
-    return (
-        split[datasets.stratified(split.labels, count)] if count and count < len(split) else split
-    )
+    if count and count < len(split):
+        return split[datasets.stratified(split.labels, count)]
+    return split
 
 
 PLAN_OPTIONS = ["holdout", "counter_examples", "label_noise", "columns", "images_dir"]
@@ -904,24 +908,24 @@ def choose_data(study: Study) -> None:
             raise ValueError(f"the runs' images ({trained_on[0]}) are not there: give --dataset")
         args.dataset = next(filter(exists, trained_on))
 
-    owners, doubts = [], []
+    owners, changed, gone = [], [], []
     for run in runs:
         source = run.config["dataset"]
         may_have_moved = os.path.isabs(args.dataset) and source not in datasets.DATASETS
         unchanged = (source == args.dataset or may_have_moved) and has_own_images(study, run)
         if unchanged or source == args.dataset:
             owners.append(datasets.data_options(run.config))
-        if source == args.dataset and not unchanged:
-            doubt = f"{source} has changed since training, so this is another test set. If it is "
-            doubts.append(
-                (run.run, f"{doubt}split at random, some test images were training images")
-            )
-        elif may_have_moved and not unchanged and not exists(source):
-            doubt = (
-                f"{args.dataset} is not the set it was trained on, which is not there to compare"
-            )
-            doubts.append((run.run, f"{doubt}: these test images may have been training images"))
-    study.warn_all(doubts)
+        if not unchanged and source == args.dataset:
+            changed.append(run.run)
+        elif not unchanged and may_have_moved and not exists(source):
+            gone.append(run.run)
+    if changed:
+        study.warn(
+            f"{args.dataset} has changed since {datasets.some(changed)} trained on it. If it is "
+            "split at random, some test images were training images."
+        )
+    if gone:
+        study.warn("its training images are not there, so test images may be among them", gone)
 
     for options in owners:
         if not options["label_noise"]:  # the test images then have no shortcut to counter
@@ -1005,25 +1009,22 @@ def training_images(study: Study, run: Model) -> tuple[list[str], datasets.Split
 
 def check_overlap(study: Study, source: str, split: datasets.Split, shifted: bool) -> None:
     """Warn of test images that a run was trained on."""
-    counts: dict[str, int] = {}
-    overlaps = []
+    sharing = defaultdict(list)
     for run in study.models():
-        if not run.run or not shifted and study.own and "identical" in run.saved["data"]:
-            continue  # its training has counted them, and warned
-        if (key := run.saved["data"]["sha256"]) not in counts:
-            counts[key] = 0
-            with suppress(ValueError, OSError):  # the training images are gone
-                train = training_images(study, run)[1]
-                test = split
-                if train.files is None:  # then compare pixels, not files
-                    test = study.prepare(split, (train.images.shape[-1], run.view[1]), source)
-                counts[key] = datasets.identical(test, train)
-        if counts[key]:
-            overlap = f"{counts[key]:,} of the {len(split):,} images from {source} are identical"
-            overlaps.append(
-                (run.run, f"{overlap} to a training image, so the accuracy is too high")
-            )
-    study.warn_all(overlaps)
+        counted_in_training = study.own and not shifted and "identical" in run.saved.get("data", {})
+        if run.run and not counted_in_training:
+            sharing[run.saved["data"]["sha256"]].append(run)
+    for runs in sharing.values():
+        with suppress(ValueError, OSError):  # the training images are gone
+            train, test = training_images(study, runs[0])[1], split
+            if train.files is None:  # then compare pixels, not files
+                test = study.prepare(split, (train.images.shape[-1], runs[0].view[1]), source)
+            if count := datasets.identical(test, train):
+                study.warn(
+                    f"{count:,} of the {len(split):,} images from {source} are identical to a "
+                    "training image, so the accuracy is too high",
+                    [run.run for run in runs],
+                )
 
 
 def open_test_set(study: Study, shift: str | None = None, sample: int | None = None) -> TestSet:
@@ -1101,7 +1102,7 @@ def run_models(
 def answer_files(
     study: Study, model: Model, files: Sequence[str]
 ) -> Iterator[tuple[int, Tensor | ValueError]]:
-    """Each file's place in the list, with its logits or why it cannot be read. Nothing is cached."""
+    """Each file's place in the list, with its logits or why it cannot be read."""
     step = study.batch_size(model.view)
     for start in progress(range(0, len(files), step), "images"):
         images = {}
@@ -1175,34 +1176,24 @@ def progress(items: Sequence[Any], name: str) -> Any:
 # The tests. Each takes the study, and returns its entry in results.json and any pictures.
 
 Finding = tuple[dict[str, Any], Any]
-SETTINGS = {  # what a fair comparison keeps equal, with its name in the report
-    "arch": "network",
-    "width": "width",
-    "weights": "weights",
-    "freeze": "frozen share",
-    "image_size": "image size",
-    "train": "training images",
-    "epochs": "epochs",
-    "batch_size": "batch size",
-    "optimiser": "optimiser",
-    "lr": "learning rate",
-    "weight_decay": "weight decay",
-    "flip": "flips",
-    "crop_padding": "crops",
-    "balance_classes": "class balance",
-    "counter_examples": "counter-examples",
-    "masks": "masks",
-    "adversarial": "adversarial training",
-}
+SHARED_SETTINGS = (  # what a fair comparison keeps equal
+    "arch width weights freeze image_size limit counter_examples epochs epoch_steps batch_size "
+    "optimiser lr schedule weight_decay clip flip crop_padding shuffle_channels noise "
+    "balance_classes masks adversarial"
+)
 
 
 def differences(a: Model, b: Model) -> list[str]:
-    """The settings, other than the method's own, in which two runs differ."""
+    """The flags, other than the method's own, in which two runs differ."""
     ours, theirs = (
-        datasets.settings(m.config) | m.saved["data"] | {"epochs": len(m.history)} for m in (a, b)
+        datasets.settings(run.config) | {"image_size": run.view[0], "epochs": run.epochs}
+        for run in (a, b)
     )
-    shared = ours.keys() & theirs.keys()
-    return [name for key, name in SETTINGS.items() if key in shared and ours[key] != theirs[key]]
+    keys = [key for key in SHARED_SETTINGS.split() if key in ours and key in theirs]
+    flags = [f"--{key.replace('_', '-')}" for key in keys if ours[key] != theirs[key]]
+    same_images = a.saved["data"]["sha256"] == b.saved["data"]["sha256"]
+    same_data = same_images or a.config["dataset"] == b.config["dataset"]
+    return flags if same_data else ["--dataset", *flags]
 
 
 def against_plain(study: Study, test: TestSet) -> dict[str, Any]:
@@ -1218,7 +1209,7 @@ def against_plain(study: Study, test: TestSet) -> dict[str, Any]:
         other = firsts[baseline]
         is_cure = model.run and other.run and model.config["method"] != other.config["method"]
         if is_cure and (also := ", ".join(differences(model, other))):
-            unfair.append((name, f"not only the method differs from {baseline}, but also: {also}"))
+            unfair.append((name, f"differs from {baseline} in more than the method ({also})"))
         if name != baseline:
             hits = (torch.stack([*map(test.hits, study.rows[each])]) for each in (name, baseline))
             leads[name] = {"baseline": baseline} | paired_difference(*hits)
@@ -1231,6 +1222,20 @@ def answers(test: TestSet, model: Model) -> Tensor:
     ours = torch.full([len(model.classes)], -1)
     ours[test.outputs[model]] = torch.arange(len(test.classes))
     return ours[test.logits[model].argmax(1)]
+
+
+def training_accuracy(study: Study, run: Model) -> float | None:
+    """On a sample of a run's own training images: those that can still be read."""
+    classes, split = training_images(study, run)
+    split = at_most(split, study.args.sample)
+    targets = torch.tensor(match(classes, run.classes))[split.labels]
+    if split.files is None:
+        images = datasets.resize(split, run.view[0]).images
+        logits = predict(run.network, images, study.batch_size(run.view))
+        return percent(logits.argmax(1) == targets)
+    found = answer_files(study, run, split.files.tolist())
+    hits = [logits.argmax() == targets[i] for i, logits in found if isinstance(logits, Tensor)]
+    return percent(torch.tensor(hits))
 
 
 def test_accuracy(study: Study) -> Finding:
@@ -1259,6 +1264,11 @@ def test_accuracy(study: Study) -> Finding:
             result["worst_group"] = min(tally(hits, pairs).values())
         if test.planted and groups is not None:
             result["follows_shortcut"] = percent((guesses == groups)[groups != labels])
+        if model.run and model in study.models():  # so not an ensemble
+            train = None
+            with suppress(ValueError, OSError):  # the training images are gone
+                train = training_accuracy(study, model)
+            result |= {"train": train, "gap": None if train is None else train - result["accuracy"]}
         return result
 
     if test.about["random_split"]:
@@ -1270,35 +1280,6 @@ def test_accuracy(study: Study) -> Finding:
     result = test.about | test.size() | {"counts": breakdown(Counter, 0)}
     result["models"] = study.measure(score, ensembles=True)
     return result | {"against": against_plain(study, test)}, None
-
-
-def test_gap(study: Study) -> Finding:
-    """Accuracy on a sample of each run's own training images, and its lead over the test's."""
-    test = scored(study)
-
-    def score(model: Model) -> dict[str, Any]:
-        classes, split = training_images(study, model)
-        split = at_most(split, study.args.sample)
-        targets = torch.tensor(match(classes, model.classes))[split.labels]
-        if split.files is None:
-            images = datasets.resize(split, model.view[0]).images
-            hits = predict(model.network, images, study.batch_size(model.view)).argmax(1) == targets
-        else:
-            found = answer_files(study, model, split.files.tolist())
-            hits = torch.tensor(
-                [x.argmax() == targets[i] for i, x in found if isinstance(x, Tensor)]
-            )
-        if (train := percent(hits)) is None:
-            raise NotApplicable("its training images cannot be read")
-        return {"images": len(hits), "train": train, "gap": train - percent(test.hits(model))}
-
-    rows = {}
-    for name, row in study.rows.items():
-        with suppress(ValueError, OSError):  # the training images are gone
-            rows |= replace(study, rows={name: row}).measure(score) if row[0].run else {}
-    if not rows:
-        raise NotApplicable("it needs a run, and the images that it was trained on")
-    return {"models": rows}, None
 
 
 def test_curves(study: Study) -> Finding:
@@ -1477,7 +1458,9 @@ def test_shape_bias(study: Study) -> Finding:
     args, members = study.args, {model: categories(model.classes) for model in study.models()}
     names = [name for name in CATEGORIES if all(name in known for known in members.values())]
     if len(names) < 2:
-        raise NotApplicable("it needs ImageNet models, or classes named bird, cat, dog and so on")
+        raise NotApplicable(
+            "it needs ImageNet models, or classes named bird, cat, dog and the like"
+        )
     if not datasets.present(args.data_dir, "cue-conflict"):
         command = f"{datasets.BY_HAND['cue-conflict']} {args.data_dir / 'cue-conflict'}"
         raise NotApplicable(f"the cue-conflict images are absent: {command}")
@@ -1517,13 +1500,12 @@ def test_pgd(study: Study) -> Finding:
         )
 
     def survivors(model: Model, eps: float, count: int | None = None) -> Tensor:
-        attack = partial(pgd, restarts=args.restarts, generator=datasets.seeded(0))
-        images, labels, hits = test.images[model.view][:count], test.targets(model), []
+        options: Any = {"restarts": args.restarts, "generator": datasets.seeded(0)}
+        images, targets, hits = test.images[model.view][:count], test.targets(model), []
         for batch in torch.arange(len(images)).split(study.batch_size(model.view)):
-            x = attack(
-                model.network, images[batch].to(args.device), labels[batch], eps, args.pgd_steps
-            )
-            hits.append(predict(model.network, x, len(x)).argmax(1) == labels[batch])
+            x, labels = images[batch].to(args.device), targets[batch]
+            x = pgd(model.network, x, labels, eps, args.pgd_steps, **options)
+            hits.append(predict(model.network, x, len(x)).argmax(1) == labels)
         return torch.cat(hits)
 
     def score(model: Model) -> dict[str, Any]:
@@ -1606,7 +1588,6 @@ def plan_tests(args: argparse.Namespace) -> list[Test]:
     short = {s: Path(s).name if ends[Path(s).name] == 1 else s for s in shifts}
     tests = [
         Test("accuracy", "accuracy", ("accuracy",), test_accuracy),
-        Test("accuracy", "training accuracy", ("gap",), test_gap),
         Test("accuracy", "training curves", ("curves",), test_curves),
         Test("accuracy", "errors", ("errors",), test_errors),
         Test("shortcuts", "shortcuts", ("shortcuts",), test_shortcuts),
@@ -1632,7 +1613,7 @@ def run_tests(study: Study) -> None:
     results |= {"format_version": FORMAT_VERSION, **datasets.environment(torch.device(args.device))}
     results["config"] = json.loads(json.dumps(vars(args), default=str))
     results["runs"] = {
-        name: [{"path": str(m.run), "epochs": len(m.history)} | m.saved for m in row if m.run]
+        name: [{"path": str(m.run), "epochs": m.epochs} | m.saved for m in row if m.run]
         for name, row in study.rows.items()
     }
     study.ensembles = make_ensembles(study.rows, args.arch)
@@ -1704,12 +1685,13 @@ def table(header: list[Any], rows: list[list[Any]]) -> str:
 
 
 def dig(value: Any, keys: Sequence[Any]) -> Any:
+    """What lies at a path of keys, or None."""
     for key in keys:
-        value = None if value is None else value[key]
+        value = value[key] if isinstance(value, list) else (value or {}).get(key)
     return value
 
 
-def cell(row: dict[str, Any] | None, *keys: Any) -> str:
+def cell(row: dict[str, Any], *keys: Any) -> str:
     mean, sd = dig(row, ["mean", *keys]), dig(row, ["sd", *keys])
     if mean is None or type(mean) is int and sd is None:
         return "n/a" if mean is None else f"{mean:,}"
@@ -1734,8 +1716,8 @@ def show(axes: Any, image: Tensor) -> Any:
 
 def draw_chance(axes: Any, chance: float) -> None:
     axes.axhline(chance, color="grey", ls=":", lw=1)
-    place = {"transform": axes.get_yaxis_transform(), "va": "top"}
-    axes.text(0.01, chance, "chance", color="grey", fontsize=8, **place)
+    below = {"xytext": (3, -4), "textcoords": "offset points", "va": "top", "color": "grey"}
+    axes.annotate("chance", (0, chance), xycoords=axes.get_yaxis_transform(), fontsize=8, **below)
 
 
 class Report:
@@ -1744,10 +1726,10 @@ class Report:
     def __init__(self, results: dict[str, Any], out: Path) -> None:
         self.results, self.out, self.rows = results, out, [*results["runs"]]
         # A figure has room for as many models as there are colours: the baseline, and the best.
-        scores, leads = (results.get("accuracy", {}).get(key, {}) for key in ("models", "against"))
-        ranked = sorted(
-            self.rows, key=lambda n: (n in leads, -scores[n]["mean"]["accuracy"]) if scores else ()
-        )
+        ranked = self.rows.copy()
+        if found := results.get("accuracy"):
+            ranked.sort(key=lambda name: -found["models"][name]["mean"]["accuracy"])
+            ranked.sort(key=lambda name: name in found["against"])
         self.drawn = [name for name in self.rows if name in ranked[: len(COLOURS)]]
         self.font = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
         self.notes: list[str] = []  # names that the figure in hand could not hold
@@ -1804,59 +1786,50 @@ def verdict(report: Report, result: dict[str, Any], key: str, where: str) -> str
     """Which model is best on a set, and whether each one's lead is more than chance."""
     scores = {name: result["models"][name]["mean"][key] for name in report.rows}
     best = [name for name, score in scores.items() if score == max(scores.values())]
-    standing = (
-        "scores" if len(scores) == 1 else "tie for best, with" if best[1:] else "is best, with"
-    )
-    text = (
-        f"On {result['images']:,} {where}, **{escape(datasets.some(best))}** {standing} "
-        f"{scores[best[0]]:.1f}%. Guessing would score {result['chance']:.1f}%.\n"
-    )
-    for name, lead in result["against"].items():
-        if name in report.drawn:
-            low, high = lead["interval"]
-            side = "above" if lead["difference"] >= 0 else "below"
-            luck = "could be chance" if low <= 0 <= high else "is more than chance"
-            text += (
-                f"\n- **{escape(name)}** is {abs(lead['difference']):.1f} points {side} "
-                f"{escape(lead['baseline'])} (95% interval {low:+.1f} to {high:+.1f}), which {luck}."
-            )
-    return text.strip()
+    standing = "tie for best, with" if best[1:] else "is best, with"
+    lines = [
+        f"On {result['images']:,} {where}, **{escape(datasets.some(best))}** "
+        f"{standing if len(scores) > 1 else 'scores'} {scores[best[0]]:.1f}%. "
+        f"Guessing would score {result['chance']:.1f}%.\n"
+    ]
+    for name in (name for name in report.drawn if name in result["against"]):
+        lead = result["against"][name]
+        (low, high), side = lead["interval"], "below" if lead["difference"] < 0 else "above"
+        luck = "could be chance" if low <= 0 <= high else "is more than chance"
+        lines.append(
+            f"- **{escape(name)}** is {abs(lead['difference']):.1f} points {side} "
+            f"{escape(lead['baseline'])}, which {luck} (95% interval {low:+.1f} to {high:+.1f})."
+        )
+    return "\n".join(lines).strip()
 
 
-ADDITIONS = ["masks", "adversarial", "balance_classes", "shuffle_channels", "noise"]
-CURE_ADDITIONS = [
-    "transplant",
-    "train_on_hybrids",
-    "instance_norm",
-    "entropic_encoder",
-    "overshoot",
-]
+ADDITIONS = ["masks", "adversarial", "balance_classes", "shuffle_channels", "noise", "clip"]
+METHOD_ADDITIONS = "transplant train_on_hybrids instance_norm entropic_encoder overshoot edges"
 
 
 def runs_table(runs: dict[str, list[dict[str, Any]]]) -> str:
     """What each run was. The last column also has whatever tells runs of one method apart."""
-    firsts, lines = {name: row[0] for name, row in runs.items() if row}, []
+    firsts = {name: row[0] for name, row in runs.items() if row}
+    values, lines = defaultdict(set), []
+    for run in firsts.values():
+        for key, value in datasets.settings(run["config"]).items():
+            values[run["script"], run["config"]["method"], key].add(repr(value))
     for name, run in firsts.items():
         config = datasets.settings(run["config"])
-        kind = run["script"], config["method"]
-        alike = [
-            r["config"] for r in firsts.values() if (r["script"], r["config"]["method"]) == kind
-        ]
-        varied = [k for k in config if any(c.get(k, config[k]) != config[k] for c in alike)]
-        ours = ADDITIONS + (CURE_ADDITIONS if config["method"] != "plain" else [])
-        keys = dict.fromkeys([*filter(config.get, ours), *varied])
-        flags = [
-            key.replace("_", "-") + ("" if config[key] is True else f" {config[key]}")
-            for key in keys
-            if key not in ("seed", "arch", "weights", "freeze", "image_size", "epochs")
-        ]
-        if config.get("edges", "paper") != "paper" and config["method"] in ("inbiased", "shape"):
-            flags.append(f"{config['edges']} edges")
-        weights = "pretrained" if datasets.is_timm(config["arch"]) else config["weights"] or "none"
+        method, arch, flags = config["method"], config["arch"], []
+        ours = ADDITIONS + (METHOD_ADDITIONS.split() if method != "plain" else [])
+        for key, value in config.items():
+            has_column = key in ("seed", "arch", "weights", "freeze", "image_size", "epochs")
+            varies = len(values[run["script"], method, key]) > 1
+            if (key in ours and value) or (varies and not has_column):
+                flags.append(key.replace("_", "-") + ("" if value is True else f" {value}"))
+        weights = config["weights"] or "random"
+        if ":" in arch or arch == datasets.CUSTOM or datasets.is_timm(arch):
+            weights = "pretrained" if datasets.is_timm(arch) else "your own"
         if config["freeze"]:
             weights += f", {config['freeze']:.0%} frozen"
-        line = [name, config["method"], config["arch"], weights, run["data"]["image_size"]]
-        lines.append([*line, run["epochs"] or "n/a", len(runs[name]), ", ".join(flags)])
+        sizes = run["data"]["image_size"], run["epochs"] or "n/a", len(runs[name])
+        lines.append([name, method, arch, weights, *sizes, ", ".join(flags)])
     header = ["Run", "Method", "Network", "Starting weights", "Size", "Epochs", "Seeds"]
     return table([*header, "Additions and other settings"], lines)
 
@@ -1870,10 +1843,7 @@ def opening(report: Report) -> Iterator[str]:
         yield verdict(report, results["accuracy"], "accuracy", where)
     for name, result in results.get("ood", {}).items():
         yield verdict(report, result, "unmasked", f"shifted images ({escape(name)})")
-    if any(
-        each.get("against")
-        for each in [results.get("accuracy", {}), *results.get("ood", {}).values()]
-    ):
+    if report.rows[1:] and results.keys() & {"accuracy", "ood"}:
         yield (
             "Each interval is paired: it compares two models on the same images. It allows for the "
             "luck of training only where a model has several seeds."
@@ -1892,40 +1862,39 @@ def opening(report: Report) -> Iterator[str]:
 
 # The sections. Each takes a test's result, its pictures and any set's name, and yields paragraphs.
 
+Paragraphs = Iterator[str]
 
-def accuracy_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
-    rows = result["models"]
+COLUMNS = {  # of the accuracy table, where they apply: the title, and what it means
+    "balanced": ("Balanced", "counts every class alike"),
+    "worst_class": ("Worst class", "is the hardest one"),
+    "worst_group": ("Worst group", "is the hardest pair of a class and a group"),
+    "follows_shortcut": (
+        "Follows the shortcut",
+        "is how often a model names the class whose shortcut an image has, when that is the wrong "
+        "class: lower is better",
+    ),
+    "train": ("Training", "is the accuracy on a sample of the run's own training images"),
+    "gap": ("Gap", "is that less the accuracy: a large one means memorising, or a shortcut"),
+}
+
+
+def accuracy_table(rows: dict[str, Any]) -> str:
+    keys, lines = [key for key in COLUMNS if any(key in r["mean"] for r in rows.values())], []
+    for name, row in rows.items():
+        title = f"{name} ({len(row['runs'])} seeds)" if row["sd"] else name
+        interval = "{:.1f} to {:.1f}".format(*row["mean"]["interval"])
+        lines.append([title, cell(row, "accuracy"), interval, *(cell(row, key) for key in keys)])
+    return table(["Model", "Accuracy", "95% interval", *(COLUMNS[key][0] for key in keys)], lines)
+
+
+def accuracy_section(report: Report, result: Any, _: None) -> Paragraphs:
+    rows = {name: result["models"][name] for name in report.rows}
     measured = rows[report.rows[0]]["mean"]
-    columns = {"Balanced": "balanced", "Worst class": "worst_class", "Worst group": "worst_group"}
-    columns |= {"Follows the shortcut": "follows_shortcut"}
-    columns = {title: key for title, key in columns.items() if key in measured}
-
-    def summary(names: list[str]) -> str:
-        lines = []
-        for name in names:
-            row, seeds = rows[name], len(rows[name]["runs"])
-            interval = "{:.1f} to {:.1f}".format(*row["mean"]["interval"])
-            title = f"{name} ({seeds} seeds)" if seeds > 1 else name
-            others = [cell(row, key) for key in columns.values()]
-            lines.append([title, cell(row, "accuracy"), interval, *others])
-        return table(["Model", "Accuracy", "95% interval", *columns], lines)
-
-    yield from ("## Accuracy", summary(report.rows))
-    print(summary(report.rows))
-    text = (
-        "The interval is how far another draw of as many images could move one model's accuracy. "
-    )
-    text += "*Balanced* counts every class alike."
-    if "worst_group" in measured:
-        text += " *Worst group* is the hardest pair of a class and a group."
-    if "follows_shortcut" in measured:
-        text += (
-            " *Follows the shortcut* is how often a model names the class whose shortcut an image "
-            "has, when that is the wrong class: lower is better."
-        )
-    yield text
-    if ensembles := [name for name in rows if name not in report.rows]:
-        yield from ("Ensembles average their networks' softmax.", summary(ensembles))
+    meanings = [f"*{title}* {text}." for key, (title, text) in COLUMNS.items() if key in measured]
+    text = "The interval is how far another draw of as many images could move the accuracy."
+    yield from ("## Accuracy", accuracy_table(rows), " ".join([text, *meanings]))
+    if ensembles := {name: row for name, row in result["models"].items() if name not in rows}:
+        yield from ("Ensembles average their networks' softmax.", accuracy_table(ensembles))
 
     counts, parts = result["counts"], {}
     parts["Class"] = [["per_class", name] for name in counts["per_class"]]
@@ -1944,17 +1913,7 @@ def accuracy_section(report: Report, result: dict[str, Any], _: None) -> Iterato
         yield table([title, "Images", *report.drawn], lines)
 
 
-def gap_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
-    yield "## Training against test accuracy"
-    yield (
-        "A large gap, in points, means that what a model learned from its training images does not "
-        "hold on the test images: it has memorised them, or taken a shortcut."
-    )
-    columns = {"Images tried": ["images"], "Training accuracy": ["train"], "Gap": ["gap"]}
-    yield by_model(result["models"], columns)
-
-
-def curves_section(report: Report, curves: dict[str, Any], _: None) -> Iterator[str]:
+def curves_section(report: Report, curves: dict[str, Any], _: None) -> Paragraphs:
     split = "Holdout" if report.results["config"]["holdout"] else "Test"
     panels = {
         f"{split} accuracy (%)": ["test_accuracy"],
@@ -1966,9 +1925,8 @@ def curves_section(report: Report, curves: dict[str, Any], _: None) -> Iterator[
     panels = {label: keys for label, keys in panels.items() if logged & set(keys)}
     figure = new_figure(3 * len(panels), 3)
     row = figure.subplots(1, len(panels), squeeze=False)[0]
-    draw_chance(
-        row[0], 100 / len(next(filter(None, report.results["runs"].values()))[0]["data"]["classes"])
-    )
+    first = next(seeds[0] for seeds in report.results["runs"].values() if seeds)
+    draw_chance(row[0], 100 / len(first["data"]["classes"]))
     for axes, (label, keys) in zip(row, panels.items(), strict=True):
         for name, run in runs:
             for key in [key for key in keys if key in run[0]][:1]:
@@ -1981,7 +1939,7 @@ def curves_section(report: Report, curves: dict[str, Any], _: None) -> Iterator[
     yield report.save(figure, "training")
 
 
-def errors_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+def errors_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     if not (names := [name for name in report.drawn if result[name]["confusions"]]):
         return
     figure = new_figure(10.5, 1.55 * len(names))
@@ -2003,7 +1961,7 @@ def errors_section(report: Report, result: dict[str, Any], pictures: Any) -> Ite
     yield report.save(figure, "errors", legend=False)
 
 
-def shortcuts_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+def shortcuts_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     names = sorted(result, key=lambda name: name not in report.drawn)[:4]
     columns = min(12, max(len(result[name]) for name in names))
     figure = new_figure(0.85 * columns + 2.2, 5.4 * len(names))
@@ -2032,12 +1990,12 @@ def shortcuts_section(report: Report, result: dict[str, Any], pictures: Any) -> 
         "common. The first row shows where, always on one scale, and the second in which colour, "
         "with grey for none. A bright spot is a lead to check in your images, and no proof of a "
         "shortcut: it may be a true feature, or something that the decoder added. A shortcut that "
-        "moves about does not show. At most 4 runs are drawn, and the 12 classes that stand out most."
+        "moves about does not show. At most 4 runs are drawn, and 12 classes, the strongest."
     )
     yield report.save(figure, "shortcuts", legend=False)
 
 
-def shift_section(report: Report, result: dict[str, Any], _: None, name: str) -> Iterator[str]:
+def shift_section(report: Report, result: Any, _: None, name: str) -> Paragraphs:
     rows, columns = result["models"], {"Unmasked": ["unmasked"], "Masked": ["masked"]}
     corruptions = rows[report.rows[0]]["mean"].get("per_corruption", {})
     if usual := len(corruptions.keys() - EXTRA_CORRUPTIONS):
@@ -2067,7 +2025,7 @@ def shift_section(report: Report, result: dict[str, Any], _: None, name: str) ->
     yield report.save(figure, name)
 
 
-def fourier_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+def fourier_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     filters = {
         "low_pass": (result["cutoffs"], "Radial low-pass: cut-off (cycles an image)"),
         "hamming": (result["radii"], "The authors' Hamming filter: radius"),
@@ -2090,17 +2048,17 @@ def fourier_section(report: Report, result: dict[str, Any], pictures: Any) -> It
     yield by_model(result["models"], {r: ["hamming", r] for r in result["radii"]}, "Hamming radius")
 
 
-def texture_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+def texture_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     figure, strengths = new_figure(9, 3.8), result["strengths"]
-    left, right = np.ravel(figure.subfigures(1, 2))
-    grid = left.subplots(min(len(pictures), 5), 5, squeeze=False)
+    halves: Any = figure.subfigures(1, 2)
+    grid = halves[0].subplots(min(len(pictures), 5), 5, squeeze=False)
     for row, (name, images) in zip(grid, pictures.items(), strict=False):
         for axes, image in zip(row, images, strict=True):
             show(axes, image)
         report.label_row(row[0], Path(name).stem)
     for axes, title in zip(grid[0], ["Style", *strengths[::3]], strict=True):
         axes.set_title(title)
-    axes = right.subplots(subplot_kw={"xlabel": f"{result['method']}: strength"})
+    axes = halves[1].subplots(subplot_kw={"xlabel": f"{result['method']}: strength"})
     report.plot(axes, result, "all_styles", strengths)
     text = (
         f"Accuracy on {result['images']:,} images redrawn in {len(pictures)} styles, averaged over "
@@ -2111,21 +2069,19 @@ def texture_section(report: Report, result: dict[str, Any], pictures: Any) -> It
     yield from ("## Texture", text, report.save(figure, "texture"))
 
 
-def shape_bias_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
+def shape_bias_section(report: Report, result: Any, _: None) -> Paragraphs:
     rows, known = result["models"], len(result["categories"])
     text = (
         f"{rows[report.rows[0]]['mean']['conflicts']:,} images have one class's shape and "
         "another's texture. The shape bias is the share of shape among answers that name either."
     )
     if known < 16:
-        text += (
-            f" With only {known} of the 16 classes, it is not comparable with published figures."
-        )
+        text += f" With {known} of the 16 classes, it is not comparable with published figures."
     columns = {"Shape bias": "shape_bias", "Shape answers": "shape", "Texture answers": "texture"}
     yield from ("## Shape bias", text, by_model(rows, {t: [key] for t, key in columns.items()}))
 
 
-def pgd_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str]:
+def pgd_section(report: Report, result: Any, _: None) -> Paragraphs:
     figure, radii, steps = new_figure(4.5, 3.3), result["eps_out_of_255"], result["steps"]
     axes = figure.subplots(subplot_kw={"xlabel": f"PGD-{steps}: eps (out of 255)"})
     report.plot(axes, result, "accuracy", radii)
@@ -2139,9 +2095,7 @@ def pgd_section(report: Report, result: dict[str, Any], _: None) -> Iterator[str
     yield by_model(result["models"], columns, "eps, out of 255")
 
 
-def calibration_section(
-    report: Report, result: dict[str, Any], _: None, name: str
-) -> Iterator[str]:
+def calibration_section(report: Report, result: Any, _: None, name: str) -> Paragraphs:
     rows, across = result["models"], min(len(report.drawn), 4)
     down = math.ceil(len(report.drawn) / across)
     figure = new_figure(2.7 * across, 2.9 * down)
@@ -2165,7 +2119,7 @@ def calibration_section(
     yield from (by_model(rows, {"ECE": ["ece"]}), report.save(figure, file, legend=False))
 
 
-def grad_cam_section(report: Report, result: dict[str, Any], pictures: Any) -> Iterator[str]:
+def grad_cam_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     originals, maps = pictures
     names = [name for name in maps if name in report.drawn] or [*maps][:1]
     figure = new_figure(1.1 * len(originals) + 1.8, 1.25 * (len(names) + 1))
@@ -2173,27 +2127,27 @@ def grad_cam_section(report: Report, result: dict[str, Any], pictures: Any) -> I
     for axes, image, label in zip(top, originals, result["classes"], strict=True):
         show(axes, image).set_title(report.label(label), fontsize=8)
     report.label_row(top[0], "True class")
-    text = "Bright is where each model finds the evidence for its own answer, which is written "
-    text += "above the image, with ✗ if it is wrong."
     for row, name in zip(grid, names, strict=True):
         columns = row, *maps[name], result["answers"][name], result["correct"][name]
         for axes, image, heat, answer, correct in zip(*columns, strict=True):
-            title, colour = (
-                (report.label(answer), "black") if correct else (f"✗ {report.label(answer)}", WRONG)
-            )
-            show(axes, image.mean(0).expand_as(image)).set_title(title, fontsize=8, color=colour)
+            mark, colour = ("", "black") if correct else ("✗ ", WRONG)
+            show(axes, image.mean(0).expand_as(image))
+            axes.set_title(mark + report.label(answer), fontsize=8, color=colour)
             overlay = axes.imshow(heat.numpy(), cmap="inferno", alpha=0.6, vmin=0, vmax=1)
         report.label_row(row[0], name)
-        down, across = result["map_size"][name]
-        if min(down, across) < 4:
-            text += f" The map of {escape(name)} is only {down} x {across}, too coarse to outline anything."
-    figure.colorbar(overlay, ax=np.array(grid), label="Evidence", fraction=0.02, pad=0.01)
+    figure.colorbar(overlay, ax=[*top, *np.ravel(grid)], label="Evidence", fraction=0.02, pad=0.01)
+    text = (
+        "Bright is where each model finds the evidence for its own answer, which is written above "
+        "the image, with ✗ if it is wrong. A map is dark if no place speaks for the answer."
+    )
+    sizes = {name: result["map_size"][name] for name in names}
+    if coarse := [f"{h} x {w} for {name}" for name, (h, w) in sizes.items() if min(h, w) < 4]:
+        text += f" The map is only {escape(', '.join(coarse))}: too coarse to outline anything."
     yield from ("## Grad-CAM", text, report.save(figure, "gradcam", legend=False))
 
 
-SECTIONS: dict[str, Callable[..., Iterator[str]]] = {
+SECTIONS: dict[str, Callable[..., Paragraphs]] = {
     "accuracy": accuracy_section,
-    "gap": gap_section,
     "curves": curves_section,
     "errors": errors_section,
     "shortcuts": shortcuts_section,
@@ -2236,6 +2190,8 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     finally:  # after an interruption too, with the tests that had finished
         write_report(study)
         write_results(study)
+    if "accuracy" in study.results:
+        print(accuracy_table({n: study.results["accuracy"]["models"][n] for n in study.rows}))
     return study.results
 
 
@@ -2273,9 +2229,13 @@ def export(model: nn.Module, file: str | Path) -> None:
     Its extra file "about.json" has the classes and the image size.
     """
     about: dict[str, Any] = {key: getattr(model, key) for key in ("classes", "image_size")}
-    model = copy.deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)
     example = torch.zeros(2, 3, about["image_size"], about["image_size"])
-    program = torch.export.export(model, (example,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    try:
+        model = copy.deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)
+        any_batch = [{0: torch.export.Dim.AUTO}]
+        program = torch.export.export(model, (example,), dynamic_shapes=any_batch)
+    except Exception as error:  # tracing the user's code fails in many ways
+        raise ValueError(f"torch cannot export this model: {datasets.one_line(error)}") from error
     with datasets.replacing(Path(file)) as opened:
         torch.export.save(program, opened, extra_files={"about.json": json.dumps(about)})
 
@@ -2300,7 +2260,6 @@ def use_model(args: argparse.Namespace) -> None:
         raise ValueError("--predict and --export take one run, or one --model")
     (model,) = study.models()
     if args.export:
-        vars(model.network).update(classes=model.classes, image_size=model.view[0])
         export(model.network, args.out / "model.pt2")
         print(f"The model is {args.out / 'model.pt2'}")
     if args.predict:
