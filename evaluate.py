@@ -556,7 +556,7 @@ def open_runs(paths: list[str], arch: str | None) -> tuple[list[Model], dict[str
     runs, dead, seen = [], {}, set()
     for path in map(Path, paths):
         file = (path / "model.pt" if path.is_dir() else path).resolve()
-        is_output = any((path / name).exists() for name in ("results.json", "predictions.csv"))
+        is_output = (path / "results.json").exists() or (path / "predictions.csv").exists()
         if file in seen or is_output and not file.exists():
             continue
         seen.add(file)
@@ -966,8 +966,9 @@ def open_networks(study: Study) -> None:
         study.rows[name] = [open_network(source, folders, size)]
 
 
-def open_study(args: argparse.Namespace, needs_data: bool = True) -> Study:
-    args = argparse.Namespace(**vars(args), holdout=False, label_noise=0.0, test_limit=args.limit)
+def open_study(args: argparse.Namespace) -> Study:
+    untouched = {"holdout": False, "label_noise": 0.0, "test_limit": args.limit}
+    args = argparse.Namespace(**vars(args) | untouched)
     runs, dead = open_runs(args.runs, args.arch)
     if not runs and not args.model:
         raise ValueError(next(iter(dead.values()), "give at least one run folder, or a --model"))
@@ -979,7 +980,7 @@ def open_study(args: argparse.Namespace, needs_data: bool = True) -> Study:
     for path, reason in dead.items():
         study.results["skipped"][path] = reason
         study.warn(f"left out {path}: {reason}")
-    if needs_data:
+    if not args.predict and not args.export:
         choose_data(study)
     open_networks(study)
     study.warn_all(
@@ -2181,27 +2182,13 @@ def write_report(study: Study) -> None:
 # The command: compare models, predict with one, or export one
 
 
-def compare(args: argparse.Namespace) -> dict[str, Any]:
-    """Run the tests that `parse_args` describes. Returns the content of results.json."""
-    study = open_study(args)
-    args.out.mkdir(parents=True, exist_ok=True)
-    try:
-        run_tests(study)
-    finally:  # after an interruption too, with the tests that had finished
-        write_report(study)
-        write_results(study)
-    if "accuracy" in study.results:
-        print(accuracy_table({n: study.results["accuracy"]["models"][n] for n in study.rows}))
-    return study.results
-
-
 def as_text(value: str) -> str:
     """A spreadsheet would run a cell such as =1+1. After an apostrophe, it shows it."""
     is_formula = re.match(r"\s*[=+@-]|[\t\r]", value) and not re.fullmatch(r"-\d+", value)
     return legible(f"'{value}" if is_formula else value)
 
 
-def write_predictions(study: Study, model: Model) -> Path:
+def write_predictions(study: Study, model: Model) -> None:
     """A row for each image under --predict. One that cannot be read has no class."""
     args = study.args
     if not (files := datasets.image_files(args.predict)):
@@ -2216,11 +2203,11 @@ def write_predictions(study: Study, model: Model) -> Path:
             rows[i][1:] = as_text(model.classes[guess]), f"{confidence:.4f}"
     if not any(confidence for _, _, confidence in rows):
         raise ValueError(f"no image in {args.predict} can be read")
-    csv.writer(text := io.StringIO()).writerows([["path", "class", "confidence"], *rows])
-    with datasets.replacing(path := args.out / "predictions.csv") as file:
+    text = io.StringIO()
+    csv.writer(text).writerows([["path", "class", "confidence"], *rows])
+    with datasets.replacing(args.out / "predictions.csv") as file:
         # Excel reads UTF-8 only after a byte-order mark.
         file.write(text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig"))
-    return path
 
 
 def export(model: nn.Module, file: str | Path) -> None:
@@ -2253,17 +2240,34 @@ def timm_weights(model: nn.Module) -> dict[str, Tensor]:
     return {key: tensor.contiguous() for key, tensor in weights.items()}
 
 
-def use_model(args: argparse.Namespace) -> None:
-    """--predict and --export, which need no data set."""
-    study = open_study(args, needs_data=False)
-    if len(study.models()) > 1:
+def use_model(study: Study) -> None:
+    args, (model, *others) = study.args, study.models()
+    if others:
         raise ValueError("--predict and --export take one run, or one --model")
-    (model,) = study.models()
     if args.export:
         export(model.network, args.out / "model.pt2")
         print(f"The model is {args.out / 'model.pt2'}")
     if args.predict:
-        print(f"The predictions are in {write_predictions(study, model)}")
+        write_predictions(study, model)
+        print(f"The predictions are in {args.out / 'predictions.csv'}")
+
+
+def compare(args: argparse.Namespace) -> dict[str, Any]:
+    """Do what `parse_args` describes. Returns the content of results.json."""
+    study = open_study(args)
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.predict or args.export:
+        use_model(study)
+        return study.results
+    try:
+        run_tests(study)
+    finally:  # after an interruption too, with the tests that had finished
+        write_report(study)
+        write_results(study)
+    if found := study.results.get("accuracy"):
+        print(accuracy_table({name: found["models"][name] for name in study.rows}))
+    print(f"The report is {args.out / 'report.md'}")
+    return study.results
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -2315,15 +2319,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    with datasets.plain_errors():
-        args = parse_args()
-        try:
-            if args.predict or args.export:
-                return use_model(args)
-            results = compare(args)
-        except KeyboardInterrupt:
-            sys.exit("Interrupted. Any tests that had finished are in the report.")
-    print(f"The report is {args.out / 'report.md'}")
+    try:
+        with datasets.plain_errors():
+            results = compare(parse_args())
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. Any tests that had finished are in the report.")
     sys.exit(1 if results["failed"] else 0)
 
 

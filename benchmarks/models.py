@@ -1,7 +1,7 @@
 """Networks for evaluate.py's --model.
 
 python evaluate.py --model benchmarks/models.py:resnet50 --tests texture
-python evaluate.py runs/mine --model benchmarks/models.py:shape_net=runs/mine
+python evaluate.py runs/mine --model ShapeNet=benchmarks/models.py:shape_net=runs/mine
 """
 
 import sys
@@ -15,7 +15,7 @@ import inbiased
 
 
 def resnet50() -> nn.Module:
-    """A published ImageNet model. It needs `pip install timm`."""
+    """A published model with its normalisation inside. `--model timm/NAME` does the same."""
     import timm
 
     network = timm.create_model("resnet50.a1_in1k", pretrained=True)

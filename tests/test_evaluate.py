@@ -5,18 +5,21 @@ import re
 import shutil
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from comparing import QUICK, compare, mean, measure, report, warned
 from tiny_runs import contents, make_folders, picture, run
 
+import datasets
 import entropic_aug
 import evaluate
 import inbiased
 
-QUICK = "--device cpu --sample 20 --eps 2 8 --pgd-steps 2 --out out"
 # In make_folders, a picture's mean is about 30 for the first class, 90 for the next, and so on.
 NETWORKS = '''
 import torch
@@ -51,11 +54,14 @@ def imagenet():
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
-    for seed in (0, 1):
-        run(inbiased, root / f"plain-{seed}", f"--method plain --seed {seed}")
-    run(inbiased, root / "inbiased", "--epochs 2")
-    run(inbiased, root / "mlp", "--arch mlp --method plain")
-    run(entropic_aug, root / "entropic")
+    data = datasets.drawn_digits(None)
+    recipe = replace(datasets.DATASETS["drawn-digits"], source=lambda data_dir: replace(data))
+    with mock.patch.dict(datasets.DATASETS, {"drawn-digits": recipe}):  # to draw them only once
+        for seed in (0, 1):
+            run(inbiased, root / f"plain-{seed}", f"--method plain --seed {seed}")
+        run(inbiased, root / "inbiased", "--epochs 2")
+        run(inbiased, root / "mlp", "--arch mlp --method plain")
+        run(entropic_aug, root / "entropic")
     return root
 
 
@@ -68,27 +74,15 @@ def work(finished, tmp_path, monkeypatch):
     Path("mine.py").write_text(NETWORKS)
 
 
-def compare(flags):
-    return evaluate.compare(evaluate.parse_args(f"{flags} {QUICK}".split()))
-
-
-def mean(results, name):
-    return results["models"][name]["mean"]
-
-
-def report():
-    return Path("out/report.md").read_text(encoding="utf-8")
-
-
 def test_a_comparison_needs_only_the_runs():
     names = ["plain-0", "plain-1", "inbiased", "entropic"]
     before = [contents(Path("runs", name)) for name in names]
-    results = compare(" ".join(f"runs/{name}" for name in names))
+    results = compare(" ".join(f"runs/{name}" for name in names) + " --eps 8")
     assert before == [contents(Path("runs", name)) for name in names]
     assert results == json.loads(Path("out/results.json").read_text())
     assert not results["failed"] and set(results["skipped"]) == {"ood", "shape bias"}
-    drawn = "training", "shortcuts", "fourier", "texture", "pgd", "calibration", "gradcam"
-    figures = {f"{name}.png" for name in drawn}
+    drawn = "training errors shortcuts fourier texture pgd calibration gradcam"
+    figures = {f"{name}.png" for name in drawn.split()}
     assert set(re.findall(r"\((\w+\.png)\)", report())) == figures
     assert set(contents(Path("out"))) == figures | {"report.md", "results.json"}
 
@@ -107,8 +101,8 @@ def test_a_comparison_needs_only_the_runs():
 
 
 def test_the_batch_size_changes_no_result():
-    flags = "--model mine.py:backwards --dataset pets --tests accuracy fourier pgd --restarts 2"
-    small, large = (compare(f"{flags} --batch-size {n}") for n in (3, 128))
+    flags = "--model mine.py:backwards --dataset pets --restarts 2 --eps 8"
+    small, large = (measure(f"{flags} --batch-size {n}", "accuracy fourier pgd") for n in (3, 128))
     assert small | {"config": None} == large | {"config": None}
 
 
@@ -124,9 +118,23 @@ def test_load_model_opens_either_scripts_runs():
         evaluate.load_model("runs/entropic", "shape")
 
 
+def test_load_model_gives_a_shape_runs_only_network():
+    run(inbiased, "shape", "--method shape")
+    assert [*evaluate.load_model("shape").networks] == ["shape"]
+
+
+def test_large_images_go_in_smaller_batches_and_lack_of_memory_gets_one_line(monkeypatch):
+    study = evaluate.Study(evaluate.parse_args([]))
+    assert [study.batch_size((size, None)) for size in (32, 224, 1024)] == [128, 128, 6]
+    monkeypatch.setattr(evaluate, "low_pass", lambda images, cutoff: torch.empty(2**50))
+    assert measure("runs/mlp", "fourier")["failed"]["fourier"].startswith(
+        "the host is out of memory"
+    )
+
+
 def test_ood_classes_match_by_name_with_and_without_masking():
     make_folders(Path("shifted"), splits=[""], classes=["cat", "wolf", "Dog"])  # as bright as foxes
-    results = compare("--model mine:backwards --dataset pets --ood shifted --tests accuracy ece")
+    results = measure("--model mine:backwards --dataset pets --ood shifted", "accuracy ece")
     assert mean(results["accuracy"], "mine:backwards")["accuracy"] == 100
     ood = results["ood"]["shifted"]
     assert mean(ood, "mine:backwards") == {"unmasked": 50, "masked": 100}
@@ -169,10 +177,10 @@ def test_a_random_split_is_flagged_and_odd_class_names_stay_text():
     make_folders(Path("odd"), splits=[""], classes=["$x^$", "a|b", "<b>"], count=6)
     run(inbiased, "run", "--dataset odd --method plain")
     results = compare("run --tests accuracy gradcam")
-    assert not results["failed"] and "--ood FOLDER" in results["warnings"][0]
+    assert not results["failed"] and warned(results, "--ood FOLDER")
     assert all(f"\n| {name} | " in report() for name in (r"\$x^\$", r"a\|b", r"\<b\>"))
     picture(0, 99).save("odd/a|b/new.png")
-    assert "some test images were training" in compare("run --tests accuracy")["warnings"][0]
+    assert warned(measure("run"), "some test images were training")
 
 
 def test_a_csv_lists_groups_are_scored_with_their_sizes():
@@ -187,7 +195,7 @@ def test_a_csv_lists_groups_are_scored_with_their_sizes():
 
 def test_what_does_not_apply_is_skipped_unless_it_is_asked_for(monkeypatch, capsys):
     monkeypatch.setattr(evaluate, "TESTS", ["shortcuts", "ood", "gradcam"])
-    skipped = compare("runs/mlp runs/inbiased")["skipped"]
+    skipped = compare("runs/mlp")["skipped"]
     assert set(skipped) == {"shortcuts", "ood", "gradcam of mlp"}
     assert "skipped: gradcam of mlp: it has no convolutional" in capsys.readouterr().err
     for test, name in (("gradcam", "gradcam of mlp"), ("ood", "ood")):
@@ -205,7 +213,7 @@ def test_one_failing_test_loses_no_other(monkeypatch):
 
 def test_masked_gradients_are_flagged():
     models = "mine.py:backwards mine.py:rounding mine.py:always_wrong"
-    results = compare(f"--model {models} --dataset pets --tests pgd")
+    results = measure(f"--model {models} --dataset pets --eps 2 8", "pgd")
     (warning,) = results["warnings"]
     assert warning.startswith("mine.py:rounding may mask its gradients") and not results["failed"]
     results = compare("--model mine.py:detached --dataset pets --tests pgd")
@@ -213,7 +221,7 @@ def test_masked_gradients_are_flagged():
 
 
 def test_paintings_become_the_styles():
-    results = compare("runs/mlp --tests texture --styles pets/test/dog")
+    results = measure("runs/mlp --styles pets/test/dog", "texture")
     styles = mean(results["texture"], "mlp")["per_style"]
     assert list(styles) == [f"{i}.png" for i in range(5)] and len(styles["0.png"]) == 10
 
@@ -233,11 +241,13 @@ def test_shape_bias_scores_a_category_by_the_mean_of_its_classes():
     [
         ("", "give at least one run folder"),
         ("runs/absent", "there is no runs/absent"),
-        ("mine.py", "damaged, or is not ours"),
+        ("mine.py", "a network of your own goes to --model"),
         ("runs/mlp --ood imagnet-r", "did you mean imagenet-r"),
         ("runs/mlp --sample 0", "1 or more"),
         ("runs/mlp --eps -1", "from 0 to 255"),
         ("runs/mlp --styles absent", "no folder absent"),
+        ("runs/mlp --predict absent", "no folder absent"),
+        ("runs/mlp runs/inbiased --export", "take one run"),
         ("runs/mlp --device cuda:99", "no device"),
         ("--model mine", "must be MODULE:FUNCTION"),
         ("--model mine.py:absent", "has no absent"),
@@ -249,7 +259,8 @@ def test_mistakes_get_a_message(monkeypatch, capsys, flags, message):
     monkeypatch.setattr(sys, "argv", ["evaluate.py", *flags.split()])
     with pytest.raises(SystemExit) as stop:
         evaluate.main()
-    (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
+    error = stop.value.code
+    (line,) = (error if isinstance(error, str) else capsys.readouterr().err).splitlines()
     assert message in line
 
 

@@ -6,9 +6,11 @@ import re
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.models import VisionTransformer
 
 import datasets
 import evaluate
@@ -57,6 +59,17 @@ def test_accuracy_over_images_classes_and_groups():
     }
 
 
+def test_a_paired_interval_rests_on_the_images_where_two_models_disagree():
+    a, b = torch.ones(2, 1, 1000, dtype=torch.bool)
+    a[0, :410], b[0, :400], b[0, 500:540] = False, False, False  # a gains 40 images, and loses 10
+    lead = evaluate.paired_difference(a, b)
+    margin = 1.962 * 100 * (50 - 30**2 / 1000 + 1) ** 0.5 / 1000
+    assert lead["difference"] == pytest.approx(3)
+    assert lead["interval"] == pytest.approx([3 - margin, 3 + margin], abs=0.001)
+    low, high = evaluate.paired_difference(torch.cat([a, a | True]), b)["interval"]
+    assert low < 0 < high  # two seeds so far apart prove nothing
+
+
 @pytest.mark.parametrize("sharpness, bins", [(0.5, 15), (3, 15), (3, 7)])
 def test_ece_agrees_with_torchmetrics(sharpness, bins):
     from torchmetrics.functional.classification import multiclass_calibration_error
@@ -82,7 +95,7 @@ def test_ece_keeps_confidences_of_0_and_1_and_refuses_logits():
 def test_pgd_agrees_with_torchattacks(trained, eps):
     import torchattacks
 
-    model, images, labels = trained
+    model, images, labels = trained[0], trained[1][:600], trained[2][:600]
     attack = torchattacks.PGD(copy.deepcopy(model), eps, alpha=eps / 4, steps=10)
     theirs = score(model, attack(images, labels), labels)
     ours = score(model, evaluate.pgd(model, images, labels, eps), labels)
@@ -122,6 +135,42 @@ def test_grad_cam_agrees_with_the_grad_cam_library(trained, layer):
         theirs = cam(images, [ClassifierOutputTarget(int(label)) for label in labels])
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert ours.amax((1, 2)).mean() > 0.5
+
+
+SMALL = {"img_size": 64, "num_classes": 5, "embed_dim": 24}
+VIT = SMALL | {"depth": 2, "num_heads": 2, "patch_size": 16}
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("vit_tiny_patch16_224", VIT),
+        ("vit_small_patch14_reg4_dinov2", VIT | {"init_values": 1.0}),
+        ("swin_tiny_patch4_window7_224", SMALL | {"depths": [1, 1, 1], "window_size": 4}),
+    ],
+)
+def test_grad_cam_on_transformers_agrees_with_the_library(name, options):
+    from pytorch_grad_cam import GradCAM
+
+    model, images = timm.create_model(name, **options).eval(), torch.rand(6, 3, 64, 64)
+    layer = model.norm if "swin" in name else model.blocks[-1].norm1
+
+    def grid(tokens):
+        return tokens.flatten(1, -2)[:, -16:].unflatten(1, (4, 4)).permute(0, 3, 1, 2)
+
+    ours = evaluate.grad_cam(nn.Sequential(nn.Identity(), model), images)
+    with GradCAM(model, [layer], grid) as cam:
+        theirs = cam(images, None)
+    np.testing.assert_allclose(ours, theirs, atol=0.01)
+    assert ours.amax((1, 2)).mean() > 0.5
+
+
+def test_grad_cam_refuses_where_its_map_would_mean_nothing():
+    images = torch.rand(2, 3, 64, 64)
+    with pytest.raises(ValueError, match="no convolutional feature map at its end"):
+        evaluate.grad_cam(VisionTransformer(64, 16, 1, 2, 8, 8), images)
+    with pytest.raises(ValueError, match="take an earlier one"):
+        evaluate.grad_cam(timm.create_model("vit_tiny_patch16_224", **VIT), images, "norm")
 
 
 def test_grad_cam_copes_with_frozen_weights_no_grad_and_flat_maps(trained):

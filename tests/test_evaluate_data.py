@@ -1,0 +1,129 @@
+"""evaluate.py scores the images that it says it scores, and warns when they would mislead."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from comparing import mean, measure, warned
+from PIL import Image
+from tiny_runs import make_folders, picture, run
+
+import datasets
+import evaluate
+import inbiased
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_folders(Path("pets"))
+    make_folders(Path("flat"), [""], count=10)
+
+
+def train(flags, out="run", released=False):
+    """With `released`, the run has only what the first release recorded."""
+    result = run(inbiased, out, f"--method plain {flags}")
+    if released:
+        saved = torch.load(f"{out}/model.pt")
+        del saved["data"]["test_sha256"], saved["data"]["identical"], saved["config"]["grey_bits"]
+        torch.save(saved, f"{out}/model.pt")
+        Path(out, "result.json").write_text(json.dumps(result | {"warnings": []}))
+    return result
+
+
+def open_test_set(flags):
+    return evaluate.open_test_set(evaluate.open_study(evaluate.parse_args(flags.split())))
+
+
+@pytest.mark.parametrize("flags", ["--label-noise 0.01 --counter-examples 0.3", "--holdout"])
+def test_a_run_meets_its_own_test_set(flags):
+    result, test = train(flags), open_test_set("run")
+    own = datasets.Split(test.largest(), test.split.labels)
+    assert own.sha256() == result["data"]["test_sha256"]
+    results = measure("run")
+    assert mean(results["accuracy"])["accuracy"] == result["test_accuracy"]
+    assert not warned(results, "has changed")
+
+
+def test_runs_with_different_test_sets_are_refused():
+    train("--label-noise 0.1 --counter-examples 0.3", "a"), train("--label-noise 0.1", "b")
+    with pytest.raises(ValueError, match="differ in --counter-examples"):
+        measure("a b")
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("splits", [[""], ["test"], ["train", "test"]])
+def test_another_set_is_scored_whole_and_untouched(splits, released):
+    train("--dataset flat --label-noise 0.9 --holdout --limit 4", released=released)
+    make_folders(Path("other"), splits, count=10)
+    for file in Path("other").rglob("*.png"):
+        Image.open(file).rotate(90).save(file)
+    test = open_test_set("run --dataset other")
+    assert test.split.labels.tolist() == [0] * 10 + [1] * 10 and not test.about["random_split"]
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_moved_folder_keeps_its_split_and_a_changed_one_is_flagged(released):
+    train("--dataset flat", released=released)
+    held = open_test_set("run").split.names
+    shutil.copytree("flat", "moved")
+    picture(0, 40).save(held[0])
+    assert warned(measure("run"), "has changed since run trained on it")
+    shutil.rmtree("flat")
+    results = measure("run --dataset moved")
+    assert results["accuracy"]["images"] == 4 and not warned(results, "not there")
+    picture(0, 40).save("moved/cat/new.png")
+    assert warned(measure("run --dataset moved"), "its training images are not there")
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_images_that_were_trained_on_are_counted_once(released):
+    for i in range(3):
+        shutil.copy(f"pets/train/cat/{i}.png", f"pets/test/cat/{i} copy.png")
+    train("--dataset pets", released=released)
+    warnings = measure("run --ood pets/train")["warnings"]
+    own, shifted = (warning for warning in warnings if "identical" in warning)
+    assert "3 of the 13" in own and "10 of the 10" in shifted
+
+
+def test_a_cold_cache_decodes_the_test_images_once_and_survives_a_broken_training_image():
+    result = train("--dataset pets")
+    shutil.rmtree("data")
+    Path("pets/train/cat/0.png").write_text("broken")
+    results = measure("run")
+    assert not results["failed"] and mean(results["accuracy"])["train"] is not None
+    assert mean(results["accuracy"])["accuracy"] == result["test_accuracy"]
+    assert [file.stat().st_size // 768 for file in Path("data").rglob("*.uint8")] == [10]
+
+
+def test_each_run_gets_deep_grey_as_it_was_trained_on_it():
+    train("--dataset pets", "new"), train("--dataset pets --lr 0.1", "old", released=True)
+    Image.fromarray(np.arange(256, dtype=np.uint16).reshape(16, 16)).save("pets/test/cat/0.png")
+    images = open_test_set("new old").images
+    assert (len(images[16, None][0].unique()), len(images[16, 16][0].unique())) == (256, 2)
+
+
+@pytest.mark.parametrize("given", ["run", "run/model.pt", "run/checkpoint.pt"])
+def test_an_unfinished_run_is_flagged_however_it_is_given(given):
+    train("--dataset pets --epochs 2 --time-limit 0")
+    assert warned(measure(given), "unfinished: this is its epoch 1")
+
+
+def test_dead_runs_are_left_out_and_a_runs_own_warnings_are_kept():
+    result = train("--dataset pets", "runs/good")
+    Path("runs/good/result.json").write_text(json.dumps(result | {"warnings": ["mind the gap"]}))
+    for name, file in (("empty", "samples.png"), ("torn", "model.pt"), ("old", "results.json")):
+        Path("runs", name).mkdir()
+        Path("runs", name, file).write_text("half")
+    results = measure("runs/empty runs/good runs/good/model.pt runs/old runs/torn")
+    assert [*results["runs"]] == ["good"] and [*results["skipped"]] == ["runs/empty", "runs/torn"]
+    assert warned(results, "left out runs/torn") and warned(results, "runs/good: mind the gap")
+
+
+@pytest.mark.parametrize("eps, suspect", [("0.031", True), ("0.3", True), ("0.25 8", False)])
+def test_an_eps_in_the_wrong_unit_is_flagged(eps, suspect):
+    train("--dataset pets")
+    assert warned(measure(f"run --eps {eps}", "pgd"), "--eps is out of 255") == suspect
