@@ -821,7 +821,7 @@ class Study:
 
     def prepare(self, split: datasets.Split, view: View, source: str) -> datasets.Split:
         size, grey_bits = view
-        key = "evaluate", source, len(split), self.args.holdout
+        key = "evaluate", source, len(split)
         decoded = datasets.decode(split, size, self.args.data_dir, key, grey_bits)
         return datasets.resize(decoded, size, self.args.data_dir, key)
 
@@ -1208,9 +1208,12 @@ def against_plain(study: Study, test: TestSet) -> dict[str, Any]:
         if plain and model.run and name not in plain:
             baseline = min(plain, key=lambda other: len(differences(model, firsts[other])))
         other = firsts[baseline]
-        is_cure = model.run and other.run and model.config["method"] != other.config["method"]
-        if is_cure and (also := ", ".join(differences(model, other))):
-            unfair.append((name, f"differs from {baseline} in more than the method ({also})"))
+        if model.run and other.run:
+            flags = differences(model, other)
+            is_cure = model.config["method"] != other.config["method"]
+            if len(flags) > (0 if is_cure else 1):
+                what = f"{'the method' if is_cure else 'one setting'} ({', '.join(flags)})"
+                unfair.append((name, f"differs from {baseline} in more than {what}"))
         if name != baseline:
             hits = (torch.stack([*map(test.hits, study.rows[each])]) for each in (name, baseline))
             leads[name] = {"baseline": baseline} | paired_difference(*hits)
@@ -1523,9 +1526,13 @@ def test_pgd(study: Study) -> Finding:
         }
 
     rows = study.measure(score)
+    suspects = defaultdict(list)
     for name, row in rows.items():
         if seen := "; ".join(sign for sign, on in MASKING.items() if any(map(on, row["runs"]))):
-            study.warn(f"{name} may mask its gradients, and be weaker than it looks: {seen}")
+            suspects[seen].append(name)
+    for seen, names in suspects.items():
+        who = datasets.some(names)
+        study.warn(f"{who} may mask its gradients, and be weaker than it looks: {seen}")
     settings = {"eps_out_of_255": radii, "steps": args.pgd_steps, "restarts": args.restarts}
     return test.size() | settings | {"models": rows}, None
 
@@ -1856,8 +1863,9 @@ def opening(report: Report) -> Iterator[str]:
         yield "± is the standard deviation over seeds. Pictures of examples are the first seed's."
     if len(report.drawn) < len(report.rows):
         yield (
-            f"The sentences above, the figures and the tables by class show {len(report.drawn)} of "
-            f"the {len(report.rows)} models, the baseline and the best. results.json has them all."
+            f"The sentences above, the figures and the tables by class have {len(report.drawn)} of "
+            f"the {len(report.rows)} models: the baseline and the most accurate, if accuracy was "
+            "tested. results.json has them all."
         )
 
 
@@ -1875,7 +1883,10 @@ COLUMNS = {  # of the accuracy table, where they apply: the title, and what it m
         "class: lower is better",
     ),
     "train": ("Training", "is the accuracy on a sample of the run's own training images"),
-    "gap": ("Gap", "is that less the accuracy: a large one means memorising, or a shortcut"),
+    "gap": (
+        "Gap",
+        "is its lead over the test accuracy: if large, suspect memorising or a shortcut",
+    ),
 }
 
 
@@ -1943,7 +1954,7 @@ def curves_section(report: Report, curves: dict[str, Any], _: None) -> Paragraph
 def errors_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     if not (names := [name for name in report.drawn if result[name]["confusions"]]):
         return
-    figure = new_figure(10.5, 1.55 * len(names))
+    figure = new_figure(10.5, 1.8 * len(names))
     for row, name in zip(figure.subplots(len(names), 8, squeeze=False), names, strict=True):
         for axes, image, error in zip_longest(row, pictures[name], result[name]["most_confident"]):
             axes.set_visible(error is not None)
