@@ -523,6 +523,7 @@ class Model:
     saved: dict[str, Any] = field(default_factory=dict)  # the run's script, config and data
     history: list[dict[str, float]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    at_home: bool = False  # --dataset is what it was trained on, unchanged
 
     @property
     def config(self) -> dict[str, Any]:
@@ -912,12 +913,12 @@ def choose_data(study: Study) -> None:
     for run in runs:
         source = run.config["dataset"]
         may_have_moved = os.path.isabs(args.dataset) and source not in datasets.DATASETS
-        unchanged = (source == args.dataset or may_have_moved) and has_own_images(study, run)
-        if unchanged or source == args.dataset:
+        run.at_home = (source == args.dataset or may_have_moved) and has_own_images(study, run)
+        if run.at_home or source == args.dataset:
             owners.append(datasets.data_options(run.config))
-        if not unchanged and source == args.dataset:
+        if not run.at_home and source == args.dataset:
             changed.append(run.run)
-        elif not unchanged and may_have_moved and not exists(source):
+        elif not run.at_home and may_have_moved and not exists(source):
             gone.append(run.run)
     if changed:
         study.warn(
@@ -999,11 +1000,10 @@ CORRUPTED = ("imagenet-c", "tiny-imagenet-c", "cifar10-c")  # a group is "corrup
 
 def training_images(study: Study, run: Model) -> tuple[list[str], datasets.Split]:
     """A run's classes and its training images, not yet decoded."""
-    source, options = run.config["dataset"], datasets.data_options(run.config)
-    if not exists(source) and study.own:
-        source = study.args.dataset  # it has moved
+    source = study.args.dataset if run.at_home else run.config["dataset"]  # it may have moved
     if not exists(source):
-        raise NotApplicable("no model's training images are at hand")
+        raise ValueError(f"there is no {source}")
+    options = datasets.data_options(run.config)
     data = study.read(source, options)
     return data.classes, at_most(data.train, options["limit"])
 
@@ -1012,8 +1012,8 @@ def check_overlap(study: Study, source: str, split: datasets.Split, shifted: boo
     """Warn of test images that a run was trained on."""
     sharing = defaultdict(list)
     for run in study.models():
-        counted_in_training = study.own and not shifted and "identical" in run.saved.get("data", {})
-        if run.run and not counted_in_training:
+        has_warned = run.at_home and not shifted and any("identical" in w for w in run.warnings)
+        if run.run and not has_warned:
             sharing[run.saved["data"]["sha256"]].append(run)
     for runs in sharing.values():
         with suppress(ValueError, OSError):  # the training images are gone

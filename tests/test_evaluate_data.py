@@ -127,3 +127,12 @@ def test_dead_runs_are_left_out_and_a_runs_own_warnings_are_kept():
 def test_an_eps_in_the_wrong_unit_is_flagged(eps, suspect):
     train("--dataset pets")
     assert warned(measure(f"run --eps {eps}", "pgd"), "--eps is out of 255") == suspect
+
+
+def test_a_run_that_was_trained_on_anothers_test_images_is_flagged():
+    shutil.copytree("pets/test", "leaky/train")
+    shutil.copytree("pets/train", "leaky/test")
+    train("--dataset pets", "fair"), train("--dataset leaky", "cheat")
+    warnings = measure("fair cheat --dataset pets")["warnings"]
+    (warning,) = (each for each in warnings if "identical" in each)
+    assert warning.startswith("cheat: 10 of the 10 images")
