@@ -1851,7 +1851,8 @@ def opening(report: Report) -> Iterator[str]:
         yield verdict(report, results["accuracy"], "accuracy", where)
     for name, result in results.get("ood", {}).items():
         yield verdict(report, result, "unmasked", f"shifted images ({escape(name)})")
-    if report.rows[1:] and results.keys() & {"accuracy", "ood"}:
+    sets = [results.get("accuracy", {}), *results.get("ood", {}).values()]
+    if any(each.get("against") for each in sets):
         yield (
             "Each interval is paired: it compares two models on the same images. It allows for the "
             "luck of training only where a model has several seeds."
@@ -2122,7 +2123,8 @@ def calibration_section(report: Report, result: Any, _: None, name: str) -> Para
         axes.set_title(f"{report.label(row, 30)}\nECE {cell(rows[row], 'ece')}%", pad=12)
     shifts = [key for key in report.results["ece"] if key != "test"]
     file = f"calibration-ood-{shifts.index(name) + 1}" if name in shifts else "calibration"
-    yield f"## Calibration: {escape(name.removeprefix('ood: ')) if name in shifts else 'test set'}"
+    where = name.replace("ood:", "shifted images,", 1) if name in shifts else "test set"
+    yield f"## Calibration: {escape(where)}"
     yield (
         "ECE is the mean gap between a model's confidence and its accuracy, in percent, over "
         f"{result['bins']} bins. Lower is better. Each dot is one run's bin, with an area in "
