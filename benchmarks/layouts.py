@@ -9,7 +9,19 @@ from dataclasses import dataclass, replace
 
 import plans
 import published
-from plans import BASELINES, ENTROPIC, INBIASED, PATCHES, SHORTCUTS, Run, folder, train
+from plans import (
+    BASELINES,
+    DINO,
+    ENTROPIC,
+    INBIASED,
+    PATCHES,
+    RESNET,
+    SHORTCUTS,
+    Run,
+    as_a_user,
+    folder,
+    train,
+)
 
 Keys = tuple[str | int, ...]  # the way to a figure in a record
 
@@ -225,19 +237,49 @@ def entropic_6(size: str) -> Table:
 
 
 def bar() -> Table:
-    flags = "--arch resnet18 --weights data/resnet18.safetensors --image-size 96"
-    flags += " --batch-size 32 --epochs 3"
-    adam, sgd = f"--preset fast {flags} --lr 3e-4", f"--preset paper {flags} --lr 0.01"
-    runs = {
-        "Plain, with Adam": train(ENTROPIC, "bar", "small", "plain", "", adam),
-        "LfF": train(BASELINES, "bar", "small", "lff", "", adam),
-        "Entropic": train(ENTROPIC, "bar", "small", "entropic", "", f"{adam} --width 0.25"),
-        "Plain, with SGD, crops and flips": train(INBIASED, "bar", "small", "plain", "sgd", sgd),
-        "InBiaseD": train(INBIASED, "bar", "small", "inbiased", "", sgd),
+    """From pretrained networks, with no other flag."""
+    runs = {  # the published row, the script, the tag, the flags and the seeds
+        "Plain": ("Standard training", INBIASED, "resnet18-plain", f"{RESNET} --method plain", 3),
+        "InBiaseD": ("", INBIASED, "resnet18-inbiased", RESNET, 3),
+        "Entropic": ("Entropic", ENTROPIC, "resnet18-entropic", RESNET, 3),
+        "LfF": ("LfF", BASELINES, "resnet18-lff", f"{RESNET} --method lff", 1),
+        "Frozen DINOv2-small": ("", INBIASED, "dinov2-plain", f"{DINO} --method plain", 3),
     }
-    theirs = {"Plain, with Adam": "Standard training", "LfF": "LfF", "Entropic": "Entropic"}
-    figures = {row: {"bar": published.ENTROPIC_1[name]["bar"]} for row, name in theirs.items()}
-    return with_published({row: {"bar": Cell(run)} for row, run in runs.items()}, figures)
+    table = {}
+    for row, (theirs, script, tag, flags, seeds) in runs.items():
+        figure = published.ENTROPIC_1[theirs]["bar"] if theirs else None
+        run = as_a_user(script, "bar", tag, flags, seeds)
+        table[row] = {"bar": Cell(run, published=figure)}
+    return table
+
+
+def pretrained_defaults() -> Table:
+    """One change at a time, on a few hundred training images."""
+    resnet, dino = f"{RESNET} --limit 400", f"{DINO} --limit 200"
+    half, weights = f"{resnet} --freeze 0.5", f"{resnet} --decision-weights"
+    strong = f"{weights} 5 0 --feature-weights 5 0"
+    rows = {  # the script, the method, the tag and the flags
+        "ResNet-18, plain": (INBIASED, "plain", "freeze", resnet),
+        "`--freeze 0.5`": (INBIASED, "plain", "base", half),
+        "and `--lr 6e-4`": (INBIASED, "plain", "lr", f"{half} --lr 6e-4"),
+        "or 96 pixels": (INBIASED, "plain", "size", f"{half} --image-size 96"),
+        "InBiaseD, lambda 0.2": (INBIASED, "inbiased", "gentle", resnet),
+        "lambda 1": (INBIASED, "inbiased", "middle", f"{weights} 1 0"),
+        "lambda and gamma 5": (INBIASED, "inbiased", "strong", strong),
+        "Entropic": (ENTROPIC, "entropic", "coarse", resnet),
+        "`--decoder-size 0`": (ENTROPIC, "entropic", "whole", f"{resnet} --decoder-size 0"),
+        "DINOv2, plain": (INBIASED, "plain", "dino-base", dino),
+        "`--lr 1e-3`": (INBIASED, "plain", "dino-lr", f"{dino} --lr 1e-3"),
+        "`--lr 1e-2`": (INBIASED, "plain", "dino-lr-high", f"{dino} --lr 1e-2"),
+        "126 pixels": (INBIASED, "plain", "dino-size", f"{dino} --image-size 126"),
+    }
+    return {
+        row: {
+            name: Cell(plans.held_out(train(script, name, "pretrained", *run)))
+            for name in ("bar", "tinted-stl10")
+        }
+        for row, (script, *run) in rows.items()
+    }
 
 
 def edge_functions() -> Table:
@@ -353,7 +395,7 @@ CPU = {
     "no-shortcut": no_shortcut(),
     "planted": planted(),
 }
-TUNING: dict[str, Table] = {}  # every training run here is `plans.held_out`
+TUNING = {"pretrained": pretrained_defaults()}  # every training run here is `plans.held_out`
 PAPER = {
     "inbiased-1": with_published(inbiased_1("paper"), published.INBIASED_1),
     "inbiased-5": with_published(tiny_imagenet("paper", HAMMING), published.INBIASED_5),

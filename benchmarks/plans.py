@@ -120,6 +120,19 @@ def with_eps(dataset: str, eps: float | str, flags: str = "") -> Run:
     return train(ENTROPIC, dataset, "fast", "entropic", f"eps{eps}", flags, seeds)
 
 
+# Ours: pretrained networks, and shortcuts that neither paper has
+
+RESNET = "--arch timm/resnet18.tv_in1k"
+DINO = "--arch timm/vit_small_patch14_reg4_dinov2.lvd142m"
+PETS = "data/planted/pets-on-scenes/list.csv"
+
+
+def as_a_user(script: str, dataset: str, tag: str, flags: str = "", seeds: int = 1) -> Run:
+    """A run that names no preset."""
+    command = f"{script} --dataset {dataset} {flags}".strip()
+    return Run(f"{record.short_name(dataset)}-{tag}", command, seeds)
+
+
 # The runs behind a picture or a sentence, which are in no table
 
 SHORT_EPOCHS = "--label-noise 0.01 --limit 10000 --epochs 16 --epoch-steps 30"

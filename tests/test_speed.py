@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+import baselines
 import pytest
 import speed
 import torch
@@ -157,6 +158,24 @@ def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_
     monkeypatch.setattr(datasets, "save_samples", lambda out, rows: None)
     with pytest.raises(StopIteration), OneDevice():
         run(script, tmp_path, f"{flags} --no-fused --limit 16")
+
+
+@pytest.mark.parametrize(
+    "script, method", [(inbiased, "inbiased"), (entropic_aug, "entropic"), (baselines, "lff")]
+)
+def test_the_losses_stay_in_float32_where_autocast_leaves_them_alone(
+    script, method, tmp_path, monkeypatch
+):
+    """On CUDA, unlike on a CPU, autocast does not lift the cross-entropy of bfloat16 logits."""
+    dtypes, cross_entropy = set(), torch.nn.functional.cross_entropy
+
+    def watched(logits, *args, **options):
+        dtypes.add(logits.dtype)
+        return cross_entropy(logits, *args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", watched)
+    run(script, tmp_path, f"--method {method} --bf16")
+    assert dtypes == {torch.float32}
 
 
 @pytest.mark.slow
