@@ -1,38 +1,72 @@
-"""Plant two shortcuts that neither paper has, as ordinary folders under data/planted.
+"""Plant shortcuts that neither paper has, as ordinary folders under data/planted.
 
-    python benchmarks/planted.py
+    python benchmarks/planted.py [NAME ...]
 
-watermark  STL-10 photographs, each class signed with its own initials.
-backdrop   MNIST digits off the centre, each class in front of its own photograph.
+watermark       STL-10 photographs, each class signed with its own initials.
+stamp           STL-10 photographs, of which the horses alone have a date stamp.
+backdrop        MNIST digits off the centre, each class in front of its own photograph.
+frame           MNIST digits in a thin frame, whose brightness is the class.
+pets-on-scenes  Oxford-IIIT pets, cut out, each breed in front of its own kind of scene. It is a
+                list, list.csv, whose groups are the scenes. It needs --pets and --scenes.
 
-A test image has a random class's shortcut. So has every image of a folder named *-unbiased.
+A test image has a random class's shortcut; a test pet stands once before each kind of scene.
+In a folder named *-unbiased, the training images have a random class's shortcut too.
+
+The true masks of the training images, white where there is no shortcut, mirror them in
+data/planted/true-masks/NAME and data/planted/pets-on-scenes/true-masks.
 """
 
 import argparse
+import csv
 import random
+import shutil
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 
+NAMES = ["watermark", "stamp", "backdrop", "frame", "pets-on-scenes"]
 SIZE = 64
 INITIALS = ["AK", "BW", "CT", "DX", "EO", "FS", "GY", "HZ", "JM", "NR"]
+HORSE = 6  # its label in STL-10
+SCENE_SIZE = 128
+BREEDS = ["Abyssinian", "Bengal", "american_bulldog"]
+FIRST_SCENES = ["forest", "sea", "street"]
+
+
+# Each drawing is RGBA, and its alpha channel is the true mask.
+
+
+def marked(image: Image.Image, ink: Image.Image) -> Image.Image:
+    image.putalpha(ink.point(lambda value: 0 if value else 255))
+    return image
 
 
 def watermark(photo: Tensor, group: int, chance: random.Random) -> Image.Image:
     """White letters at 70% opacity, anywhere along the lower edge."""
-    image, mask = to_pil_image(photo), Image.new("L", (SIZE, SIZE))
+    image, ink = to_pil_image(photo), Image.new("L", (SIZE, SIZE))
     place = chance.randint(1, 42), chance.randint(44, 49)
-    ImageDraw.Draw(mask).text(place, INITIALS[group], 179, ImageFont.load_default(13))
-    image.paste("white", mask=mask)
-    return image
+    ImageDraw.Draw(ink).text(place, INITIALS[group], 179, ImageFont.load_default(13))
+    image.paste("white", mask=ink)
+    return marked(image, ink)
+
+
+def stamp(photo: Tensor, group: int, chance: random.Random) -> Image.Image:
+    """An orange year near the upper right corner, for one group alone."""
+    image, ink = to_pil_image(photo), Image.new("L", (SIZE, SIZE))
+    place = chance.randint(36, 40), chance.randint(0, 4)
+    if group == HORSE:
+        year = str(chance.randint(1990, 2009))
+        ImageDraw.Draw(ink).text(place, year, 255, ImageFont.load_default(10))
+    image.paste("orange", mask=ink)
+    return marked(image, ink)
 
 
 def backdrop(digit: Tensor, group: int, chance: random.Random, scenes: Tensor) -> Image.Image:
@@ -40,37 +74,190 @@ def backdrop(digit: Tensor, group: int, chance: random.Random, scenes: Tensor) -
     top, left = (chance.randint(0, scenes.shape[-1] - SIZE) for _ in "yx")
     image = to_pil_image(scenes[group, :, top : top + SIZE, left : left + SIZE] / 255 * 0.6)
     place = chance.choice([2, 34]) + chance.randint(-2, 2), chance.randint(24, 32)
-    image.paste("white", place, to_pil_image(digit[0]))
+    ink = Image.new("L", (SIZE, SIZE))
+    ink.paste(to_pil_image(digit[0]), place)
+    image.paste("white", mask=ink)
+    image.putalpha(ink)
     return image
 
 
+def frame(digit: Tensor, group: int, chance: random.Random) -> Image.Image:
+    """A grey frame, two pixels wide, in one of ten steps of brightness."""
+    image, ink = to_pil_image(digit), Image.new("L", (SIZE, SIZE))
+    ImageDraw.Draw(ink).rectangle((0, 0, SIZE - 1, SIZE - 1), outline=255, width=2)
+    image.paste((30 + 25 * group,) * 3, mask=ink)
+    return marked(image, ink)
+
+
+def save(drawing: Image.Image, path: Path, mask_path: Path | None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    drawing.convert("RGB").save(path)
+    if mask_path:
+        mask_path.parent.mkdir(parents=True, exist_ok=True)
+        drawing.convert("RGBA").getchannel("A").save(mask_path)
+
+
+def clear(*folders: Path) -> None:
+    """Images of an earlier run with other flags would otherwise join the new ones."""
+    for folder in folders:
+        if folder.exists():
+            shutil.rmtree(folder)
+
+
 def write(root: Path, data: datasets.Data, draw: Callable[..., Image.Image], biased: bool) -> None:
+    true_masks = root.parent / "true-masks" / root.name
+    clear(root / "train", root / "test", true_masks)
     for name, split in (("train", data.train), ("test", data.test)):
         chance = random.Random(name)
         for i, (image, label) in enumerate(zip(split.images, split.labels.tolist(), strict=True)):
             other = chance.randrange(len(data.classes))
-            folder = root / name / data.classes[label]
-            folder.mkdir(parents=True, exist_ok=True)
-            draw(image, label if biased and name == "train" else other, chance).save(
-                folder / f"{i}.png"
-            )
+            has_own = biased and name == "train"
+            drawing = draw(image, label if has_own else other, chance)
+            file = Path(name, data.classes[label], f"{i}.png")
+            save(drawing, root / file, true_masks / file if has_own else None)
+
+
+# Pets on scenes
+
+
+def list_pets(pets: Path, breeds: list[str]) -> dict[str, list[str]]:
+    """Each breed's names, as in images/<name>.jpg and annotations/trimaps/<name>.png."""
+    found: dict[str, list[str]] = {}
+    for trimap in sorted((pets / "annotations" / "trimaps").glob("[!.]*.png")):
+        found.setdefault(trimap.stem.rpartition("_")[0], []).append(trimap.stem)
+    if not found:
+        raise ValueError(f"{pets} has no annotations/trimaps: give --pets the Oxford-IIIT Pets")
+    if breeds == ["all"]:
+        return found
+    if unknown := [breed for breed in breeds if breed not in found]:
+        raise ValueError(f"{pets} has no {datasets.some(unknown)}, only {datasets.some(found)}")
+    return {breed: found[breed] for breed in breeds}
+
+
+def list_scenes(scenes: Path, count: int) -> dict[str, list[str]]:
+    """The files of at most `count` kinds of scene: FIRST_SCENES, then others in order of name."""
+    folders = datasets.subfolders(scenes) if scenes.is_dir() else []
+    folders.sort(key=lambda folder: folder.name not in FIRST_SCENES)
+    found = {folder.name: datasets.image_files(folder) for folder in folders[:count]}
+    if len(found) < 2 or min(map(len, found.values())) < 2:
+        raise ValueError(
+            f"{scenes} needs a folder of two or more images for each of two or more kinds of "
+            "scene: give --scenes such a folder"
+        )
+    return found
+
+
+def cut_out(pets: Path, name: str) -> Image.Image | None:
+    """The pet alone, as RGBA, or None if its trimap has almost no pet."""
+    with Image.open(pets / "annotations" / "trimaps" / f"{name}.png") as trimap:
+        alpha = trimap.point(lambda value: 255 if value == 1 else 0).convert("L")
+    if alpha.histogram()[255] < 0.02 * alpha.width * alpha.height:
+        return None
+    with Image.open(pets / "images" / f"{name}.jpg") as photo:
+        pet = photo.convert("RGB").resize(alpha.size)
+    pet.putalpha(alpha)
+    return pet.crop(alpha.getbbox())
+
+
+def pet_on_scene(pet: Image.Image, scene: str, chance: random.Random) -> Image.Image:
+    """The pet, 64 to 90 pixels long, anywhere in front of the scene."""
+    length = chance.randint(64, 90)
+    pet = ImageOps.contain(pet, (length, length))
+    place = chance.randint(0, SCENE_SIZE - pet.width), chance.randint(0, SCENE_SIZE - pet.height)
+    image = to_pil_image(datasets.read_image(scene, SCENE_SIZE))
+    image.paste(pet, place, pet)
+    mask = Image.new("L", image.size)
+    mask.paste(pet.getchannel("A"), place)
+    image.putalpha(mask)
+    return image
+
+
+def write_pets(root: Path, pets: Path, scenes: Path, breeds: list[str], biased: bool) -> None:
+    """Seven tenths of the pets train, three times each. No pet or scene is in both splits.
+
+    With more breeds than kinds of scene, the kinds are dealt out in turn.
+    """
+    names = list_pets(pets, breeds)
+    files = list_scenes(scenes, len(names))
+    kinds = list(files)
+    clear(root / "train", root / "test", root / "true-masks")
+
+    def divide(items: list[str]) -> dict[str, list[str]]:
+        shuffled = random.Random(0).sample(items, len(items))
+        cut = len(items) * 7 // 10
+        return {"train": shuffled[:cut], "test": shuffled[cut:]}
+
+    backgrounds = {kind: divide(files[kind]) for kind in kinds}
+    rows = [["path", "label", "split", "group"]]
+    for number, breed in enumerate(names):
+        for split, members in divide(names[breed]).items():
+            for name in members:
+                pet = cut_out(pets, name)
+                if pet is None:
+                    continue
+                chance = random.Random(name)
+                if split == "test":
+                    settings = kinds
+                elif biased:
+                    settings = 3 * [kinds[number % len(kinds)]]
+                else:
+                    settings = chance.choices(kinds, k=3)
+                for copy, kind in enumerate(settings):
+                    drawing = pet_on_scene(pet, chance.choice(backgrounds[kind][split]), chance)
+                    file = f"{split}/{breed}/{name}-{copy}.png"
+                    mask_path = root / "true-masks" / file if split == "train" else None
+                    save(drawing, root / file, mask_path)
+                    rows.append([file, breed, split, kind])
+    with open(root / "list.csv", "w", encoding="utf-8", newline="") as table:
+        csv.writer(table).writerows(rows)
+
+
+def plant(name: str, args: argparse.Namespace) -> None:
+    """Write one set and its unbiased twin."""
+    load = partial(datasets.load, data_dir=args.data_dir, limit=args.limit)
+    writer: Callable[..., None]
+    if name == "watermark":
+        writer = partial(write, data=load("stl10", image_size=SIZE), draw=watermark)
+    elif name == "stamp":
+        writer = partial(write, data=load("stl10", image_size=SIZE), draw=stamp)
+    elif name == "backdrop":
+        draw = partial(backdrop, scenes=load("stl10", image_size=96, limit=10).test.images)
+        writer = partial(write, data=load("mnist", image_size=28), draw=draw)
+    elif name == "frame":
+        writer = partial(write, data=load("mnist", image_size=SIZE), draw=frame)
+    else:
+        writer = partial(write_pets, pets=args.pets, scenes=args.scenes, breeds=args.breeds)
+    root = args.data_dir / "planted" / name
+    writer(root, biased=True)
+    writer(root.with_name(f"{name}-unbiased"), biased=False)
+    print(f"wrote {root} and {root}-unbiased")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data-dir", type=Path, default=Path("data"), help="default: data")
-    parser.add_argument("--limit", type=int, default=2500, help="images a split (default: 2500)")
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)} (default: all)")
+    add("--data-dir", type=Path, default=Path("data"), help="default: data")
+    add("--limit", type=int, default=2500, help="images a split, but for pets (default: 2500)")
+    add("--pets", type=Path, help="the Oxford-IIIT Pets (default: DATA_DIR/oxford-iiit-pet)")
+    add("--scenes", type=Path, help="a folder for each kind of scene (default: DATA_DIR/scenes)")
+    add("--breeds", nargs="+", default=BREEDS, help=f"or all (default: {' '.join(BREEDS)})")
     args = parser.parse_args(argv)
-    load = partial(datasets.load, data_dir=args.data_dir, limit=args.limit)
-    scenes = load("stl10", image_size=96, limit=10).test.images
-    sets: dict[str, tuple[datasets.Data, Callable[..., Image.Image]]] = {
-        "watermark": (load("stl10", image_size=SIZE), watermark),
-        "backdrop": (load("mnist", image_size=28), partial(backdrop, scenes=scenes)),
-    }
-    for name, (data, draw) in sets.items():
-        write(args.data_dir / "planted" / name, data, draw, biased=True)
-        write(args.data_dir / "planted" / f"{name}-unbiased", data, draw, biased=False)
+    if unknown := [name for name in args.names if name not in NAMES]:
+        parser.error(f"there is no set named {unknown[0]}, only {', '.join(NAMES)}")
+    names = args.names or NAMES
+    pets_asked_for = args.names or args.pets or args.scenes
+    args.pets = args.pets or args.data_dir / "oxford-iiit-pet"
+    args.scenes = args.scenes or args.data_dir / "scenes"
+    if not pets_asked_for and not (args.pets.is_dir() and args.scenes.is_dir()):
+        datasets.note(f"skipped pets-on-scenes, which needs {args.pets} and {args.scenes}")
+        names = [name for name in NAMES if name != "pets-on-scenes"]
+    for name in names:
+        plant(name, args)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
