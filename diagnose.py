@@ -1,0 +1,802 @@
+"""Find what gives a data set's labels away, with no model and no shifted test set.
+
+    python diagnose.py --dataset photos
+    python diagnose.py --dataset photos --find marks
+    python diagnose.py --dataset photos --find backgrounds
+
+A shortcut is something that tells the class and should not. So we hide the object, and ask how
+well each class can still be told from the others: by a mark, the border, the colours, the fine
+texture, or the files themselves. Every answer is scored on training images that were held out.
+
+With --find, the script also writes masks, with which either training script redraws the marks or
+the backgrounds at each step. All of this is our own, and is in neither paper.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import textwrap
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from PIL import Image
+from scipy import ndimage
+from torch import Tensor
+from tqdm import tqdm
+
+if TYPE_CHECKING or not __package__:
+    import datasets
+else:
+    from . import datasets
+
+__all__ = ["diagnose", "parse_args"]
+
+FORMAT_VERSION = 1
+FEWEST = 20  # distinct images, for a class to be judged
+CHANCE = torch.tensor([0.5, 0.0])  # a score is a balanced accuracy and its variance
+BARS = {  # a cue tells the labels if it is surely above these: over all classes, or for one
+    "marks": (0.75, 0.75),
+    "background": (0.80, 0.93),
+    "colour": (0.80, 0.93),
+    "texture": (0.80, 0.93),
+    "files": (0.65, 0.70),
+}
+WIDE_CUES = ["background", "colour", "texture"]  # each shows in the other two
+VIT, VIT_SIZE = "timm/vit_small_patch14_reg4_dinov2.lvd142m", 168
+
+
+# Scoring a cue. Each class is told from all the others, so guessing is right half of the time,
+# however many classes there are and however unequal.
+
+
+def sample(split: datasets.Split) -> Tensor:
+    """Some indices, class by class. Copies are left out, or one would give another away."""
+    counts = split.labels.bincount().tolist()
+    quota = min(max(3000 // len(counts), 50), 500)
+    order = torch.randperm(len(split), generator=datasets.seeded(0))
+    chosen = [order[:0]]
+    for members in order[split.labels[order].argsort(stable=True)].split(counts):
+        members = members[:quota]
+        if len(members) >= FEWEST:
+            distances = torch.pdist(resized(split.images, members, 16).flatten(1).float())
+            later = members[torch.triu_indices(len(members), len(members), 1)[1]]
+            members = members[~torch.isin(members, later[distances <= 0.1 * distances.median()])]
+        if len(members) >= FEWEST:
+            chosen.append(members)
+    return torch.cat(chosen)
+
+
+def resized(images: Tensor, indices: Tensor, size: int) -> Tensor:
+    parts = (images[part] for part in indices.split(64))
+    return torch.cat([F.interpolate(p, size, mode="bilinear", antialias=True) for p in parts])
+
+
+def threshold(values: Tensor, truth: Tensor, caution: float) -> Tensor:
+    """The cut with the most hits, less `caution` times the false alarms, each as a share."""
+    ranked, order = values.sort(descending=True)
+    gain = torch.where(truth, 1 / truth.sum(), -caution / (~truth).sum())[order].cumsum(0)
+    cut = gain[:-1].masked_fill(ranked[:-1] == ranked[1:], -torch.inf).argmax()
+    return (ranked[cut] + ranked[cut + 1]) / 2
+
+
+def judge(values: Tensor, truth: Tensor, caution: float = 1) -> Tensor:
+    """The score of "high values mean true". Each half is cut where the other half would be."""
+    said = torch.empty_like(truth)
+    for half in (0, 1):
+        other = slice(1 - half, None, 2)
+        said[half::2] = values[half::2] > threshold(values[other], truth[other], caution)
+    right = torch.stack([(said & truth).sum(), (~said & ~truth).sum()])
+    count = torch.stack([truth.sum(), (~truth).sum()])
+    rate = (right + 2) / (count + 4)  # Agresti and Coull's: even a perfect score has some doubt
+    return torch.stack([(right / count).mean(), (rate * (1 - rate) / (count + 4)).sum() / 4])
+
+
+def probe(features: Tensor, truth: Tensor) -> Tensor:
+    """Ridge regression from N x D features to N x K classes, in five folds -> K scores."""
+    features = (features - features.mean(0)) / (features.std(0) + 1e-3)
+    targets = truth.float() - truth.float().mean(0)
+    gram = features.T @ features + 0.05 * len(features) * torch.eye(features.shape[1])
+    moments = features.T @ targets
+    values = torch.empty_like(targets)
+    for fold in range(5):
+        x, y = features[fold::5], targets[fold::5]
+        values[fold::5] = x @ torch.linalg.solve(gram - x.T @ x, moments - x.T @ y)
+    return torch.stack([judge(*pair) for pair in zip(values.T, truth.T, strict=True)])
+
+
+def overall(scores: Tensor) -> Tensor:
+    """The mean of K classes' scores. They are K - 1 questions: two classes ask the same one."""
+    return scores.mean(0) / torch.tensor([1, len(scores) - 1])
+
+
+def margin(scores: Tensor, tries: int = 1) -> Tensor:
+    """Half of a 95% interval, widened by Bonferroni's rule for the best of several `tries`."""
+    return NormalDist().inv_cdf(1 - 0.025 / tries) * scores[..., 1].sqrt()
+
+
+def above(scores: Tensor, bar: float | Tensor, tries: int = 1) -> Tensor:
+    return scores[..., 0] - margin(scores, tries) > bar
+
+
+# Features that keep one cue and lose the object. Images are N x 3 x H x W, in [0, 1].
+
+
+def colours(images: Tensor) -> Tensor:
+    """How much there is of each of 6 x 6 x 6 colours, wherever it is."""
+    red, green, blue = (images * 5.999).long().flatten(2).unbind(1)
+    bins = 36 * red + 6 * green + blue
+    counts = torch.zeros(len(images), 216).scatter_add_(1, bins, torch.ones(bins.shape))
+    return (counts / bins.shape[1]).sqrt()
+
+
+def spectrum(images: Tensor) -> Tensor:
+    """The log amplitude of each band of frequencies. It shows blur, noise and compression."""
+    grey = F.instance_norm(images.mean(1, keepdim=True))
+    window = torch.hann_window(grey.shape[-1])
+    amplitude = torch.fft.rfft2(grey * window * window[:, None], norm="ortho").abs()
+    return F.adaptive_avg_pool2d((amplitude + 1e-3).log(), (12, 6)).flatten(1)
+
+
+def corner_pattern(images: Tensor) -> Tensor:
+    """The spectrum of the corners, which a tint or a plain wall does not change."""
+    side = images.shape[-1] // 4
+    ends = slice(side), slice(-side, None)
+    return torch.stack([spectrum(images[..., y, x]) for y in ends for x in ends]).mean(0)
+
+
+def cells(images: Tensor) -> Tensor:
+    """The response to 32 random filters, most of them edge filters, on an 8 x 8 grid."""
+    filters = torch.randn(32, 3, 3, 3, generator=datasets.seeded(0))
+    filters[8:] -= filters[8:].mean((2, 3), keepdim=True)
+    images = F.interpolate(images, 48, mode="bilinear", antialias=True)
+    responses = F.conv2d(F.pad(images - 0.5, [1] * 4, "replicate"), filters).relu_()
+    return F.avg_pool2d(responses, 6).sqrt()
+
+
+def border(grid: Tensor) -> Tensor:
+    top, bottom, sides = grid[:, :, 0], grid[:, :, -1], (grid[..., 0] + grid[..., -1]) / 2
+    return torch.cat([top, bottom, sides], dim=1).mean(2)
+
+
+def corners(grid: Tensor) -> Tensor:
+    return grid[:, :, ::7, ::7].mean(3).flatten(1)
+
+
+def middle(grid: Tensor) -> Tensor:
+    """Where the object most often is: the yardstick for cues that may be a glimpse of it."""
+    return F.avg_pool2d(grid[:, :, 1:7, 1:7], 2).flatten(1)
+
+
+def file_facts(names: np.ndarray) -> Tensor:
+    """Size, shape, format, colour mode and JPEG quality. Bytes would depend on the object."""
+    facts = []
+    for name in names:
+        with Image.open(name) as image:
+            coarseness = sum(map(sum, getattr(image, "quantization", {}).values()))
+            width, height = image.size
+            facts.append(
+                (width, height, width / height, coarseness, f"{image.format} {image.mode}")
+            )
+    columns = []
+    for values in map(np.array, zip(*facts, strict=True)):
+        columns += [values == value for value, _ in Counter(values).most_common(16)]
+        columns += [values > value for value in np.sort(values)[:: len(values) // 8]]
+    return torch.from_numpy(np.stack(columns, axis=1)).float()
+
+
+def extract(features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    return torch.cat([features(part / 255) for part in images.split(32)])
+
+
+# Marks. Objects and scenes vary, but a mark is the same pixels in image after image. We look for
+# one in some images of a class, and score it on the rest. Images are uint8 here.
+
+
+@dataclass
+class Mark:
+    score: Tensor
+    region: Tensor  # H x W: everywhere that it was seen
+    template: Tensor | None = None  # 1 x 3 x side x side, of a mark that moves
+    shape: Tensor | None = None  # 2H x 2W: its outline, with the template's corner at (H, W)
+    cut: Tensor | None = None  # how well the template must match
+
+
+def alike(pixels: Tensor, colour: Tensor) -> Tensor:
+    """Where ... x 3 x H x W pixels have this colour, give or take the noise of JPEG."""
+    return (pixels - colour.short()).abs().amax(-3) <= 12
+
+
+def fixed_mark(own: Tensor, others: Tensor, blank: Tensor) -> Mark | None:
+    """Pixels that have one colour in most images of this class, and not in the others."""
+    seen = min(len(own) // 2, len(others) // 2, 64)
+    usual = own[:seen].median(0).values
+    evidence = alike(own[:seen], usual).float().mean(0) - alike(others[:seen], usual).float().mean(
+        0
+    )
+    evidence[alike(usual, blank)] = 0  # a gap in the object is no mark
+    core = evidence >= 0.7 * evidence.max()
+    distance = torch.from_numpy(ndimage.distance_transform_edt(~core))
+    if evidence.max() < 0.4 or core.float().mean() > 1 / 3 or distance.max() <= 3:
+        return None
+    if evidence[(distance > 2) & (distance <= 4)].quantile(0.75) > evidence.max() / 4:
+        return None  # it fades out, as the sky does, where a mark would end
+    colour = usual.flatten(1)[:, evidence.argmax(), None, None]
+    elsewhere = [
+        alike(each, colour)[:, distance > 3].any(1).float().mean() for each in (own, others)
+    ]
+    if elsewhere[0] - elsewhere[1] > 0.3:
+        return None  # the class has this colour wherever one looks
+    # Resizing and JPEG smear a mark. Add the pixels that differ more than those further out do.
+    effect = (own.float().mean(0) - others.float().mean(0)) / (others.float().std(0) + 4)
+    y, x = ndimage.distance_transform_edt(distance <= 3, return_indices=True)[1]
+    smeared = (effect - effect[:, y, x]).abs().amax(0) > 0.2 + 2 / len(own) ** 0.5
+    shares = [alike(each[seen:], usual)[:, core].float().mean(1) for each in (own, others)]
+    return Mark(judge_mark(shares[0], shares[1], caution=1), core | smeared)
+
+
+def judge_mark(own: Tensor, others: Tensor, caution: float) -> Tensor:
+    values = torch.cat([own, others])
+    return judge(values, torch.arange(len(values)) < len(own), caution)
+
+
+def box_sum(images: Tensor, side: int) -> Tensor:
+    sums = F.pad(images, [1, 0, 1, 0]).cumsum(-1)
+    sums = (sums[..., side:] - sums[..., :-side]).cumsum(-2)
+    return sums[..., side:, :] - sums[..., :-side, :]
+
+
+def detail(images: Tensor) -> Tensor:
+    """Each pixel less the mean around it, squashed so that faint edges count as strong ones do."""
+    fine = images - box_sum(F.pad(images.float(), [1] * 4, "replicate"), 3) / 9
+    return fine / (fine.square().sum(1, keepdim=True) + 13**2).sqrt()
+
+
+def match(details: Tensor, templates: Tensor) -> tuple[Tensor, Tensor]:
+    """Each template's best correlation in each image, N x T, and its corner there, N x T x 2."""
+    units = F.normalize(templates.flatten(1)).view_as(templates)
+    lengths = (box_sum(details.square().sum(1, keepdim=True), units.shape[-1]) + 1).sqrt()
+    pairs = zip(details.split(8), lengths.split(8), strict=True)
+    found = [F.conv2d(part, units).div_(length).flatten(2).max(2) for part, length in pairs]
+    best, where = map(torch.cat, zip(*found, strict=True))
+    return best, torch.stack([where // lengths.shape[-1], where % lengths.shape[-1]], dim=-1)
+
+
+def learn_template(own: Tensor, others: Tensor) -> Tensor:
+    """Try 64 patches with strong edges. Keep those that recur, as the mean of their matches."""
+    side = min(max(own.shape[-1] // 6 + 1, 7), 11)
+    sources = torch.cat([own, (own.mean(0) - others.mean(0))[None]])  # the mean shows faint marks
+    patches = sources.unfold(2, side, 1).unfold(3, side, 1).permute(0, 2, 3, 1, 4, 5)
+    energy = box_sum(sources.square().sum(1), side)
+    odds = (energy / (energy.amax((1, 2), keepdim=True) + 1e-6)) ** 4 + 1e-9
+    odds[-1] *= 0.1 * odds.sum() / odds[-1].sum()
+    seeds = torch.multinomial(odds.flatten(), 64, True, generator=datasets.seeded(0))
+    templates = patches[np.unravel_index(seeds.numpy(), odds.shape)]
+    for count, survivors in ((20, 8), (32, 8), (64, 1)):
+        best, places = match(own[:count], templates)
+        best, images = best.topk(len(best) // 2, dim=0)
+        rivals = match(others[:count], templates)[0]
+        rivals = rivals.topk(len(rivals) // 4, dim=0).values
+        lead = best[1:].mean(0) - rivals.mean(0)  # the first match may be the patch itself
+        y, x = places[images, torch.arange(len(templates))].unbind(-1)
+        templates = patches[images, y, x].mean(0)[lead.topk(survivors).indices]
+    return templates
+
+
+def moving_mark(own: Tensor, others: Tensor) -> Mark | None:
+    """A small pattern that is somewhere in most images of this class, and in few others."""
+    seen, size = min(len(own) // 2, len(others) // 2, 64), own.shape[-1]
+    own, others = detail(own), detail(others)
+    template = learn_template(own[:seen], others[:seen])
+    best, places = (each[:, 0] for each in match(own, template))
+    rivals = match(others[seen:], template)[0][:, 0]
+    score = judge_mark(best[seen:], rivals, caution=4)
+    cut = rivals.quantile(0.98)
+    if not above(score, 0.5) or (best > cut).sum() < 2:
+        return None
+    # Line the images up on the mark. Their scenes then cancel out, and its whole outline remains.
+    total, count = torch.zeros(3, 2 * size, 2 * size), torch.zeros(2 * size, 2 * size)
+    hits = places[best > cut].tolist()
+    for image, place in zip(own[best > cut], hits, strict=True):
+        view(total, place).add_(image)
+        view(count, place).add_(1)
+    noise = 3 * count.sqrt()
+    noise[size : size + template.shape[-1], size : size + template.shape[-1]] = 0
+    outline = total.norm(dim=0) > torch.maximum(0.2 * count, noise)
+    shape = torch.from_numpy(ndimage.binary_closing(outline, np.ones((5, 5))))
+    if shape.sum() > size**2 / 3:
+        return None  # a whole scene recurs
+    often = torch.stack([view(shape, place) for place in hits]).float().mean(0)
+    region = ndimage.binary_propagation(often > 0.05, mask=often > 0)  # without stray matches
+    return Mark(score, torch.from_numpy(region), template, shape, cut)
+
+
+def view(aligned: Tensor, place: list[int]) -> Tensor:
+    """The part of a 2H x 2W picture that lies over an image whose mark is at this place."""
+    size, (y, x) = aligned.shape[-1] // 2, place
+    return aligned[..., size - y : 2 * size - y, size - x : 2 * size - x]
+
+
+def mark_masks(marks: list[Mark], images: Tensor, size: int) -> Tensor:
+    """True where there is no mark. Where a mask lies could tell the class, so one serves all."""
+    covered = torch.zeros(1, 1, size, size, dtype=torch.bool)
+    for mark in marks:
+        covered |= mark.region
+    moving = [mark for mark in marks if mark.template is not None]
+    if covered.float().mean() < 0.5 or not moving:
+        return ~covered
+    # Marks that roam would hide too much. Every image loses one piece of the same shape instead:
+    # its mark or, if it has none, whatever is most like one.
+    masks = mark_masks([mark for mark in marks if mark.template is None], images, size)
+    masks = masks.repeat(len(images), 1, 1, 1)
+    templates, shapes, cuts = zip(*((m.template, m.shape, m.cut) for m in moving), strict=True)
+    shape = torch.stack(shapes).any(0)
+    for part in torch.arange(len(images)).split(256):
+        best, places = match(detail(resized(images, part, size)), torch.cat(templates))
+        likeliest = (best - torch.stack(cuts)).argmax(1)
+        for i, place in zip(part, places[torch.arange(len(part)), likeliest].tolist(), strict=True):
+            masks[i] &= ~view(shape, place)
+    return masks
+
+
+def find_marks(images: Tensor, truth: Tensor, centre: Tensor) -> tuple[list[Mark], Tensor, Tensor]:
+    """The marks, each class's score by its mark, and the images with the marks painted over."""
+    size, class_count = images.shape[-1], truth.shape[1]
+    order = torch.randperm(len(images), generator=datasets.seeded(0))
+    blank = images[order[:100]].transpose(0, 1).flatten(1).median(1).values[:, None, None]
+    if alike(images[order[:100]], blank).float().mean() < 1 / 3:
+        blank = torch.tensor(-255)  # these objects do not stand on an empty page
+    inner = slice(size // 4, size - size // 4)
+    marks: list[Mark] = []
+    scores, painted = CHANCE.repeat(class_count, 1), images
+    # What recurs in the middle may be a part of the object. It has to tell more than the whole
+    # middle does, or else be the same pixels in nearly every image.
+    for search, enough in ((partial(fixed_mark, blank=blank), 0.96), (moving_mark, 1.0)):
+        found = []
+        for k in tqdm(range(class_count), "looking for marks", delay=10, leave=False):
+            own, others = order[truth[order, k]][:200], order[~truth[order, k]]
+            mark = search(painted[own], painted[others[: max(100, len(own))]])
+            if mark is None:
+                continue
+            central = mark.region[inner, inner].sum() >= mark.region.sum() / 4
+            if not central or above(mark.score, min(centre[k, 0].item(), enough)):
+                found.append(mark)
+                scores[k] = max(scores[k], mark.score, key=lambda score: score[0].item())
+        if any(above(mark.score, BARS["marks"][1], class_count) for mark in found):
+            marks += [mark for mark in found if above(mark.score, 0.65)]  # where one is, more are
+            painted = images.where(mark_masks(marks, images, size), 128)
+    return marks, scores, painted
+
+
+# The diagnosis
+
+
+def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str, Any], list[Mark]]:
+    """What each cue tells, with any marks painted over so that they do not speak for the others."""
+    grid = extract(cells, images)
+    centre = probe(middle(grid), truth)
+    marks, mark_scores, images = find_marks(images, truth, centre)
+    if marks:
+        grid = extract(cells, images)
+        centre = probe(middle(grid), truth)
+    scores = {
+        "marks": mark_scores,
+        "background": probe(border(grid), truth),
+        "colour": probe(extract(colours, images), truth),
+        "texture": probe(extract(spectrum, images), truth),
+    }
+    if os.path.isabs(names[0]):  # the images have files
+        scores["files"] = probe(file_facts(names), truth)
+
+    # From here on, entry 0 is for all the classes together, and entry k + 1 is for class k.
+    def accuracy(scores: Tensor) -> Tensor:
+        return torch.cat([overall(scores)[:1], scores[:, 0]])
+
+    strong = {}
+    for cue, each in scores.items():
+        together, alone = above(overall(each), BARS[cue][0]), above(each, BARS[cue][1], len(each))
+        strong[cue] = torch.cat([together[None], alone])
+    background, colour, texture = (accuracy(scores[cue]) for cue in WIDE_CUES)
+    # Set aside glimpses of the object. Its outline shows in the spectrum, and its size in the
+    # amounts of colour. It may reach the border, but seldom the corners.
+    blame = {cue: each.clone() for cue, each in strong.items()}
+    blame["texture"] &= texture >= accuracy(centre)
+    blame["colour"][1:] &= colour[1:] >= centre[:, 0] - 0.01
+    blame["background"] &= accuracy(probe(corners(grid), truth)) > 0.7
+    # A tint or a blur shows in the border too, and a background in the colours and the spectrum.
+    # We blame the background if it tells the most, or if both its colours and its pattern tell.
+    most = background > torch.maximum(colour, texture) + 0.01
+    both = strong["colour"] & (accuracy(probe(extract(corner_pattern, images), truth)) > 0.8)
+    blame["background"] &= most | both | ~(blame["colour"] | blame["texture"])
+    blame["colour"] &= ~blame["background"]
+    blame["texture"] &= ~blame["background"]
+    if any(blame[cue][0] for cue in WIDE_CUES):  # then it explains the single classes too
+        blame |= {cue: blame[cue] & blame[cue][0] for cue in WIDE_CUES}
+
+    cues = {}
+    for cue, each in scores.items():
+        mean, doubt = overall(each), margin(overall(each))
+        if blame[cue].any():
+            finding = "suspect"
+        elif strong[cue].any():
+            finding = "explained"
+        else:
+            finding = "unsure" if doubt > 0.03 and mean[0] + doubt > BARS[cue][0] else "weak"
+        cues[cue] = {"finding": finding, "all": bool(blame[cue][0]), "scores": each}
+    return cues, marks
+
+
+# Backgrounds. A self-supervised transformer attends to the object, but only roughly.
+
+
+def attend(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Each patch's token, N x P x D, and its share of the class token's last attention, N x P."""
+    attention, saved = model.blocks[-1].attn, []
+    normalise = datasets.Normalise(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    images = F.interpolate(images, VIT_SIZE, mode="bicubic", antialias=True)
+    with attention.qkv.register_forward_hook(lambda module, inputs, output: saved.append(output)):
+        tokens = model.forward_features(normalise(images).to(model.cls_token.device))
+    query, key, _ = saved[0].unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+    first = model.num_prefix_tokens
+    logits = torch.einsum("nhd,nphd->nhp", query[:, 0], key[:, first:]) * attention.scale
+    return tokens[:, first:].cpu(), logits.softmax(2).mean(1).cpu()
+
+
+def follow_edges(belief: Tensor, images: Tensor) -> Tensor:
+    """Average N x 1 x h x w beliefs among nearby pixels of like colour -> N x 1 x 64 x 64."""
+
+    def around(maps: Tensor) -> Tensor:  # N x C x 27 x 4096
+        rings = [F.unfold(F.pad(maps, [d] * 4, "replicate"), 3, dilation=d) for d in (1, 2, 4)]
+        return torch.cat([ring.unflatten(1, (-1, 9)) for ring in rings], dim=2)
+
+    images = F.interpolate(images, 64, mode="area")
+    belief = F.interpolate(belief, 64, mode="bilinear").clamp(0, 1)
+    difference = (around(images) - images.flatten(2)[:, :, None]).abs().mean(1, keepdim=True)
+    weights = (-difference / 0.02).softmax(2)
+    for _ in range(10):
+        belief = (around(belief) * weights).sum(2).view_as(belief)
+    return belief / belief.amax((2, 3), keepdim=True).clamp(min=1e-6)  # each image keeps something
+
+
+@torch.no_grad()
+def object_masks(images: Tensor, device: str) -> Tensor:
+    """True on the object. On a few images, we fit a linear map from a patch's token to the object
+    in its 3 x 3 parts: first to the attention, then to the map's own answer, moved to the edges."""
+    model = datasets.timm_model(VIT, VIT_SIZE, num_classes=0).eval().to(device)
+    side, size = model.patch_embed.grid_size[0], min(images.shape[-1], 128)
+    order = torch.randperm(len(images), generator=datasets.seeded(0))
+    batches = iter(tqdm(order.split(8), "finding objects", unit="batch", leave=False))
+    seen = ((batch, *attend(model, images[batch] / 255)) for batch in batches)
+    first = list(islice(seen, 32))
+    tokens = torch.cat([each for _, each, _ in first]).flatten(0, 1)
+    mean, std = tokens.mean(0), tokens.std(0)
+    tokens = (tokens - mean) / std
+    gram = tokens.T @ tokens + 0.1 * len(tokens) * torch.eye(tokens.shape[1])
+
+    def fit(objects: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        parts = F.pixel_unshuffle(F.adaptive_avg_pool2d(objects.float(), 3 * side), 3)
+        targets = parts.permute(0, 2, 3, 1).flatten(0, 2)
+        weights = torch.linalg.solve(gram, tokens.T @ targets)
+
+        def predict(batch: Tensor, patches: Tensor) -> Tensor:
+            parts = (patches - mean) / std @ weights + targets.mean(0)
+            belief = F.pixel_shuffle(parts.mT.unflatten(2, (side, side)), 3)
+            return follow_edges(belief, images[batch] / 255)
+
+        return predict
+
+    attention = torch.cat([each for _, _, each in first]).view(-1, 1, side, side)
+    predict = fit(F.interpolate(attention, 64, mode="bilinear") > 1.3 / side**2)
+    predict = fit(torch.cat([predict(batch, patches) for batch, patches, _ in first]) > 0.5)
+    masks = torch.empty(len(images), 1, size, size, dtype=torch.bool)
+    for batch, patches, _ in chain(first, seen):
+        masks[batch] = F.interpolate(predict(batch, patches), size, mode="bilinear") > 0.5
+    return masks
+
+
+# The report
+
+TITLES = {
+    "marks": "a mark that recurs, such as a logo, patch or frame",
+    "background": "the background",
+    "colour": "colour or brightness",
+    "texture": "fine texture, such as blur, noise or compression",
+    "files": "the files' size, shape or format",
+}
+ADVICE = {
+    "marks": "Make masks, with which training redraws the marks:",
+    "background": "Make masks of the objects, with which training swaps the backgrounds:",
+    "colour": "Train with InBiaseD, which leans on shape and not on colour:",
+    "texture": "If the classes come from different cameras or sources, mix the sources, or shrink "
+    "the images with `--image-size` until the difference is gone.",
+    "files": "The classes seem to come from different sources, which leave traces in the pixels. "
+    "Mix the sources if you can: saving the files alike hides only some of the traces.",
+}
+FINDINGS = {
+    "suspect": "**suspected**",
+    "explained": "explained by the object or by another cue",
+    "unsure": "too few images to tell",
+    "weak": "not suspected",
+}
+
+
+def command(script: str, args: argparse.Namespace, *flags: str | Path) -> str:
+    """A command that reads the same images, ready to paste."""
+    words = (
+        ["python", "-m", f"{__package__}.{script}"] if __package__ else ["python", f"{script}.py"]
+    )
+    for name in ("dataset", "data_dir", "columns", "images_dir", "image_size", "grey_bits"):
+        if value := getattr(args, name):
+            words += [f"--{name.replace('_', '-')}", *(value if name == "columns" else [value])]
+    return shlex.join(map(str, [*words, *flags]))
+
+
+def summarise(cue: dict[str, Any], classes: list[str]) -> dict[str, Any]:
+    """One cue's entry in results.json, in percent, with the classes that it tells best first."""
+
+    def percent(score: Tensor, tries: int = 1) -> dict[str, Any]:
+        mean, doubt = 100 * score[0].item(), 100 * margin(score, tries).item()
+        interval = [round(max(mean - doubt, 0), 1), round(min(mean + doubt, 100), 1)]
+        return {"accuracy": round(mean, 1), "interval": interval}
+
+    scores = cue["scores"]
+    ranked = scores[:, 0].argsort(descending=True, stable=True)
+    return {
+        "finding": cue["finding"],
+        "in_all_classes": cue["all"],
+        **percent(overall(scores)),
+        "classes": {classes[k]: percent(scores[k], len(scores)) for k in ranked},
+    }
+
+
+def verdict(results: dict[str, Any], args: argparse.Namespace) -> list[str]:
+    """What we found and what to do next, as paragraphs of Markdown."""
+    cues, suspects, masks, text = results["cues"], results["suspects"], results["masks"], []
+    for name in suspects:
+        cue = cues[name]
+        label, best = next(iter(cue["classes"].items()))
+        who, score = ("a class", cue) if cue["in_all_classes"] else (f"`{label}`", best)
+        text.append(
+            f"**Suspected shortcut: {TITLES[name]}.** By this alone, {who} can be told from the "
+            f"other classes {score['accuracy']:.0f}% of the time, where guessing gives 50%."
+        )
+        if masks and name == {"marks": "marks", "backgrounds": "background"}[args.find]:
+            continue
+        text.append(ADVICE[name])
+        if name == "colour":
+            text.append(f"    {command('inbiased', args)}")
+        elif name in ("marks", "background"):
+            find = "marks" if name == "marks" else "backgrounds"
+            text.append(f"    {command('diagnose', args, '--find', find, '--out', args.out)}")
+    if suspects:
+        text.append(
+            "A cue may also be a true one, as colour is for fruit. It is a shortcut only if it "
+            "will not hold where the model is used, and only you can know that."
+        )
+    elif results["too_few"]:
+        text.append(
+            f"**There are too few images to tell.** Each class needs {FEWEST} distinct training "
+            "images to be judged at all, and about 100 for a firm answer."
+        )
+    else:
+        text.append(
+            "**No shortcut is suspected.** None of the cues tried gives the labels away, so train "
+            "as usual. A faint, rare or other kind of shortcut could still be there."
+        )
+    if cues and results["not_judged"]:
+        names = datasets.some(results["not_judged"])
+        text.append(f"Not judged, with fewer than {FEWEST} distinct training images: {names}.")
+    if masks:
+        text.append(
+            f"The masks keep {masks['kept']:.0f}% of an image. Check in masks.png that they keep "
+            "the objects and lose the shortcut, and then train with them:"
+        )
+        folder = Path(args.out, "masks")
+        text.append(f"    {command('inbiased', args, '--method', 'plain', '--masks', folder)}")
+    elif args.find:
+        text.append("No mark was found, so there are no masks.")
+    return text
+
+
+def report(results: dict[str, Any]) -> str:
+    def cell(score: dict[str, Any]) -> str:
+        return "{:.0f} ({:.0f} to {:.0f})".format(score["accuracy"], *score["interval"])
+
+    def table(*rows: list[str]) -> str:
+        rows = (rows[0], ["---"] * len(rows[0]), *rows[1:])
+        lines = (" | ".join(each.replace("|", "\\|") for each in row) for row in rows)
+        return "\n".join(f"| {line} |" for line in lines)
+
+    cues, text = results["cues"], [f"# Diagnosis of {results['dataset']}", *results["verdict"]]
+    text += [f"Warning: {warning}" for warning in results["warnings"]]
+    if results["masks"]:
+        text.append("![Images, their masks, and what training would see](masks.png)")
+    if cues:
+        rows = [[TITLES[name], cell(c), FINDINGS[c["finding"]]] for name, c in cues.items()]
+        by_class = [
+            [label, *(cell(cue["classes"][label]) for cue in cues.values())]
+            for label in sorted(cues["marks"]["classes"])
+        ]
+        text += [
+            "## Where the label leaks",
+            "![Maps of where the label leaks, beside example images](leaks.png)",
+            "Each map shows how well one small place alone tells the class. A good map is brightest "
+            "on the object. A blue line is drawn around any marks.",
+            "## What each cue tells",
+            "Each figure is how often a class is told from the others, in percent, with its 95% "
+            f"interval. Guessing gives 50. They come from {results['images']:,} training images at "
+            f"{results['image_size']} pixels, each scored while it was held out. Any marks were "
+            "painted over before the other cues were tried.",
+            table(["Cue", "Mean over classes", "Finding"], *rows),
+            table(["Class", *(name.capitalize() for name in cues)], *by_class),
+        ]
+    return "\n\n".join(text) + "\n"
+
+
+def draw_leaks(images: Tensor, truth: Tensor, labels: list[str], marks: list[Mark]) -> Figure:
+    """For each column of `truth`, a map of each cell's accuracy and six of the class's images."""
+    grid = extract(cells, images).flatten(2)
+    maps = torch.stack([probe(cell, truth)[:, 0] for cell in grid.unbind(2)], dim=1).view(-1, 8, 8)
+    figure = Figure((8, 0.5 + 1.05 * len(labels)), layout="compressed")
+    axes = figure.subplots(len(labels), 7, subplot_kw={"xticks": [], "yticks": []})
+    for k, row in enumerate(axes):
+        shown = row[0].imshow(100 * maps[k], "inferno", vmin=50, vmax=100, extent=(0, 1, 0, 1))
+        row[0].set_ylabel(textwrap.fill(labels[k], 12, max_lines=3), parse_math=False)
+        for axis, image in zip(row[1:], images[truth[:, k]], strict=False):
+            axis.imshow(image.permute(1, 2, 0))
+        if marks:
+            keep = F.pad(
+                mark_masks(marks, images[truth[:, k]][:1], images.shape[-1]), [1] * 4, value=1
+            )
+            edge = 1 / images.shape[-1]
+            row[0].contour(
+                keep[0, 0],
+                [0.5],
+                colors="deepskyblue",
+                origin="upper",
+                extent=(-edge, 1 + edge) * 2,
+            )
+    axes[0, 0].set_title("where it leaks", size="medium")
+    figure.colorbar(shown, ax=axes, location="left", label="% told by one place", aspect=30)
+    return figure
+
+
+def draw_masks(images: Tensor, masks: Tensor) -> Figure:
+    masks = F.interpolate(masks.float(), images.shape[-1], mode="bilinear", antialias=True)
+    rows = {
+        "image": images / 255,
+        "kept (white)": masks.expand_as(images),
+        "training sees": datasets.redraw_unkept(images / 255, masks),
+    }
+    figure = Figure((0.4 + 1.2 * len(images), 3.7), layout="compressed")
+    axes = figure.subplots(3, len(images), subplot_kw={"xticks": [], "yticks": []})
+    for row, (label, pictures) in zip(axes, rows.items(), strict=True):
+        row[0].set_ylabel(label)
+        for axis, picture in zip(row, pictures, strict=True):
+            axis.imshow(picture.permute(1, 2, 0).clamp(0, 1))
+    return figure
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with datasets.replacing(path) as file:
+        figure.savefig(file, format="png", dpi=100)
+
+
+def write_masks(out: Path, train: datasets.Split, masks: Tensor) -> dict[str, Any]:
+    datasets.save_masks(out / "masks", train, masks)
+    shown = datasets.positions(train.labels).argsort(stable=True)[:10]  # the classes in turn
+    figure = draw_masks(train.images[shown], masks[shown] if len(masks) > 1 else masks)
+    save_figure(figure, out / "masks.png")
+    kept = 100 * masks.count_nonzero().item() / masks.numel()
+    return {"kept": round(kept, 1), "one_for_all": len(masks) == 1}
+
+
+def check_out(out: Path, find: str | None) -> None:
+    """We replace an earlier diagnosis, and nothing else."""
+    results = out / "results.json"
+    ours = results.is_file() and b'"suspects"' in results.read_bytes()
+    if not ours and (results.exists() or (out / "report.md").exists()):
+        raise ValueError(f"{out} holds a report that is not a diagnosis: choose another --out")
+    if find and (out / "masks").exists() and not (out / "masks" / datasets.MASKS_NOTE).exists():
+        raise ValueError(f"{out / 'masks'} holds something else: move it, or choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+
+
+def diagnose(args: argparse.Namespace) -> dict[str, Any]:
+    """Write the report, its figures and any masks to `args.out`, and return results.json."""
+    out = Path(args.out)
+    check_out(out, args.find)
+    options = {name: getattr(args, name) for name in ("columns", "images_dir", "grey_bits")}
+    load = partial(datasets.load, args.dataset, args.data_dir, **options)
+    data = load(image_size=args.image_size)
+    train, chosen = data.train, sample(data.train)
+    assert train.names is not None
+    size = min(train.images.shape[-1], 128 if args.image_size else 64)
+    judged = train.labels[chosen].unique()
+    classes = [data.classes[label] for label in judged]
+
+    cues: dict[str, Any] = {}
+    marks: list[Mark] = []
+    (out / "leaks.png").unlink(missing_ok=True)
+    if len(classes) > 1:
+        images, truth = resized(train.images, chosen, size), train.labels[chosen, None] == judged
+        found, marks = examine(images, truth, train.names[chosen.numpy()])
+        cues = {name: summarise(cue, classes) for name, cue in found.items()}
+        leading = max(cues.values(), key=lambda cue: (cue["finding"] == "suspect", cue["accuracy"]))
+        labels = list(leading["classes"])[:4]
+        columns = [classes.index(label) for label in labels]
+        save_figure(draw_leaks(images, truth[:, columns], labels, marks), out / "leaks.png")
+
+    masks = None
+    if args.find == "backgrounds":
+        if os.path.exists(args.dataset) and not args.image_size:  # 64 pixels are too few for this
+            train = load(image_size=128).train
+        masks = write_masks(out, train, object_masks(train.images, args.device))
+    elif args.find and marks:
+        masks = write_masks(out, train, mark_masks(marks, train.images, size))
+    elif args.find and (out / "masks").exists():  # an earlier run's
+        shutil.rmtree(out / "masks")
+        (out / "masks.png").unlink(missing_ok=True)
+
+    results = {
+        "format_version": FORMAT_VERSION,
+        "dataset": args.dataset,
+        "suspects": [name for name, cue in cues.items() if cue["finding"] == "suspect"],
+        "too_few": not cues or any(cue["finding"] == "unsure" for cue in cues.values()),
+        "images": len(chosen),
+        "image_size": size,
+        "not_judged": [name for name in data.classes if name not in classes],
+        "warnings": data.warnings,
+        "masks": masks,
+        "cues": cues,
+    }
+    results["verdict"] = verdict(results, args)
+    with datasets.replacing(out / "results.json") as file:
+        file.write(json.dumps(results, indent=2).encode())
+    with datasets.replacing(out / "report.md") as file:
+        file.write(report(results).encode(errors="replace"))
+    return results
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    names = ", ".join(datasets.DATASETS)
+    add("--dataset", default="drawn-digits", help=f"a folder, a .csv list, or one of {names}")
+    add("--find", choices=["marks", "backgrounds"], help="also write masks, for --masks")
+    add("--data-dir", default="data", help="where data sets and the cache are kept (default: data)")
+    datasets.add_list_flags(add)
+    sizes = "pixels a side (default: 64 at most); up to 128 shows smaller marks"
+    add("--image-size", type=datasets.at_least(16, int), help=sizes)
+    add("--grey-bits", type=int, choices=range(8, 17), metavar="N", help="of deep grey images")
+    add("--device", help="for --find backgrounds (default: cuda, else mps, else cpu)")
+    add("--out", help="the folder for the report (default: runs/<data set>-diagnosis)")
+    args = parser.parse_args(argv)
+    args.dataset = datasets.locate(args.dataset, to_train=True)
+    name = Path(args.dataset).name.removesuffix(".csv")
+    args.out = os.path.expanduser(args.out or f"runs/{name}-diagnosis")
+    args.device = datasets.choose_device(args.device)
+    return args
+
+
+def main() -> None:
+    with datasets.plain_errors():
+        args = parse_args()
+        results = diagnose(args)
+    print(*results["verdict"], sep="\n\n")
+    print(f"\nThe report is {Path(args.out, 'report.md')}")
+
+
+if __name__ == "__main__":
+    main()
