@@ -20,7 +20,7 @@ import shutil
 import textwrap
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -34,6 +34,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy import ndimage
 from torch import Tensor
+from torchvision.utils import make_grid
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
@@ -47,12 +48,12 @@ FORMAT_VERSION = 1
 FEWEST = 20  # distinct images, for a class to be judged
 CHANCE = torch.tensor([0.5, 0.0])  # a score is a balanced accuracy and its variance
 BARS = {  # a cue tells the labels if it is surely above these: over all classes, or for one
-    "marks": (0.75, 0.75),
-    "background": (0.80, 0.93),
-    "colour": (0.80, 0.93),
-    "texture": (0.80, 0.93),
+    "background": (0.80, 0.90),
+    "colour": (0.80, 0.90),
+    "texture": (0.80, 0.90),
     "files": (0.65, 0.70),
 }
+FIXED_BAR, MOVING_BAR = 0.65, 0.80  # the same for one class's mark; a part of an object may recur
 WIDE_CUES = ["background", "colour", "texture"]  # each shows in the other two
 VIT, VIT_SIZE = "timm/vit_small_patch14_reg4_dinov2.lvd142m", 168
 
@@ -142,11 +143,18 @@ def colours(images: Tensor) -> Tensor:
 
 
 def spectrum(images: Tensor) -> Tensor:
-    """The log amplitude of each band of frequencies. It shows blur, noise and compression."""
+    """The log amplitude of each band of frequencies."""
     grey = F.instance_norm(images.mean(1, keepdim=True))
     window = torch.hann_window(grey.shape[-1])
     amplitude = torch.fft.rfft2(grey * window * window[:, None], norm="ortho").abs()
     return F.adaptive_avg_pool2d((amplitude + 1e-3).log(), (12, 6)).flatten(1)
+
+
+def fine_texture(images: Tensor) -> Tensor:
+    """The spectrum shows blur and compression. Noise shows best in the smoothest blocks."""
+    roughness = F.adaptive_avg_pool2d(images.diff(dim=2).diff(dim=3).abs(), 8).flatten(2)
+    smoothest = roughness.sort().values[..., :32:4].flatten(1)
+    return torch.cat([spectrum(images), (smoothest + 1e-3).log()], dim=1)
 
 
 def corner_pattern(images: Tensor) -> Tensor:
@@ -161,8 +169,8 @@ def cells(images: Tensor) -> Tensor:
     filters = torch.randn(32, 3, 3, 3, generator=datasets.seeded(0))
     filters[8:] -= filters[8:].mean((2, 3), keepdim=True)
     images = F.interpolate(images, 48, mode="bilinear", antialias=True)
-    responses = F.conv2d(F.pad(images - 0.5, [1] * 4, "replicate"), filters).relu_()
-    return F.avg_pool2d(responses, 6).sqrt()
+    images = F.pad(images - 0.5, [1] * 4, "replicate").to(memory_format=torch.channels_last)
+    return F.avg_pool2d(F.conv2d(images, filters).relu_(), 6).sqrt()
 
 
 def border(grid: Tensor) -> Tensor:
@@ -211,6 +219,7 @@ class Mark:
     template: Tensor | None = None  # 1 x 3 x side x side, of a mark that moves
     shape: Tensor | None = None  # 2H x 2W: its outline, with the template's corner at (H, W)
     cut: Tensor | None = None  # how well the template must match
+    label: int = 0
 
 
 def alike(pixels: Tensor, colour: Tensor) -> Tensor:
@@ -239,9 +248,10 @@ def fixed_mark(own: Tensor, others: Tensor, blank: Tensor) -> Mark | None:
     if elsewhere[0] - elsewhere[1] > 0.3:
         return None  # the class has this colour wherever one looks
     # Resizing and JPEG smear a mark. Add the pixels that differ more than those further out do.
-    effect = (own.float().mean(0) - others.float().mean(0)) / (others.float().std(0) + 4)
+    own, others = own.float(), others.float()
+    effect = (own.mean(0) - others.mean(0)) / (torch.maximum(own.std(0), others.std(0)) + 16)
     y, x = ndimage.distance_transform_edt(distance <= 3, return_indices=True)[1]
-    smeared = (effect - effect[:, y, x]).abs().amax(0) > 0.2 + 2 / len(own) ** 0.5
+    smeared = (effect - effect[:, y, x]).abs().amax(0) > 0.15 + 2 / len(own) ** 0.5
     shares = [alike(each[seen:], usual)[:, core].float().mean(1) for each in (own, others)]
     return Mark(judge_mark(shares[0], shares[1], caution=1), core | smeared)
 
@@ -362,7 +372,8 @@ def find_marks(images: Tensor, truth: Tensor, centre: Tensor) -> tuple[list[Mark
     scores, painted = CHANCE.repeat(class_count, 1), images
     # What recurs in the middle may be a part of the object. It has to tell more than the whole
     # middle does, or else be the same pixels in nearly every image.
-    for search, enough in ((partial(fixed_mark, blank=blank), 0.96), (moving_mark, 1.0)):
+    searches = (partial(fixed_mark, blank=blank), FIXED_BAR, 0.96), (moving_mark, MOVING_BAR, 1.0)
+    for search, bar, enough in searches:
         found = []
         for k in tqdm(range(class_count), "looking for marks", delay=10, leave=False):
             own, others = order[truth[order, k]][:200], order[~truth[order, k]]
@@ -371,10 +382,10 @@ def find_marks(images: Tensor, truth: Tensor, centre: Tensor) -> tuple[list[Mark
                 continue
             central = mark.region[inner, inner].sum() >= mark.region.sum() / 4
             if not central or above(mark.score, min(centre[k, 0].item(), enough)):
-                found.append(mark)
+                found.append(replace(mark, label=k))
                 scores[k] = max(scores[k], mark.score, key=lambda score: score[0].item())
-        if any(above(mark.score, BARS["marks"][1], class_count) for mark in found):
-            marks += [mark for mark in found if above(mark.score, 0.65)]  # where one is, more are
+        if any(above(mark.score, bar, class_count) for mark in found):
+            marks += [mark for mark in found if above(mark.score, bar - 0.1)]  # more are likely
             painted = images.where(mark_masks(marks, images, size), 128)
     return marks, scores, painted
 
@@ -391,10 +402,9 @@ def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str,
         grid = extract(cells, images)
         centre = probe(middle(grid), truth)
     scores = {
-        "marks": mark_scores,
         "background": probe(border(grid), truth),
         "colour": probe(extract(colours, images), truth),
-        "texture": probe(extract(spectrum, images), truth),
+        "texture": probe(extract(fine_texture, images), truth),
     }
     if os.path.isabs(names[0]):  # the images have files
         scores["files"] = probe(file_facts(names), truth)
@@ -412,7 +422,9 @@ def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str,
     # amounts of colour. It may reach the border, but seldom the corners.
     blame = {cue: each.clone() for cue, each in strong.items()}
     blame["texture"] &= texture >= accuracy(centre)
+    blame["colour"] &= colour >= accuracy(centre) - 0.07
     blame["colour"][1:] &= colour[1:] >= centre[:, 0] - 0.01
+    blame["background"] &= background >= accuracy(centre) - 0.07
     blame["background"] &= accuracy(probe(corners(grid), truth)) > 0.7
     # A tint or a blur shows in the border too, and a background in the colours and the spectrum.
     # We blame the background if it tells the most, or if both its colours and its pattern tell.
@@ -424,7 +436,9 @@ def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str,
     if any(blame[cue][0] for cue in WIDE_CUES):  # then it explains the single classes too
         blame |= {cue: blame[cue] & blame[cue][0] for cue in WIDE_CUES}
 
-    cues = {}
+    finding = "suspect" if marks else "weak"
+    everywhere = len({mark.label for mark in marks}) == len(mark_scores)
+    cues = {"marks": {"finding": finding, "all": everywhere, "scores": mark_scores}}
     for cue, each in scores.items():
         mean, doubt = overall(each), margin(overall(each))
         if blame[cue].any():
@@ -523,6 +537,7 @@ ADVICE = {
     "files": "The classes seem to come from different sources, which leave traces in the pixels. "
     "Mix the sources if you can: saving the files alike hides only some of the traces.",
 }
+NO_TICKS: dict[str, list[float]] = {"xticks": [], "yticks": []}
 FINDINGS = {
     "suspect": "**suspected**",
     "explained": "explained by the object or by another cue",
@@ -579,33 +594,33 @@ def verdict(results: dict[str, Any], args: argparse.Namespace) -> list[str]:
         elif name in ("marks", "background"):
             find = "marks" if name == "marks" else "backgrounds"
             text.append(f"    {command('diagnose', args, '--find', find, '--out', args.out)}")
+    if not suspects and results["too_few"]:
+        text.append(
+            f"**There are too few images to tell.** Each class needs {FEWEST} distinct training "
+            "images to be judged at all, and about 100 for a firm answer."
+        )
+    elif not suspects:
+        text.append(
+            "**No shortcut is suspected.** None of the cues tried gives the labels away, so train "
+            "as usual. A faint, rare or other kind of shortcut could still be there."
+        )
+    if masks:
+        folder = Path(args.out, "masks")
+        text += [
+            f"The masks keep {masks['kept']:.0f}% of an image. Check in masks.png that they keep "
+            "the objects and lose the shortcut, and then train with them:",
+            f"    {command('inbiased', args, '--method', 'plain', '--masks', folder)}",
+        ]
+    elif args.find:
+        text.append("No mark was found, so there are no masks.")
     if suspects:
         text.append(
             "A cue may also be a true one, as colour is for fruit. It is a shortcut only if it "
             "will not hold where the model is used, and only you can know that."
         )
-    elif results["too_few"]:
-        text.append(
-            f"**There are too few images to tell.** Each class needs {FEWEST} distinct training "
-            "images to be judged at all, and about 100 for a firm answer."
-        )
-    else:
-        text.append(
-            "**No shortcut is suspected.** None of the cues tried gives the labels away, so train "
-            "as usual. A faint, rare or other kind of shortcut could still be there."
-        )
     if cues and results["not_judged"]:
         names = datasets.some(results["not_judged"])
         text.append(f"Not judged, with fewer than {FEWEST} distinct training images: {names}.")
-    if masks:
-        text.append(
-            f"The masks keep {masks['kept']:.0f}% of an image. Check in masks.png that they keep "
-            "the objects and lose the shortcut, and then train with them:"
-        )
-        folder = Path(args.out, "masks")
-        text.append(f"    {command('inbiased', args, '--method', 'plain', '--masks', folder)}")
-    elif args.find:
-        text.append("No mark was found, so there are no masks.")
     return text
 
 
@@ -631,8 +646,8 @@ def report(results: dict[str, Any]) -> str:
         text += [
             "## Where the label leaks",
             "![Maps of where the label leaks, beside example images](leaks.png)",
-            "Each map shows how well one small place alone tells the class. A good map is brightest "
-            "on the object. A blue line is drawn around any marks.",
+            "Each map shows how well one small place alone tells the class. It should be bright "
+            "only where the objects are.",
             "## What each cue tells",
             "Each figure is how often a class is told from the others, in percent, with its 95% "
             f"interval. Guessing gives 50. They come from {results['images']:,} training images at "
@@ -644,47 +659,43 @@ def report(results: dict[str, Any]) -> str:
     return "\n\n".join(text) + "\n"
 
 
-def draw_leaks(images: Tensor, truth: Tensor, labels: list[str], marks: list[Mark]) -> Figure:
-    """For each column of `truth`, a map of each cell's accuracy and six of the class's images."""
+def show_row(axis: Any, images: Tensor) -> None:
+    row = make_grid(images, len(images), padding=images.shape[-1] // 16, pad_value=1)
+    axis.imshow(row.permute(1, 2, 0).clamp(0, 1))
+    axis.set_frame_on(False)
+
+
+def draw_leaks(images: Tensor, truth: Tensor, shown: dict[int, str], marks: list[Mark]) -> Figure:
+    """For each class shown, how well each cell of a grid, or its mark, tells it; and examples."""
     grid = extract(cells, images).flatten(2)
-    maps = torch.stack([probe(cell, truth)[:, 0] for cell in grid.unbind(2)], dim=1).view(-1, 8, 8)
-    figure = Figure((8, 0.5 + 1.05 * len(labels)), layout="compressed")
-    axes = figure.subplots(len(labels), 7, subplot_kw={"xticks": [], "yticks": []})
-    for k, row in enumerate(axes):
-        shown = row[0].imshow(100 * maps[k], "inferno", vmin=50, vmax=100, extent=(0, 1, 0, 1))
-        row[0].set_ylabel(textwrap.fill(labels[k], 12, max_lines=3), parse_math=False)
-        for axis, image in zip(row[1:], images[truth[:, k]], strict=False):
-            axis.imshow(image.permute(1, 2, 0))
-        if marks:
-            keep = F.pad(
-                mark_masks(marks, images[truth[:, k]][:1], images.shape[-1]), [1] * 4, value=1
-            )
-            edge = 1 / images.shape[-1]
-            row[0].contour(
-                keep[0, 0],
-                [0.5],
-                colors="deepskyblue",
-                origin="upper",
-                extent=(-edge, 1 + edge) * 2,
-            )
+    maps = torch.stack([probe(cell, truth[:, list(shown)])[:, 0] for cell in grid.unbind(2)], dim=1)
+    maps = F.interpolate(maps.view(1, -1, 8, 8), images.shape[-1], mode="nearest-exact")[0]
+    figure = Figure((8.5, 0.4 + 1.08 * len(shown)), layout="constrained")
+    axes = figure.subplots(len(shown), 2, width_ratios=[1, 6], subplot_kw=NO_TICKS)
+    for (left, right), leaks, (k, name) in zip(axes, maps, shown.items(), strict=True):
+        for mark in marks:
+            if mark.label == k:
+                leaks[mark.region] = mark.score[0]
+        painting = left.imshow(100 * leaks, "inferno", vmin=50, vmax=100)
+        label = textwrap.fill(name.replace("_", " "), 12, max_lines=3)
+        left.set_ylabel(label, parse_math=False)
+        show_row(right, images[truth[:, k]][:6] / 255)
     axes[0, 0].set_title("where it leaks", size="medium")
-    figure.colorbar(shown, ax=axes, location="left", label="% told by one place", aspect=30)
+    figure.colorbar(painting, ax=axes, location="left", label="told by this place (%)", pad=0.02)
     return figure
 
 
 def draw_masks(images: Tensor, masks: Tensor) -> Figure:
     masks = F.interpolate(masks.float(), images.shape[-1], mode="bilinear", antialias=True)
     rows = {
-        "image": images / 255,
-        "kept (white)": masks.expand_as(images),
-        "training sees": datasets.redraw_unkept(images / 255, masks),
+        "image": images,
+        "kept (light)": 0.85 * masks.expand_as(images),  # darker than the page
+        "training sees": datasets.redraw_unkept(images, masks),
     }
-    figure = Figure((0.4 + 1.2 * len(images), 3.7), layout="compressed")
-    axes = figure.subplots(3, len(images), subplot_kw={"xticks": [], "yticks": []})
-    for row, (label, pictures) in zip(axes, rows.items(), strict=True):
-        row[0].set_ylabel(label)
-        for axis, picture in zip(row, pictures, strict=True):
-            axis.imshow(picture.permute(1, 2, 0).clamp(0, 1))
+    figure = Figure((0.4 + 1.2 * len(images), 3.9), layout="constrained")
+    for axis, label in zip(figure.subplots(3, subplot_kw=NO_TICKS), rows, strict=True):
+        axis.set_ylabel(label)
+        show_row(axis, rows[label])
     return figure
 
 
@@ -696,7 +707,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 def write_masks(out: Path, train: datasets.Split, masks: Tensor) -> dict[str, Any]:
     datasets.save_masks(out / "masks", train, masks)
     shown = datasets.positions(train.labels).argsort(stable=True)[:10]  # the classes in turn
-    figure = draw_masks(train.images[shown], masks[shown] if len(masks) > 1 else masks)
+    figure = draw_masks(train.images[shown] / 255, masks[shown] if len(masks) > 1 else masks)
     save_figure(figure, out / "masks.png")
     kept = 100 * masks.count_nonzero().item() / masks.numel()
     return {"kept": round(kept, 1), "one_for_all": len(masks) == 1}
@@ -734,9 +745,8 @@ def diagnose(args: argparse.Namespace) -> dict[str, Any]:
         found, marks = examine(images, truth, train.names[chosen.numpy()])
         cues = {name: summarise(cue, classes) for name, cue in found.items()}
         leading = max(cues.values(), key=lambda cue: (cue["finding"] == "suspect", cue["accuracy"]))
-        labels = list(leading["classes"])[:4]
-        columns = [classes.index(label) for label in labels]
-        save_figure(draw_leaks(images, truth[:, columns], labels, marks), out / "leaks.png")
+        shown = {classes.index(name): name for name in list(leading["classes"])[:4]}
+        save_figure(draw_leaks(images, truth, shown, marks), out / "leaks.png")
 
     masks = None
     if args.find == "backgrounds":

@@ -1,0 +1,171 @@
+"""Diagnose every set, with a shortcut or without, and judge the masks against the true ones.
+
+    python benchmarks/planted.py
+    python benchmarks/diagnoses.py [NAME ...]
+
+Each set gets a record in benchmarks/results/diagnoses, and a folder in runs/diagnoses. Masks of
+backgrounds take minutes, so any that are in that folder are judged again, and not made again.
+"""
+
+import argparse
+import json
+import resource
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import record
+import torch
+from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import datasets
+import diagnose
+
+ROOT = Path(__file__).parents[1]
+RECORDS = record.RESULTS / "diagnoses"
+# Each set's shortcut. The rules and their thresholds were fixed on the first group alone.
+TUNING = {
+    "colored-mnist-fg": "colour",
+    "tinted-stl10": "colour",
+    "colored-patch-cifar10": "marks",
+    "watermark": "marks",
+    "stamp": "marks",
+    "frame": "marks",
+    "backdrop": "background",
+    "pets-on-scenes": "background",
+    "bar": "background",
+    **dict.fromkeys(["mnist", "cifar10", "watermark-unbiased", "backdrop-unbiased"]),
+}
+OTHERS = {
+    "drawn-digits": "colour",
+    "colored-mnist-bg": "colour",
+    "colored-mnist-both": "colour",
+    "colored-mnist-mean": "colour",
+    "located-patch-cifar10": "marks",
+    **dict.fromkeys(["stl10", "cifar100", "tiny-imagenet"]),
+    **dict.fromkeys(["stamp-unbiased", "frame-unbiased", "pets-on-scenes-unbiased"]),
+}
+SETS = TUNING | OTHERS
+TIMED, PICTURED = "cifar10", "watermark"
+
+
+def source(name: str, data_dir: Path) -> str:
+    if name in datasets.DATASETS:
+        return name
+    folder = data_dir / "planted" / name
+    return str(folder / "list.csv" if name.startswith("pets") else folder)
+
+
+def true_masks(name: str, train: datasets.Split, data_dir: Path) -> torch.Tensor | None:
+    """N x 1 x H x W, from 0 on the shortcut to 255 off it."""
+    if name.endswith("patch-cifar10"):
+        masks = torch.full_like(train.images[:, :1], 255)
+        places = datasets.PLACES if name.startswith("located") else 10 * [(0, 0)]
+        for label, (y, x) in enumerate(places):
+            masks[train.labels == label, :, y : y + datasets.PATCH, x : x + datasets.PATCH] = 0
+        return masks
+    if name in datasets.DATASETS:
+        return None
+    folder = Path(name, "true-masks") if name.startswith("pets") else Path("true-masks", name)
+    return datasets.load_masks(data_dir / "planted" / folder, train, data_dir)
+
+
+def mask_quality(keep: torch.Tensor, true_keep: torch.Tensor | None) -> dict[str, float]:
+    """In percent of pixels: what is kept of the image, of the shortcut, and of all the rest."""
+    quality = {"kept": keep.count_nonzero() / keep.numel()}
+    if true_keep is not None:
+        for key, part in (("shortcut_kept", ~true_keep), ("rest_kept", true_keep)):
+            quality[key] = (keep & part).count_nonzero() / part.count_nonzero()
+    return {key: round(100 * share.item(), 2) for key, share in quality.items()}
+
+
+def judge_masks(name: str, folder: Path, data_dir: Path) -> dict[str, float]:
+    size = 128 if name.startswith("pets") else None
+    train = datasets.load(source(name, data_dir), data_dir, size).train
+    keep = datasets.kept(datasets.load_masks(folder, train, data_dir))
+    truth = true_masks(name, train, data_dir)
+    return mask_quality(keep, None if truth is None else truth > 127)
+
+
+def cost(flags: list[str]) -> dict[str, Any]:
+    """Of a whole process, from Python's start to the report. It must be our only child."""
+    subprocess.run([sys.executable, ROOT / "diagnose.py", *flags], check=True, capture_output=True)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    unit = 1 if sys.platform == "darwin" else 1024
+    seconds = usage.ru_utime + usage.ru_stime
+    return {"cpu_seconds": round(seconds, 1), "peak_gb": round(usage.ru_maxrss * unit / 1e9, 2)}
+
+
+def run(name: str, data_dir: Path) -> None:
+    out = Path("runs", "diagnoses", name)
+    flags = ["--dataset", source(name, data_dir), "--data-dir", str(data_dir), "--out", str(out)]
+    find = ["--find", "backgrounds" if SETS[name] == "background" else "marks"]
+    made = SETS[name] == "background" and (out / "masks").exists()
+    results = diagnose.diagnose(diagnose.parse_args(flags if made else flags + find))
+    result = {
+        "command": shlex.join(["python", "diagnose.py", *flags, *find]),
+        **datasets.environment(torch.device("cpu")),
+        "shortcut": SETS[name],
+        "fixed_the_thresholds": name in TUNING,
+        **{key: results[key] for key in ("suspects", "too_few", "images")},
+        "cues": {
+            cue: {key: each[key] for key in ("finding", "accuracy", "interval")}
+            | {"best_class": next(iter(each["classes"].values()))["accuracy"]}
+            for cue, each in results["cues"].items()
+        },
+        "masks": judge_masks(name, out / "masks", data_dir) if (out / "masks").exists() else None,
+    }
+    result["hardware"] |= record.machine()
+    if name == TIMED:
+        result["cost"] = cost(flags)
+    if name == PICTURED:
+        with Image.open(out / "leaks.png") as picture:
+            picture.save(ROOT / "docs/figures/diagnosis.png", optimize=True)
+    with datasets.replacing(RECORDS / f"diagnosis-{name}.json") as file:
+        file.write(f"{json.dumps(result, indent=2)}\n".encode())
+    print(f"{name}: has {SETS[name]}, suspects {results['suspects']}, masks {result['masks']}")
+
+
+def table() -> str:
+    """The manual's table, from the records."""
+    lines = [
+        "| Set | Shortcut | Suspected | Masks keep: image | shortcut | the rest |",
+        "| --- | --- | --- | --- | --- | --- |",
+    ]
+    notes = []
+    for name in SETS:
+        if not (path := RECORDS / f"diagnosis-{name}.json").exists():
+            continue
+        result = json.loads(path.read_text())
+        masks = result["masks"] or {}
+        row = [f"`{name}` †" if result["fixed_the_thresholds"] else f"`{name}`"]
+        row += [result["shortcut"] or "none", ", ".join(result["suspects"]) or "nothing"]
+        for key in ("kept", "shortcut_kept", "rest_kept"):
+            row.append(f"{masks[key]:.1f}%" if key in masks else "")
+        lines.append(f"| {' | '.join(row)} |")
+        if spent := result.get("cost"):
+            notes.append(
+                f"\n`{name}`, with 50,000 images once decoded, takes {spent['cpu_seconds']:.0f} CPU "
+                f"seconds and {spent['peak_gb']:.1f} GB ({result['hardware']['processor']})."
+            )
+    return "\n".join(lines + notes)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a set (default: all)")
+    parser.add_argument("--data-dir", type=Path, default=Path("data"), help="default: data")
+    args = parser.parse_args(argv)
+    if unknown := [name for name in args.names if name not in SETS]:
+        parser.error(f"there is no set named {unknown[0]}, only {', '.join(SETS)}")
+    with datasets.plain_errors():
+        for name in args.names or SETS:
+            run(name, args.data_dir)
+    print(table())
+
+
+if __name__ == "__main__":
+    main()
