@@ -174,6 +174,7 @@ def cells(images: Tensor) -> Tensor:
 
 
 def border(grid: Tensor) -> Tensor:
+    """The outer ring of cells, pooled along each edge so that no outline is left."""
     top, bottom, sides = grid[:, :, 0], grid[:, :, -1], (grid[..., 0] + grid[..., -1]) / 2
     return torch.cat([top, bottom, sides], dim=1).mean(2)
 
@@ -214,9 +215,11 @@ def extract(features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
 
 @dataclass
 class Mark:
+    """One class's mark. One that moves also has a template, a shape and a cut."""
+
     score: Tensor
     region: Tensor  # H x W: everywhere that it was seen
-    template: Tensor | None = None  # 1 x 3 x side x side, of a mark that moves
+    template: Tensor | None = None  # 1 x 3 x side x side
     shape: Tensor | None = None  # 2H x 2W: its outline, with the template's corner at (H, W)
     cut: Tensor | None = None  # how well the template must match
     label: int = 0
@@ -262,6 +265,7 @@ def judge_mark(own: Tensor, others: Tensor, caution: float) -> Tensor:
 
 
 def box_sum(images: Tensor, side: int) -> Tensor:
+    """The sum under each side x side window, from running sums."""
     sums = F.pad(images, [1, 0, 1, 0]).cumsum(-1)
     sums = (sums[..., side:] - sums[..., :-side]).cumsum(-2)
     return sums[..., side:, :] - sums[..., :-side, :]
@@ -410,8 +414,8 @@ def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str,
         scores["files"] = probe(file_facts(names), truth)
 
     # From here on, entry 0 is for all the classes together, and entry k + 1 is for class k.
-    def accuracy(scores: Tensor) -> Tensor:
-        return torch.cat([overall(scores)[:1], scores[:, 0]])
+    def accuracy(each: Tensor) -> Tensor:
+        return torch.cat([overall(each)[:1], each[:, 0]])
 
     strong = {}
     for cue, each in scores.items():
@@ -636,7 +640,10 @@ def report(results: dict[str, Any]) -> str:
     cues, text = results["cues"], [f"# Diagnosis of {results['dataset']}", *results["verdict"]]
     text += [f"Warning: {warning}" for warning in results["warnings"]]
     if results["masks"]:
-        text.append("![Images, their masks, and what training would see](masks.png)")
+        text += [
+            "![Images, their masks, and what training would see](masks.png)",
+            "What is not kept comes from another image at each step, so it cannot tell the class.",
+        ]
     if cues:
         rows = [[TITLES[name], cell(c), FINDINGS[c["finding"]]] for name, c in cues.items()]
         by_class = [

@@ -104,6 +104,10 @@ def run(name: str, data_dir: Path) -> None:
     flags = ["--dataset", source(name, data_dir), "--data-dir", str(data_dir), "--out", str(out)]
     find = ["--find", "backgrounds" if SETS[name] == "background" else "marks"]
     made = SETS[name] == "background" and (out / "masks").exists()
+    spent = None
+    if name == TIMED:
+        datasets.load(name, data_dir)  # decode it first
+        spent = cost(flags)
     results = diagnose.diagnose(diagnose.parse_args(flags if made else flags + find))
     result = {
         "command": shlex.join(["python", "diagnose.py", *flags, *find]),
@@ -116,11 +120,10 @@ def run(name: str, data_dir: Path) -> None:
             | {"best_class": next(iter(each["classes"].values()))["accuracy"]}
             for cue, each in results["cues"].items()
         },
+        "cost": spent,
         "masks": judge_masks(name, out / "masks", data_dir) if (out / "masks").exists() else None,
     }
     result["hardware"] |= record.machine()
-    if name == TIMED:
-        result["cost"] = cost(flags)
     if name == PICTURED:
         with Image.open(out / "leaks.png") as picture:
             picture.save(ROOT / "docs/figures/diagnosis.png", optimize=True)
@@ -148,8 +151,8 @@ def table() -> str:
         lines.append(f"| {' | '.join(row)} |")
         if spent := result.get("cost"):
             notes.append(
-                f"\n`{name}`, with 50,000 images once decoded, takes {spent['cpu_seconds']:.0f} CPU "
-                f"seconds and {spent['peak_gb']:.1f} GB ({result['hardware']['processor']})."
+                f"\n`{name}`, with 50,000 images once decoded, takes {spent['cpu_seconds']:.0f} "
+                f"CPU seconds and {spent['peak_gb']:.1f} GB ({result['hardware']['processor']})."
             )
     return "\n".join(lines + notes)
 
@@ -162,7 +165,8 @@ def main(argv: list[str] | None = None) -> None:
     if unknown := [name for name in args.names if name not in SETS]:
         parser.error(f"there is no set named {unknown[0]}, only {', '.join(SETS)}")
     with datasets.plain_errors():
-        for name in args.names or SETS:
+        # The timed set goes first: a child starts with its parent's peak of memory.
+        for name in sorted(args.names or SETS, key=lambda name: name != TIMED):
             run(name, args.data_dir)
     print(table())
 

@@ -1,0 +1,196 @@
+"""diagnose.py names the shortcut that was planted, and no other, and its masks cover it."""
+
+import json
+import shlex
+
+import diagnoses
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torchvision.transforms.functional import gaussian_blur, to_pil_image
+
+import datasets
+import diagnose
+import inbiased
+
+COUNT, SIZE = 60, 32
+LABELS = torch.arange(3).repeat_interleave(COUNT)
+FIRST = LABELS == 0
+
+
+def clouds(count=3 * COUNT, size=SIZE):
+    """Smooth random pictures with a little grain, which tell nothing."""
+    smooth = F.interpolate(torch.rand(count, 3, 4, 4), size, mode="bilinear")
+    return (30 + 160 * smooth + 20 * torch.rand(count, 3, size, size)).byte()
+
+
+def examine(images, labels=LABELS):
+    cues, marks = diagnose.examine(images, F.one_hot(labels).bool(), np.array(["0"]))
+    suspects = [name for name, cue in cues.items() if cue["finding"] == "suspect"]
+    return suspects, diagnose.mark_masks(marks, images, images.shape[-1])
+
+
+def write(root, images, name=lambda label: ".png"):
+    for i, (image, label) in enumerate(zip(images, LABELS.tolist(), strict=False)):
+        folder = root / ("test" if i % COUNT == 0 else "train") / "abc"[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        to_pil_image(image).save(folder / f"{i}{name(label)}")
+    return root
+
+
+def run(folder, tmp_path, *flags):
+    argv = ["--dataset", folder, "--data-dir", tmp_path / "my data", "--out", tmp_path / "out"]
+    return diagnose.diagnose(diagnose.parse_args([*map(str, argv), "--image-size", "32", *flags]))
+
+
+def test_a_score_is_the_mean_of_the_two_rates_whatever_the_balance():
+    truth = torch.arange(100) < 20
+    values = truth.float()
+    values[:4] = 0  # 16 of 20 are found, with no false alarm
+    variance = (18 / 24 * 6 / 24 / 24 + 82 / 84 * 2 / 84 / 84) / 4
+    assert diagnose.judge(values, truth).tolist() == pytest.approx([0.9, variance])
+
+
+def test_a_probe_is_not_scored_on_what_it_was_fitted_to():
+    scores = diagnose.probe(torch.randn(180, 400), F.one_hot(LABELS).bool())
+    assert diagnose.overall(scores)[0] < 0.6
+
+
+@pytest.mark.parametrize("grey", [False, True])
+def test_nothing_is_suspected_in_images_that_tell_nothing(grey):
+    suspects, keep = examine(clouds()[:, :1].repeat(1, 3, 1, 1) if grey else clouds())
+    assert suspects == [] and keep.all()
+
+
+def test_the_shape_of_a_digit_is_no_shortcut_but_its_colour_is():
+    train = datasets.load("drawn-digits", limit=600).train
+    train = train[train.labels.argsort(stable=True)]
+    white = (255 * train.images.any(1, keepdim=True)).byte().repeat(1, 3, 1, 1)
+    assert examine(train.images, train.labels)[0] == ["colour"]
+    assert examine(white, train.labels)[0] == []
+
+
+def test_a_tint_is_not_taken_for_a_background():
+    images = clouds()
+    images[torch.arange(len(images)), LABELS] += 45
+    assert examine(images)[0] == ["colour"]
+
+
+def test_blur_on_one_class_is_texture():
+    images = clouds()
+    images[FIRST] = gaussian_blur(images[FIRST], 3)
+    assert examine(images)[0] == ["texture"]
+
+
+def test_a_scene_for_each_class_is_a_background():
+    images = clouds()
+    for label, grain in enumerate([(3, 3), (3, 32), (32, 3)]):
+        scenes = F.interpolate(torch.rand(COUNT, 3, *grain), SIZE, mode="bilinear")
+        scenes[:, label] += 1
+        images[label == LABELS] = (127 * scenes).byte()
+    images[..., 8:24, 8:24] = clouds(size=16)
+    assert examine(images)[0] == ["background"]
+
+
+def test_one_mask_covers_every_class_s_patch_and_nothing_more():
+    images, true = clouds(), torch.ones(1, 1, SIZE, SIZE, dtype=torch.bool)
+    for label, top in enumerate([0, 12, 27]):
+        images[label == LABELS, :, top : top + 5, :5] = 255
+        true[..., top : top + 5, :5] = False
+    suspects, keep = examine(images)
+    assert suspects == ["marks"] and keep.shape == true.shape
+    assert not (keep & ~true).any() and (true & ~keep).sum() <= 10
+
+
+@pytest.mark.parametrize(("rows", "mask_count"), [(2, 1), (27, 3 * COUNT)])
+def test_a_logo_that_moves_on_one_class_is_covered(rows, mask_count):
+    images, logo = clouds(), 255 * torch.randint(2, (6, 6)).byte()
+    inked = torch.zeros(len(images), 1, SIZE, SIZE, dtype=torch.bool)
+    for i in range(COUNT):
+        y, x = torch.randint(rows, ()), torch.randint(27, ())
+        images[i, :, y : y + 6, x : x + 6], inked[i, :, y : y + 6, x : x + 6] = logo, True
+    suspects, keep = examine(images)
+    assert suspects == ["marks"] and len(keep) == mask_count
+    assert (keep & inked).sum() < 0.05 * inked.sum() and keep.float().mean() > 0.65
+    assert not keep.flatten(1).all(1).any()  # to have a hole must not tell the class
+
+
+def test_copies_and_small_classes_are_left_out():
+    images = clouds()
+    images[COUNT : COUNT + 30] = images[COUNT + 30 : 2 * COUNT] + 1
+    images[2 * COUNT :] = images[-1].clone()
+    chosen = diagnose.sample(datasets.Split(images, LABELS))
+    assert LABELS[chosen].bincount().tolist() == [COUNT, 30]
+
+
+def test_a_class_in_another_format_is_suspected(tmp_path):
+    folder = write(tmp_path / "set", clouds(), lambda label: ".bmp" if label == 1 else ".png")
+    results = run(folder, tmp_path)
+    assert results["suspects"] == ["files"] and "`b` can be told" in results["verdict"][0]
+    assert json.loads((tmp_path / "out/results.json").read_text()) == results
+
+
+def test_the_suggested_commands_lead_to_masks_and_a_clean_set_removes_them(tmp_path):
+    def suggested(results):
+        return shlex.split(next(line for line in results["verdict"] if line.startswith("    ")))
+
+    images, masks = clouds(), tmp_path / "out/masks"
+    images[FIRST, :, :4, :4] = 255
+    words = suggested(run(write(tmp_path / "Jo's set", images), tmp_path))
+    assert words[:2] == ["python", "diagnose.py"] and not masks.exists()
+    args = inbiased.parse_args(suggested(diagnose.diagnose(diagnose.parse_args(words[2:])))[2:])
+    assert args.data_dir == str(tmp_path / "my data") and args.masks == str(masks)
+    train = datasets.load(args.dataset, args.data_dir, SIZE).train
+    assert not datasets.load_masks(masks, train, tmp_path)[..., :4, :4].any()
+    for figure in ("leaks.png", "masks.png"):
+        assert f"]({figure})" in (tmp_path / "out/report.md").read_text()
+        Image.open(tmp_path / "out" / figure).verify()
+
+    results = run(write(tmp_path / "clean", clouds()), tmp_path, "--find", "marks")
+    assert results["suspects"] == [] and not list((tmp_path / "out").glob("masks*"))
+
+
+def test_too_few_images_are_called_so(tmp_path):
+    write(tmp_path / "set", clouds(COUNT + 5))
+    results = run(tmp_path / "set", tmp_path)
+    assert results["too_few"] and results["suspects"] == [] and "too few" in results["verdict"][0]
+
+
+def test_another_report_is_not_overwritten(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/results.json").write_text("{}")
+    with pytest.raises(ValueError, match="not a diagnosis"):
+        run("drawn-digits", tmp_path)
+
+
+def test_the_attention_is_the_model_s_own():
+    model = datasets.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1).eval()
+    attention, saved = model.blocks[-1].attn, []
+    attention.fused_attn = False  # so that timm computes the whole matrix
+    attention.attn_drop.register_forward_hook(lambda module, inputs, output: saved.append(output))
+    shares = diagnose.attend(model, clouds(2) / 255)[1]
+    expected = F.normalize(saved[0][:, :, 0, model.num_prefix_tokens :], p=1, dim=2).mean(1)
+    torch.testing.assert_close(shares, expected)
+
+
+def test_rough_attention_becomes_each_image_s_own_object(monkeypatch):
+    true = torch.zeros(12, 1, 64, 64, dtype=torch.bool)
+    for i, mask in enumerate(true):
+        mask[:, 3 * i : 3 * i + 24, 36 - 2 * i : 60 - 2 * i] = True
+
+    def attend(model, images):
+        shares = F.adaptive_avg_pool2d(images[:, :1], 12).flatten(1) ** 0.3
+        return shares[..., None] + torch.rand(*shares.shape, 2) / 100, F.normalize(shares, p=1)
+
+    model = datasets.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1)
+    monkeypatch.setattr(datasets, "timm_model", lambda *args, **options: model)
+    monkeypatch.setattr(diagnose, "attend", attend)
+    masks = diagnose.object_masks(255 * true.byte().repeat(1, 3, 1, 1), "cpu")
+    assert (masks & true).sum() / (masks | true).sum() > 0.95
+
+
+def test_mask_quality_counts_what_is_kept_of_each_part():
+    keep, true = torch.tensor([[1, 1, 0, 0, 0], [1, 0, 1, 1, 1]]).bool()
+    assert diagnoses.mask_quality(keep, true) == {"kept": 40, "shortcut_kept": 100, "rest_kept": 25}
