@@ -53,7 +53,7 @@ BARS = {  # a cue tells the labels if it is surely above these: over all classes
     "texture": (0.80, 0.90),
     "files": (0.65, 0.70),
 }
-FIXED_BAR, MOVING_BAR = 0.65, 0.80  # the same for one class's mark; a part of an object may recur
+FIXED_BAR, MOVING_BAR = 0.70, 0.80  # the same for one class's mark; a part of an object may recur
 WIDE_CUES = ["background", "colour", "texture"]  # each shows in the other two
 VIT, VIT_SIZE = "timm/vit_small_patch14_reg4_dinov2.lvd142m", 168
 
@@ -329,9 +329,11 @@ def moving_mark(own: Tensor, others: Tensor) -> Mark | None:
     noise[size : size + template.shape[-1], size : size + template.shape[-1]] = 0
     outline = total.norm(dim=0) > torch.maximum(0.2 * count, noise)
     shape = torch.from_numpy(ndimage.binary_closing(outline, np.ones((5, 5))))
-    if shape.sum() > size**2 / 3:
-        return None  # a whole scene recurs
-    often = torch.stack([view(shape, place) for place in hits]).float().mean(0)
+    covered = torch.stack([view(shape, place) for place in hits])
+    again = match(own[best > cut].masked_fill(covered[:, None], 0), template)[0]
+    if shape.sum() > size**2 / 3 or again.median() > cut:
+        return None  # a whole scene recurs, or a texture that is all over the image
+    often = covered.float().mean(0)
     region = ndimage.binary_propagation(often > 0.05, mask=often > 0)  # without stray matches
     return Mark(score, torch.from_numpy(region), template, shape, cut)
 
@@ -355,12 +357,13 @@ def mark_masks(marks: list[Mark], images: Tensor, size: int) -> Tensor:
     masks = mark_masks([mark for mark in marks if mark.template is None], images, size)
     masks = masks.repeat(len(images), 1, 1, 1)
     templates, shapes, cuts = zip(*((m.template, m.shape, m.cut) for m in moving), strict=True)
-    shape = torch.stack(shapes).any(0)
+    shape = F.pad(torch.stack(shapes).any(0), [8] * 4)
     for part in torch.arange(len(images)).split(256):
-        best, places = match(detail(resized(images, part, size)), torch.cat(templates))
+        padded = F.pad(detail(resized(images, part, size)), [4] * 4)  # a mark may touch the edge
+        best, places = match(padded, torch.cat(templates))
         likeliest = (best - torch.stack(cuts)).argmax(1)
         for i, place in zip(part, places[torch.arange(len(part)), likeliest].tolist(), strict=True):
-            masks[i] &= ~view(shape, place)
+            masks[i] &= ~view(shape, place)[4:-4, 4:-4]
     return masks
 
 
@@ -585,7 +588,8 @@ def verdict(results: dict[str, Any], args: argparse.Namespace) -> list[str]:
     for name in suspects:
         cue = cues[name]
         label, best = next(iter(cue["classes"].items()))
-        who, score = ("a class", cue) if cue["in_all_classes"] else (f"`{label}`", best)
+        typical = cue["in_all_classes"] and best["accuracy"] < cue["accuracy"] + 10
+        who, score = ("a class", cue) if typical else (f"`{label}`", best)
         text.append(
             f"**Suspected shortcut: {TITLES[name]}.** By this alone, {who} can be told from the "
             f"other classes {score['accuracy']:.0f}% of the time, where guessing gives 50%."
@@ -668,7 +672,7 @@ def report(results: dict[str, Any]) -> str:
 
 def show_row(axis: Any, images: Tensor) -> None:
     row = make_grid(images, len(images), padding=images.shape[-1] // 16, pad_value=1)
-    axis.imshow(row.permute(1, 2, 0).clamp(0, 1))
+    axis.imshow(row.permute(1, 2, 0).clamp(0, 1).numpy())
     axis.set_frame_on(False)
 
 
@@ -683,7 +687,7 @@ def draw_leaks(images: Tensor, truth: Tensor, shown: dict[int, str], marks: list
         for mark in marks:
             if mark.label == k:
                 leaks[mark.region] = mark.score[0]
-        painting = left.imshow(100 * leaks, "inferno", vmin=50, vmax=100)
+        painting = left.imshow(100 * leaks.numpy(), "inferno", vmin=50, vmax=100)
         label = textwrap.fill(name.replace("_", " "), 12, max_lines=3)
         left.set_ylabel(label, parse_math=False)
         show_row(right, images[truth[:, k]][:6] / 255)
