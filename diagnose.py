@@ -51,7 +51,7 @@ BARS = {  # a cue tells the labels if it is surely above these: over all classes
     "background": (0.80, 0.90),
     "colour": (0.80, 0.90),
     "texture": (0.80, 0.90),
-    "files": (0.65, 0.70),
+    "files": (0.70, 0.75),
 }
 FIXED_BAR, MOVING_BAR = 0.70, 0.80  # the same for one class's mark; a part of an object may recur
 WIDE_CUES = ["background", "colour", "texture"]  # each shows in the other two
@@ -453,7 +453,7 @@ def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str,
         elif strong[cue].any():
             finding = "explained"
         else:
-            finding = "unsure" if doubt > 0.03 and mean[0] + doubt > BARS[cue][0] else "weak"
+            finding = "unsure" if doubt > 0.05 and mean[0] + doubt > BARS[cue][0] else "weak"
         cues[cue] = {"finding": finding, "all": bool(blame[cue][0]), "scores": each}
     return cues, marks
 
