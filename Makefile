@@ -8,6 +8,7 @@ RUN := .venv/bin/python
 
 demo: .venv/installed
 	rm -rf runs/demo
+	$(RUN) diagnose.py --out runs/demo/diagnosis
 	$(RUN) inbiased.py --method plain --epochs 2 --out runs/demo/plain
 	$(RUN) inbiased.py --method inbiased --epochs 2 --out runs/demo/inbiased
 	$(RUN) entropic_aug.py --epochs 3 --epoch-steps 150 --lr 2e-3 --overshoot 0.03 \

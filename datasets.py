@@ -1392,7 +1392,10 @@ def redraw_unkept(images: Tensor, masks: Tensor) -> Tensor:
     keep, ground = kept(masks), images
     if len(masks) > 1:
         height, width = images.shape[-2:]
-        ground = torch.cat([images, keep.to(images.dtype)], dim=1)  # the last channel: still object
+        rim, cover = width // 20, keep.float()  # a tight mask misses the object's rim
+        for window in ((1, 2 * rim + 1), (2 * rim + 1, 1)):
+            cover = F.max_pool2d(cover, window, 1, [side // 2 for side in window])
+        ground = torch.cat([images, cover.to(images.dtype)], 1)  # the last channel: still object
         for move in (
             partial(torch.flip, dims=[3]),
             partial(torch.roll, shifts=width // 2, dims=3),

@@ -9,7 +9,6 @@ backgrounds take minutes, so any that are in that folder are judged again, and n
 
 import argparse
 import json
-import resource
 import shlex
 import subprocess
 import sys
@@ -92,6 +91,8 @@ def judge_masks(name: str, folder: Path, data_dir: Path) -> dict[str, float]:
 
 def cost(flags: list[str]) -> dict[str, Any]:
     """Of a whole process, from Python's start to the report. It must be our only child."""
+    import resource  # which Windows lacks
+
     subprocess.run([sys.executable, ROOT / "diagnose.py", *flags], check=True, capture_output=True)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     unit = 1 if sys.platform == "darwin" else 1024

@@ -40,6 +40,7 @@ GROUPS: Measures = {  # of `evaluate.py --tests accuracy`
     "Accuracy": (("accuracy",), ("accuracy",)),
     "Worst group": (("accuracy",), ("worst_group",)),
 }
+WORST_GROUP = "--tests accuracy --sample 10"  # the sample is only for the training accuracy
 
 
 def measured(evaluation: Run, models: dict[str, Run | str], measures: Measures) -> Table:
@@ -347,26 +348,55 @@ def no_shortcut() -> Table:
     }
 
 
-def planted() -> Table:
-    """The folders of planted.py, with no flags but in the last column."""
-
-    def cell(script: str, name: str, tag: str, flags: str = "") -> Cell:
-        command = f"{script} --dataset data/planted/{name} {flags}"
-        return Cell(Run(f"{name}-{tag}", command.strip()))
-
-    plain = "--method plain"
-    remedies = {"watermark": "--first-steps 600", "backdrop": "--entropy-weight 0.03"}
+def planted(name: str) -> dict[str, Run]:
+    """The runs on a folder of planted.py, with no flags but the method."""
+    path, plain = f"data/planted/{name}", "--method plain"
+    found = plans.diagnosis(path, "backgrounds" if name == "backdrop" else "marks")
+    seeds = 1 if name == "backdrop" else 3
     return {
-        name.capitalize(): {
-            "Plain (inbiased.py)": cell(INBIASED, name, "plain", plain),
-            "InBiaseD": cell(INBIASED, name, "inbiased"),
-            "Plain (entropic_aug.py)": cell(ENTROPIC, name, "plain-adam", plain),
-            "Entropic": cell(ENTROPIC, name, "entropic"),
-            "Plain, on unbiased images": cell(INBIASED, f"{name}-unbiased", "plain", plain),
-            "Entropic, adjusted": cell(ENTROPIC, name, "entropic-adjusted", remedy),
-        }
-        for name, remedy in remedies.items()
+        "Plain": as_a_user(INBIASED, path, "plain", plain),
+        "InBiaseD": as_a_user(INBIASED, path, "inbiased"),
+        "Entropic": as_a_user(ENTROPIC, path, "entropic"),
+        "Masks (ours)": plans.masked(as_a_user(INBIASED, path, "plain", plain, seeds), found),
+        "No shortcut": as_a_user(INBIASED, f"{path}-unbiased", "plain", plain),
     }
+
+
+def pretrained(dataset: str, seeds: int) -> dict[str, Run]:
+    """The runs from ResNet-18 on a set whose shortcut is its backgrounds."""
+    plain = as_a_user(INBIASED, dataset, "resnet18-plain", f"{RESNET} --method plain", 3)
+    found = plans.diagnosis(dataset, "backgrounds")
+    return {
+        "Plain": plain,
+        "InBiaseD": as_a_user(INBIASED, dataset, "resnet18-inbiased", RESNET, 3),
+        "Entropic": as_a_user(ENTROPIC, dataset, "resnet18-entropic", RESNET, 3),
+        "Masks (ours)": plans.masked(replace(plain, seeds=seeds), found),
+    }
+
+
+def cures() -> Table:
+    """Each kind of shortcut against each cure."""
+
+    def cells(runs: dict[str, Run]) -> dict[str, Cell]:
+        return {column: Cell(run) for column, run in runs.items()}
+
+    papers = crossed()
+    table = {"Colour: `colored-mnist-fg`": papers["`colored-mnist-fg`"]}
+    for name in PATCHES[1:]:
+        plain = train(ENTROPIC, name, "fast", "plain", seeds=3)
+        ours = {"Masks (ours)": plans.masked(plain, plans.diagnosis(name, "marks"))}
+        ours["No shortcut"] = train(ENTROPIC, "cifar10", "fast", "plain")
+        table[f"Patch: `{name}`"] = papers[f"`{name}`"] | cells(ours)
+    for name in ("watermark", "frame", "backdrop"):
+        table[name.capitalize()] = cells(planted(name))
+
+    pets = pretrained(plans.PETS, seeds=3)
+    table["Background: pets on scenes"], worst = cells(pets), {}
+    for column, tag in (("Plain", "plain"), ("Masks (ours)", "masked")):
+        scored = plans.evaluation(f"pets-on-scenes-groups-{tag}", [pets[column]], WORST_GROUP)
+        worst[column] = measured(scored, {"": pets[column]}, GROUPS)[""]["Worst group"]
+    table["The same, worst group"] = worst
+    return table | {"Background: `bar`": cells(pretrained("bar", seeds=1))}
 
 
 def headline(table: Table, baseline: str, method: str, script: str) -> Table:
@@ -393,7 +423,7 @@ CPU = {
     "edges": edge_functions(),
     "automatic-eps": automatic_eps(),
     "no-shortcut": no_shortcut(),
-    "planted": planted(),
+    "cures": cures(),
 }
 TUNING = {"pretrained": pretrained_defaults()}  # every training run here is `plans.held_out`
 PAPER = {

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import diagnoses
 import layouts
 import record
 from layouts import Cell, Table
@@ -181,6 +182,7 @@ TABLES: dict[str, Callable[[], str]] = {
     **{f"tuning {name}": partial(of_tier, "tuning", name, t) for name, t in layouts.TUNING.items()},
     "paper": at_the_papers_size,
     "hardware": hardware,
+    "diagnoses": diagnoses.table,
     "speed cpu": partial(speed, "cpu"),
     "speed cuda": partial(speed, "cuda"),
     "switches cpu": partial(switches, "cpu"),

@@ -16,6 +16,7 @@ import torch
 from tiny_runs import TINY, make_folders
 
 import datasets
+import diagnose
 import entropic_aug
 import evaluate
 import inbiased
@@ -31,7 +32,7 @@ SCRIPTS = {  # and the flags that make a run tiny
 # Shell functions that print a command for this test to run, or pass over one that installs.
 SHELL = """python() { echo "$@"; }
 torchrun() { while [[ $1 != *.py ]]; do shift; done; echo "$@"; }
-make() { :; }; pip() { :; }; source() { :; }; hf() { :; }; mv() { :; }
+make() { :; }; pip() { :; }; source() { :; };
 set -ef
 """
 
@@ -43,7 +44,7 @@ def test_the_tables_match_the_records(page):
 
 def test_every_table_is_in_the_manual():
     shown = re.findall(r"<!-- table: (.*?) -->", "".join(PAGES.values()))
-    assert sorted(shown) == sorted(table.TABLES.keys() - {"cpu noise-curve"})  # that is a figure
+    assert sorted(shown) == sorted(table.TABLES.keys())
 
 
 @pytest.mark.parametrize("page", table.pages(), ids=lambda page: page.name)
@@ -62,6 +63,8 @@ def run_command(words):
     argv = [each for word in words[1:] for each in sorted(glob.glob(word)) or [word]]
     if name == "reproduce":
         reproduce.main([*argv, "--dry-run"])
+    elif name == "diagnose":
+        assert diagnose.diagnose(diagnose.parse_args(argv))["verdict"]
     elif name in SCRIPTS:
         script, tiny = SCRIPTS[name]
         args = script.parse_args(argv + tiny.split())
@@ -70,6 +73,7 @@ def run_command(words):
         assert Path(words[0]).is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_the_commands_and_examples_run(page, tmp_path, monkeypatch):
     package = types.SimpleNamespace(**{name: script for name, (script, _) in SCRIPTS.items()})
