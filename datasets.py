@@ -613,6 +613,12 @@ def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, 
         table = table[1:]
     header = [name.lower() for name in names]
     places = choose_columns(header, columns, path)
+    unknown = ValueError(
+        f"the first row of {path} names the columns {some(filter(None, names), 40)}: choose two "
+        "with --columns path=NAME label=NAME and, if the images are elsewhere, add --images-dir"
+    )
+    if "path" not in places:
+        raise unknown
 
     for line, cells in table:
         if any(cells[len(header) :]) or header[-1] == "" and any(cells[len(header) - 1 :]):
@@ -623,16 +629,13 @@ def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, 
         if any(find(part.strip(' "')) for text in swallowed for part in text.split(delimiter)):
             raise ValueError(f'{path}, line {line} leaves a " open, which hides the next rows')
         cells[:] = (cells + [""] * len(header))[: len(header)]
-    if "path" in places and "label" not in places:
+    if "label" not in places:
         if label_one_hot(names, table, places.values(), path):
             places["label"] = len(header)
     elif others := [name for i, name in enumerate(header) if name and i not in places.values()]:
         note(f"skipped columns of {path} other than path, label, split and group: {some(others)}")
-    if not {"path", "label"} <= places.keys():
-        raise ValueError(
-            f"{path} has the columns {some(names, 40)}: choose two with --columns path=NAME "
-            "label=NAME and, if the images are in another folder, name it with --images-dir"
-        )
+    if "label" not in places:
+        raise unknown
     return list_rows(
         [(n, {k: cells[i] for k, i in places.items()}) for n, cells in table], find, path
     )

@@ -276,10 +276,10 @@ def pretrained_defaults() -> Table:
     }
     return {
         row: {
-            name: Cell(plans.held_out(train(script, name, "pretrained", *run)))
+            name: Cell(plans.held_out(train(script, name, "pretrained", method, tag, flags)))
             for name in ("bar", "tinted-stl10")
         }
-        for row, (script, *run) in rows.items()
+        for row, (script, method, tag, flags) in rows.items()
     }
 
 

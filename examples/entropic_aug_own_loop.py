@@ -48,7 +48,7 @@ def train(digits: datasets.Data, cure: bool) -> float:
     for images, labels in chain(loader, loader):  # two epochs
         if cure:  # the network's own cross-entropy is among these losses
             losses, _ = method(images, labels)
-            loss = sum(losses.values())
+            loss = torch.stack([*losses.values()]).sum()
         else:
             loss = F.cross_entropy(network(images), labels)
         optimiser.zero_grad()

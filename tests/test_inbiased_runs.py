@@ -10,6 +10,8 @@ from tiny_runs import FILES, contents, run, weights
 import datasets
 import inbiased
 
+SLOW = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "flags, networks, rows",
@@ -22,8 +24,10 @@ import inbiased
         ("--method inbiased --adversarial trades", ["rgb", "shape", "ensemble"], 3),
         ("--method plain --adversarial madry", ["rgb"], 2),
         ("--method plain --adversarial trades", ["rgb"], 2),
-        ("--preset paper", ["rgb", "shape", "ensemble"], 2),
-        ("--arch resnet18 --batch-size 13", ["rgb", "shape", "ensemble"], 2),
+        pytest.param("--preset paper", ["rgb", "shape", "ensemble"], 2, marks=SLOW),
+        pytest.param(
+            "--arch resnet18 --batch-size 13", ["rgb", "shape", "ensemble"], 2, marks=SLOW
+        ),
         ("--arch mlp --batch-size 500", ["rgb", "shape", "ensemble"], 2),
     ],
 )
@@ -82,12 +86,11 @@ def gain_over_plain(tmp_path, flags):
     return cured["test_accuracy"] - plain["test_accuracy"]
 
 
-@pytest.mark.slow
+@SLOW
 def test_inbiased_beats_plain_on_drawn_digits(tmp_path):
     assert gain_over_plain(tmp_path, "--epochs 1") > 40
 
 
-@pytest.mark.slow
 @pytest.mark.real_data("MNIST/raw/t10k-labels-idx1-ubyte")
 def test_inbiased_beats_plain_on_colored_mnist(tmp_path, data_dir):
     (tmp_path / "data").symlink_to(data_dir.resolve())

@@ -167,6 +167,7 @@ def test_validation_accuracy_is_on_the_biased_images(script, tmp_path, data_dir,
     assert result["val_accuracy"] > 90 and result["test_accuracy"] < 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["resnet.pth", "resnet.safetensors", "imagenet"])
 def test_pretrained_weights(script, tmp_path, monkeypatch, source):
     resnet = torchvision.models.resnet18().eval()
