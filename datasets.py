@@ -561,6 +561,8 @@ def choose_columns(header: list[str], given: Sequence[str], path: Path) -> dict[
     places = {}
     exact = {"path", "label"} <= set(header)  # then any other name is the user's own business
     wanted = {role: [role] if exact else names.split() for role, names in COLUMNS.items()}
+    if "x" in header:  # then y is a coordinate, or a class
+        wanted["label"] = [name for name in wanted["label"] if name != "y"]
     for choice in given:
         role, _, name = choice.lower().partition("=")
         if role not in COLUMNS or name not in header:
@@ -577,15 +579,15 @@ def choose_columns(header: list[str], given: Sequence[str], path: Path) -> dict[
     return places
 
 
-def label_one_hot(header: list[str], table: Table, taken: Iterable[int], path: Path) -> bool:
-    """If there is a column of 0 and 1 for each class, add each row's class as its last cell."""
+def label_one_hot(header: list[str], table: Table, taken: Iterable[int], path: Path) -> list[int]:
+    """The columns of 0 and 1, one a class, if any. Each row gains its class as a last cell."""
     flags = [
         i
         for i in set(range(len(header))) - set(taken)
         if header[i] and all(re.fullmatch(r"[01]([.,]0*)?", cells[i]) for _, cells in table)
     ]
     if len(flags) < 2:
-        return False
+        return []
     for line, cells in table:
         if len(marked := [header[i] for i in flags if cells[i][0] == "1"]) != 1:
             raise ValueError(
@@ -593,7 +595,7 @@ def label_one_hot(header: list[str], table: Table, taken: Iterable[int], path: P
                 ": an image needs one class; to use one column, add --columns label=NAME"
             )
         cells.append(marked[0])
-    return True
+    return flags
 
 
 def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, Rows]:
@@ -629,13 +631,14 @@ def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, 
         if any(find(part.strip(' "')) for text in swallowed for part in text.split(delimiter)):
             raise ValueError(f'{path}, line {line} leaves a " open, which hides the next rows')
         cells[:] = (cells + [""] * len(header))[: len(header)]
+    one_hot: list[int] = []
     if "label" not in places:
-        if label_one_hot(names, table, places.values(), path):
-            places["label"] = len(header)
-    elif others := [name for i, name in enumerate(header) if name and i not in places.values()]:
+        if not (one_hot := label_one_hot(names, table, places.values(), path)):
+            raise unknown
+        places["label"] = len(header)
+    used = {*places.values(), *one_hot}
+    if others := [name for i, name in enumerate(header) if name and i not in used]:
         note(f"skipped columns of {path} other than path, label, split and group: {some(others)}")
-    if "label" not in places:
-        raise unknown
     return list_rows(
         [(n, {k: cells[i] for k, i in places.items()}) for n, cells in table], find, path
     )
@@ -655,7 +658,7 @@ def list_rows(
     for line, row in table:
         where = f"{path}, line {line}"
         for column, cell in row.items():
-            if not cell or cell.lower() in MISSING:
+            if not cell or column == "label" and cell.lower() in MISSING:
                 raise ValueError(f"{where} has no {column}" + (f", only {cell!r}" if cell else ""))
             if column in ("label", "group"):
                 name = row[column] = nfc(cell)
@@ -1227,7 +1230,7 @@ def plan(
     if os.path.isabs(path := locate(source)):
         data = own_images(Path(path), data_dir, columns=columns, images_dir=images_dir)
     else:
-        data = recipe.source(data_dir)
+        data = recipe.source(Path(os.path.abspath(data_dir)))
     if data.train.names is None:
         data.train = replace(data.train, names=np.arange(len(data.train)).astype(str))
     class_count = len(data.classes)
@@ -1378,6 +1381,8 @@ def load_masks(path: Path, split: Split, data_dir: Path) -> Tensor:
     masks = cached(read, len(files), size, data_dir, key, state)[0][:, 1:2]
     if not any(kept(chunk).any() for chunk in masks.split(256)):
         raise ValueError(f"--masks {path} keeps nothing: what is to be kept must be white, at 255")
+    if all(kept(chunk).all() for chunk in masks.split(256)):
+        raise ValueError(f"--masks {path} keeps everything: the rest must be black, and not clear")
     return masks
 
 
@@ -1575,6 +1580,10 @@ def is_timm(arch: Arch | None) -> bool:
     return isinstance(arch, str) and re.fullmatch(r"timm/[\w.-]+", arch) is not None
 
 
+def is_own(arch: str) -> bool:
+    return ":" in arch or arch == CUSTOM
+
+
 @cache
 def timm_config(arch: str) -> Any:
     """A timm model's entry in timm's own tables, so nothing is downloaded."""
@@ -1620,8 +1629,13 @@ def own_network(arch: Arch, class_count: int) -> nn.Module:
     if isinstance(arch, nn.Module):
         return copy.deepcopy(arch)
     function = find_function(arch)
-    try:
-        network = function(class_count) if inspect.signature(function).parameters else function()
+    try:  # only a parameter without a default, or one named for classes, gets their number
+        wanted = [
+            name
+            for name, each in inspect.signature(function).parameters.items()
+            if "class" in name or each.default is each.empty and "*" not in str(each)
+        ]
+        network = function(**dict.fromkeys(wanted[:1], class_count))
     except Exception as error:
         raise ValueError(f"{arch} failed with {type(error).__name__}: {error}") from error
     if not isinstance(network, nn.Module):
@@ -1638,6 +1652,7 @@ class Backbone(nn.Module):
         self.normalise, self.network = normalise, network
 
     def forward(self, images: Tensor) -> Tensor:
+        images = images.contiguous() if is_own(self.arch) else images  # it may call `view`
         features = self.network(self.normalise(images))
         return features.mean((2, 3)) if features.ndim == 4 else features
 
@@ -1655,10 +1670,10 @@ def backbone(arch: Arch, size: int, class_count: int, download: bool) -> tuple[B
     with ExitStack() as hooks, torch.no_grad():
         for name, layer in encoder.float().cpu().eval().named_modules():
             if isinstance(layer, nn.Linear) and not is_timm(arch):
-                keep = partial(lambda name, _, x, y: made_by.append((name, y)), name)
+                keep = partial(lambda name, _, x, y: made_by.append((name, y.clone())), name)
                 hooks.enter_context(layer.register_forward_hook(keep))
         try:
-            output = encoder(torch.zeros(2, 3, size, size))
+            output = encoder(torch.rand(2, 3, size, size, generator=seeded(0)))
             _, width = output.shape
         except Exception as error:
             raise ValueError(
@@ -1666,7 +1681,9 @@ def backbone(arch: Arch, size: int, class_count: int, download: bool) -> tuple[B
                 f"logits or features: try another --image-size ({one_line(error)})"
             ) from error
     encoder.train()
-    if made_by and made_by[-1][1] is output:
+    if width > 1 and any(each.sum(1).allclose(torch.ones(2)) for each in (output, output.exp())):
+        raise ValueError(f"--arch {encoder.arch} must give logits: drop its last (log_)softmax")
+    if made_by and made_by[-1][1].equal(output):
         last: Any = encoder.get_submodule(made_by[-1][0])
         encoder.set_submodule(made_by[-1][0], nn.Identity())
         if last.out_features == class_count:
@@ -1678,9 +1695,9 @@ def backbone(arch: Arch, size: int, class_count: int, download: bool) -> tuple[B
     return encoder, head
 
 
-def saved_arch(config: dict[str, Any], built_in: Iterable[str], given: Arch | None) -> Arch:
+def saved_arch(config: dict[str, Any], given: Arch | None) -> Arch:
     """The network to rebuild a run with. A saved file never makes us run code that it names."""
-    if config["arch"] in built_in or is_timm(config["arch"]):
+    if not is_own(config["arch"]):
         return config["arch"]
     if given is None:
         raise ValueError(
@@ -1902,6 +1919,12 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 # The Run
 
+SCHEDULES: dict[str, Callable[[float], float]] = {  # progress, from 0 to 1 -> the rate's share
+    "constant": lambda progress: 1,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: min(1, 2 * (1 - progress)),  # to 0 over the second half
+    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
+}
 OnEpoch = Callable[[dict[str, float]], Any]  # is given each line of metrics.jsonl
 
 
@@ -2000,7 +2023,9 @@ class Run(ExitStack):
         left_open = config.pop("left_open", {})
         for key, value in settings(self.saved["config"]).items() if self.saved else ():
             if key in left_open and config[key] == left_open[key]:
-                if config[key] != value and rank() == 0:
+                if key == "arch" and is_own(value) or value == CUSTOM:  # never run a file's code
+                    raise ValueError(f"{self.out} had your own {key} ({value}): pass it again")
+                if config[key] != value and key != "grey_bits" and rank() == 0:
                     note(f"--{key.replace('_', '-')} is {value}, as when this run was started")
                 config[key] = value
             elif key == "masks" and value and config.get(key):
@@ -2009,8 +2034,7 @@ class Run(ExitStack):
                 raise ValueError(f"cannot resume {self.out}: {key} was {value}, not {now}")
         self.record["config"] = config
         args = self.args = argparse.Namespace(**IF_ABSENT | config)
-        from_outside = is_timm(args.arch) or ":" in args.arch or args.arch == CUSTOM
-        if args.freeze and not from_outside and not args.weights:
+        if args.freeze and not (is_timm(args.arch) or is_own(args.arch) or args.weights):
             raise ValueError("only pretrained layers can be frozen: add --arch timm/NAME")
 
     def open_data(self, data: Data | None) -> None:
@@ -2051,6 +2075,10 @@ class Run(ExitStack):
                 f"{count} of the {len(data.test)} test images are identical to a training image, "
                 "so the accuracy is too high"
             )
+        # With AVX2, channels_last crashes torch on a strided 1x1 convolution of under 8 channels.
+        thin = args.arch.startswith("resnet") and getattr(args, "width", 1) < 1 / 8
+        quick = args.channels_last and not thin and not is_own(args.arch)
+        self.layout = torch.channels_last if quick else torch.contiguous_format
         self.size, self.class_count = data.train.images.shape[-1], len(data.classes)
         self.images, self.labels = data.train.images, data.train.labels
         self.resident = args.on_device and fits(self.images, self.device)
@@ -2076,8 +2104,28 @@ class Run(ExitStack):
             images = redraw_unkept(images, send(masks, self.device))
         return images, send(self.labels[batch], self.device)
 
+    def floats(self, batch: Tensor, augment: bool = False) -> tuple[Tensor, Tensor]:
+        """The same in [0, 1], and perhaps cropped and flipped as the flags ask."""
+        images, labels = self.take(batch)
+        images = images.contiguous(memory_format=self.layout) / 255
+        if augment:
+            images = crop_and_flip(images, self.args.crop_padding, self.args.flip)
+        return images, labels
+
     def batches(self) -> list[Tensor]:
         return batches(self.labels, self.args.batch_size, self.args.balance_classes)
+
+    def random_batch(self) -> Tensor:
+        """One whole batch, outside any epoch."""
+        if self.args.balance_classes:
+            return self.batches()[0]
+        return torch.randint(len(self.labels), [self.args.batch_size], device=self.labels.device)
+
+    def schedule(self, progress: float) -> None:
+        """Set the learning rates from the share of the run that is done, so none need be saved."""
+        for group in self.optimiser.param_groups:
+            highest = group.setdefault("initial_lr", group["lr"])
+            group["lr"] = highest * SCHEDULES[self.args.schedule](progress)
 
     def track(self, networks: nn.Module, optimiser: Any, key: str = "networks") -> None:
         """These are saved after each epoch, and restored now if there is a checkpoint."""
@@ -2228,6 +2276,8 @@ def add_run_flags(parser: argparse.ArgumentParser, archs: Iterable[str]) -> None
     add("--epochs", type=at_least(1, int), help="passes over the training images")
     add("--batch-size", type=at_least(2, int), help="images a step, over all processes")
     add("--lr", type=at_least(0), help="the highest learning rate")
+    add("--schedule", choices=SCHEDULES, help="how the learning rate falls")
+    add("--optimiser", choices=["sgd", "adam"], help="SGD with momentum, or Adam")
     add("--crop-padding", type=at_least(0, int), help="the largest random shift, in pixels")
     add("--flip", action=switch, help="mirror half of the training images")
     add("--seed", type=at_least(0, int), default=0, help="of the weights, order and augmentation")
@@ -2284,6 +2334,10 @@ def pretrained_preset(args: argparse.Namespace) -> dict[str, Any]:
     return row | HEAD_ALONE if args.freeze == 1 or args.freeze is None and transformer else row
 
 
+def default_out(args: argparse.Namespace) -> str:
+    return f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
+
+
 def parse_run_flags(
     parser: argparse.ArgumentParser, argv: list[str] | None, preset: Callable[..., dict[str, Any]]
 ) -> argparse.Namespace:
@@ -2294,8 +2348,7 @@ def parse_run_flags(
     for key in ("images_dir", "masks"):
         if path := getattr(args, key):
             setattr(args, key, os.path.abspath(os.path.expanduser(path)))
-    out = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
-    values = {"out": out, "freeze": 0.0} | preset(args)
+    values = {"out": default_out(args), "freeze": 0.0} | preset(args)
     args.left_open = {key: values.get(key) for key, given in vars(args).items() if given is None}
     vars(args).update(args.left_open)
     args.weights = None if args.weights == "none" else args.weights

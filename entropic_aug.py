@@ -36,6 +36,7 @@ else:
 
 __all__ = [
     "EntropicAugmentation",
+    "build_classifier",
     "entropy",
     "load_model",
     "load_networks",
@@ -241,7 +242,7 @@ def fixed(network: nn.Module, images: Tensor) -> Any:
 
 
 class Step(nn.Module):
-    """Figure 2, as published. Our additions replace only the four short methods at its end."""
+    """Figure 2, as published. The four short methods at its end are where our additions come in."""
 
     first: Classifier  # C_0
     encoder: Encoder
@@ -505,10 +506,15 @@ class EntropicAugmentation(Step):
         images, labels = [x[:n], entropic], [y[:n], y]
         if self.train_on_hybrids:  # a hybrid keeps x_1's label
             images, labels = [*images, hybrids], [*labels, y[:n]]
-        return noisy(torch.cat(images), self.noise), torch.cat(labels)
+        return self.shown(torch.cat(images)), torch.cat(labels)
 
     def judge(self, classifier: nn.Module, images: Tensor) -> Tensor:
-        return super().judge(classifier, noisy(images, self.noise))
+        return super().judge(classifier, self.shown(images))
+
+    def shown(self, images: Tensor) -> Tensor:
+        """With noise, and in the usual memory layout for a foreign network, which may need it."""
+        images = noisy(images, self.noise)
+        return images if isinstance(self.final, Classifier) else images.contiguous()
 
     def for_equation_2(self, entropic: Tensor, codes: list[Tensor], f1: Tensor) -> Tensor:
         """A shallow decoder cannot fill in a patch unless Eq. 2 trains the encoder too."""
@@ -591,45 +597,16 @@ def build_optimiser(step: nn.Module, args: argparse.Namespace) -> torch.optim.Op
     return torch.optim.Adam(step.parameters(), args.lr, fused=args.fused)
 
 
-def set_learning_rates(optimiser: torch.optim.Optimizer, schedule: str, progress: float) -> None:
-    """A function of the position in the run, so that there is no scheduler to save."""
-    factor = (
-        1 if schedule == "constant" else min(1, 2 * (1 - progress))
-    )  # to 0 over the second half
-    for group in optimiser.param_groups:
-        group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-
-
-def layout(args: argparse.Namespace) -> torch.memory_format:
-    # With AVX2, channels_last crashes torch on a strided 1x1 convolution of under 8 channels.
-    thin = args.arch.startswith("resnet") and args.width < 1 / 8
-    return torch.channels_last if args.channels_last and not thin else torch.contiguous_format
-
-
-def take(run: datasets.Run, batch: Tensor, augment: bool = False) -> Batch:
-    images, labels = run.take(batch)
-    images = images.contiguous(memory_format=layout(run.args)) / 255
-    if augment:
-        images = datasets.crop_and_flip(images, run.args.crop_padding, run.args.flip)
-    return images, labels
-
-
 def prepare_first(step: EntropicAugmentation, run: datasets.Run) -> None:
     """Give the first classifier its weights and its --first-steps, unless the run has had them."""
     args = run.args
-
-    def draw_batch() -> Batch:
-        if args.balance_classes:
-            return take(run, datasets.batches(run.labels, args.batch_size, balance=True)[0])
-        return take(
-            run, torch.randint(len(run.labels), [args.batch_size], device=run.labels.device)
-        )
-
     if args.weights and not run.saved:
         datasets.load_weights(args.weights, [step.first.extractor])
     if args.first_steps:
-        batches = (draw_batch() for _ in range(0 if run.saved else args.first_steps))
-        step.train_first(batches, args.decoder_lr or args.lr)
+        steps = range(0 if run.saved else args.first_steps)
+        step.train_first(
+            (run.floats(run.random_batch()) for _ in steps), args.decoder_lr or args.lr
+        )
 
 
 def train(
@@ -650,7 +627,7 @@ def train(
         args, shape = run.args, (run.size, run.class_count)
         final = build_classifier(args, *shape, args.arch if arch is None else arch, not run.saved)
         datasets.freeze(final.extractor, args.freeze)
-        step = build_step(args, final, *shape).to(run.device, memory_format=layout(args))
+        step = build_step(args, final, *shape).to(run.device, memory_format=run.layout)
         optimiser = build_optimiser(step, args)
         run.track(step, optimiser)
         if args.method != "plain":
@@ -661,16 +638,16 @@ def train(
         forward = run.accelerate(step)
         for epoch in run.epochs(epochs, steps):
             for i, batch in enumerate(run.batches()[:steps]):
-                images, labels = take(run, batch, augment=True)
+                images, labels = run.floats(batch, augment=True)
                 with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
                     losses, measures = forward(images, labels)
-                set_learning_rates(optimiser, args.schedule, (epoch + i / steps) / epochs)
+                run.schedule((epoch + i / steps) / epochs)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()
                 optimiser.step()
                 run.log(losses | measures)
             run.score(final)
-            datasets.save_samples(run.out, step.eval().figure_3(take(run, run.shown)[0]))
+            datasets.save_samples(run.out, step.eval().figure_3(run.floats(run.shown)[0]))
             run.save()
         if run.out_of_time:
             return None
@@ -688,7 +665,7 @@ def shortcuts(step: Step, run: datasets.Run) -> dict[str, Tensor]:
     for label in labels.unique():
         members, pairs = (labels == label).nonzero()[:, 0], []
         for batch in members[:: 1 + len(members) // 200].split(run.args.batch_size):
-            x = take(run, batch)[0]
+            x = run.floats(batch)[0]
             pair = torch.cat([x, step.figure_3(x)["entropic x1"]], dim=1)
             pairs.append(F.adaptive_avg_pool2d(pair.cpu(), min(run.size, 64)))
         x, entropic = torch.cat(pairs).chunk(2, dim=1)
@@ -708,9 +685,11 @@ def load_networks(run_or_file: str | Path, arch: datasets.Arch | None = None) ->
         saved["data"]["classes"],
     )
     shape = saved["data"]["image_size"], len(classes)
-    final = build_classifier(args, *shape, datasets.saved_arch(vars(args), ARCHS, arch), False)
+    final = build_classifier(args, *shape, datasets.saved_arch(vars(args), arch), False)
     final.classes, final.image_size = classes, shape[0]
-    step = build_step(args, final, *shape).to(memory_format=torch.channels_last)
+    step = build_step(args, final, *shape)
+    if not datasets.is_own(args.arch):
+        step.to(memory_format=torch.channels_last)
     if args.method == "ldd":
         flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
         raise ValueError(f"LDD has two encoders, which only its own script can build: give {flag}")
@@ -784,11 +763,7 @@ FAST_DIGITS = {  # a thin stroke is cheap to erase, so eps stays small
     "overshoot": 0.01,
     "train_on_hybrids": True,
 }
-PRETRAINED = {
-    "decoder_size": 32,
-    "decoder_lr": 2e-3,
-    "noise": 0.0,
-}  # with datasets.pretrained_preset
+PRETRAINED = {"decoder_size": 32, "decoder_lr": 2e-3}  # with datasets.pretrained_preset
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
@@ -802,7 +777,8 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
             if args.method == "entropic":
                 changes["entropy_weight"] = "auto"
     if row == "pretrained":
-        changes |= datasets.pretrained_preset(args) | ({} if args.weights else PRETRAINED)
+        changes |= datasets.pretrained_preset(args) | {"noise": 0.0, "epoch_steps": None}
+        changes |= {} if args.weights else PRETRAINED  # --weights starts the paper's networks
     if args.arch and args.arch not in ARCHS:
         changes = changes | {"weights": None}
     if args.method == "no-disentanglement":
@@ -816,10 +792,12 @@ def number_or_auto(text: str) -> float | str:
     return text if text == "auto" else datasets.at_least(0)(text)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """All but --method. benchmarks/baselines.py has them too."""
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    """Flags -> settings. The preset fills in whatever the flags leave open."""
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
     number, count = datasets.at_least(0), datasets.at_least(0, int)
-    add = parser.add_argument_group("the paper's settings").add_argument
+    add = parser.add_argument_group("method").add_argument
+    add("--method", choices=PAPER_METHODS, default="entropic", help="the method, or a comparison")
     add("--entropy-weight", type=number_or_auto, help="eps in Eq. 2; or auto, which is ours")
     add("--alpha", type=number, help="Eq. 1: the weight of the reconstruction")
     add("--beta", type=number, help="Eq. 1: of the hybrid's code")
@@ -827,7 +805,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--mu", type=number, help="Eq. 2: of the expected image")
     add("--nu", type=number, help="Eq. 2: of the entropic image's code")
     add("--first-steps", type=count, help="train C_0 this long, then freeze it; 0 is alongside")
-    add("--optimiser", choices=["adam", "sgd"], help="for all the networks")
 
     add = parser.add_argument_group("our additions").add_argument
     switch = argparse.BooleanOptionalAction
@@ -843,17 +820,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
     add("--width", type=datasets.at_least(1 / 32), help="scales all but pretrained layers")
     add("--epoch-steps", type=datasets.at_least(1, int), help="end each epoch after these steps")
-    add("--schedule", choices=["constant", "linear"], help="linear: to 0 over the second half")
+
     datasets.add_run_flags(parser, ARCHS)
-
-
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    """Flags -> settings. The preset fills in whatever the flags leave open."""
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--method", choices=PAPER_METHODS, default="entropic", help="or a comparison"
-    )
-    add_flags(parser)
     args = datasets.parse_run_flags(parser, argv, preset)
     if args.method == "no-entropy" and args.entropy_weight:
         parser.error("--method no-entropy has no --entropy-weight")

@@ -296,6 +296,8 @@ def build_networks(record: dict[str, Any], arch: datasets.Arch, download: bool) 
             head = nn.Linear(features, class_count)
         else:
             encoder, head = datasets.backbone(arch, size, class_count, download)
+            if name == "twin":  # or it would be the same network, and teach nothing
+                head.reset_parameters()
         if download and config["weights"]:
             datasets.load_weights(config["weights"], [encoder])
         networks[name] = Network(encoder, head, imagenet=bool(config["weights"]))
@@ -335,14 +337,6 @@ def build_optimiser(networks: nn.Module, args: argparse.Namespace) -> torch.opti
     return torch.optim.SGD(networks.parameters(), momentum=0.9, **options)
 
 
-def learning_rate(args: argparse.Namespace, epochs_done: float) -> float:
-    """A function of the position in the run, so that there is no scheduler to save."""
-    progress = epochs_done / args.epochs
-    if args.schedule == "multistep":  # the paper gives no milestones; the authors' code has 60
-        return args.lr * (1 if progress < 0.6 else 0.1)
-    return args.lr * (1 + math.cos(math.pi * progress)) / 2
-
-
 def train(
     args: argparse.Namespace,
     edges: EdgeFunction | None = None,
@@ -359,14 +353,14 @@ def train(
     with datasets.Run("inbiased", args, data, on_epoch, edges=edges, arch=arch) as run:
         if run.result:  # it had finished already
             return run.result
-        args, edges = run.args, edges or EDGES[args.edges]
+        args = run.args
+        edges = edges or EDGES[args.edges]
         if args.adversarial and 0 < args.eps < 0.25:
             run.warn(f"--eps is out of 255: did you mean {255 * args.eps:.0f}, not {args.eps}?")
         networks = build_networks(run.record, args.arch if arch is None else arch, not run.saved)
         for name in networks:
             datasets.freeze(networks.get_submodule(f"{name}.encoder"), args.freeze)
-        layout = torch.channels_last if args.channels_last else torch.contiguous_format
-        step = Step(networks, args).to(run.device).to(memory_format=layout)
+        step = Step(networks, args).to(run.device).to(memory_format=run.layout)
         models = classifiers(networks, edges)
         model = models[METHODS[args.method][0]]  # the one to keep
         optimiser = build_optimiser(networks, args)
@@ -387,7 +381,7 @@ def train(
         for epoch in run.epochs(args.epochs, steps):
             for i, batch in enumerate(run.batches()):
                 losses = forward(*take(batch))
-                optimiser.param_groups[0]["lr"] = learning_rate(args, epoch + i / steps)
+                run.schedule((epoch + i / steps) / args.epochs)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
                 if args.clip:
@@ -428,7 +422,7 @@ def load_model(
     """
     saved = datasets.read_saved(Path(run_or_file), "inbiased")
     config = saved["config"]
-    networks = build_networks(saved, datasets.saved_arch(config, ENCODERS, arch), download=False)
+    networks = build_networks(saved, datasets.saved_arch(config, arch), download=False)
     datasets.restore(networks, saved["networks"])
     models = classifiers(networks, edges or EDGES.get(config["edges"], sobel))
     network = network or next(iter(networks))
@@ -530,8 +524,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--feature-weights", **weights, help="gamma in Eq. 3 and in Eq. 4")
     add("--adversarial", choices=["madry", "trades"], help="adversarial training, Algorithm 3")
     add("--eps", type=number, default=8.0, help="its radius, out of 255 (default: 8)")
-    add("--optimiser", choices=["sgd", "adam"], help="SGD with momentum, or AdamW")
-    add("--schedule", choices=["cosine", "multistep"], help="how the learning rate falls")
     add("--weight-decay", type=number, help="the optimiser's")
 
     add = parser.add_argument_group("our additions").add_argument

@@ -201,11 +201,11 @@ class JTT(Standard):
     def prepare(self, run: datasets.Run) -> None:
         args, first, good_batches = self.args, copy.deepcopy(self.final), 0
         datasets.start_training(first)
-        optimiser = entropic_aug.build_optimiser(first, args)
+        optimiser = build_optimiser(first, args)
         epochs = (datasets.batches(run.labels, args.batch_size) for _ in range(args.first_epochs))
         for batch in itertools.chain.from_iterable(epochs):
-            x, y = entropic_aug.take(run, batch)
-            logits = first(entropic_aug.noisy(x, args.noise))
+            x, y = run.floats(batch)
+            logits = first(noisy(x, args))
             optimiser.zero_grad()
             cross_entropy(logits, y).backward()
             optimiser.step()
@@ -288,6 +288,19 @@ METHODS: dict[str, type[Standard]] = {
 # The loop
 
 
+def noisy(images: Tensor, args: argparse.Namespace) -> Tensor:
+    """The noise that the entropic method's classifier gets, so that the comparison is fair."""
+    if not args.noise:
+        return images
+    return images + args.noise * torch.randn(images.shape, device=images.device)
+
+
+def build_optimiser(module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
+    if args.optimiser == "sgd":
+        return torch.optim.SGD(module.parameters(), args.lr, momentum=0.9, fused=args.fused)
+    return torch.optim.Adam(module.parameters(), args.lr, fused=args.fused)
+
+
 def train(
     args: argparse.Namespace,
     *,
@@ -308,12 +321,12 @@ def train(
             return model
 
         method: Any = METHODS[args.method](args, run.data, build)
-        method.to(run.device, memory_format=entropic_aug.layout(args))
-        optimiser = entropic_aug.build_optimiser(method, args)
+        method.to(run.device, memory_format=run.layout)
+        optimiser = build_optimiser(method, args)
         run.track(method, optimiser, key="method")
         if not run.saved:
             method.prepare(run)
-        datasets.save_samples(run.out, {"images": entropic_aug.take(run, run.shown)[0]})
+        datasets.save_samples(run.out, {"images": run.floats(run.shown)[0]})
 
         def kept() -> dict[str, Any]:  # max returns the first of equals
             if args.keep == "best" and run.data.val:
@@ -331,12 +344,11 @@ def train(
                 break
             method.start_epoch(epoch * steps)
             for i, batch in enumerate(shuffled()[:steps]):
-                x, y = entropic_aug.take(run, pool[batch], augment=True)
-                x, index = entropic_aug.noisy(x, args.noise), datasets.send(pool[batch], run.device)
+                x, y = run.floats(pool[batch], augment=True)
+                x, index = noisy(x, args), datasets.send(pool[batch], run.device)
                 with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
                     losses = forward(x, y, index)
-                progress = (epoch + i / steps) / args.epochs
-                entropic_aug.set_learning_rates(optimiser, args.schedule, progress)
+                run.schedule((epoch + i / steps) / args.epochs)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()
                 optimiser.step()
@@ -358,7 +370,7 @@ def load_model(run: str | Path, arch: datasets.Arch | None = None) -> nn.Module:
         return entropic_aug.load_model(run, arch)
     classes, size = saved["data"]["classes"], saved["data"]["image_size"]
     args = argparse.Namespace(**saved["config"])
-    arch = datasets.saved_arch(saved["config"], entropic_aug.ARCHS, arch)
+    arch = datasets.saved_arch(saved["config"], arch)
     build = partial(entropic_aug.build_classifier, args, size, len(classes), arch, download=False)
     model = TwoEncoders(build)
     datasets.restore(nn.ModuleDict({"final": model}), saved["networks"])
@@ -380,14 +392,14 @@ FAST = {"epoch_steps": 1000, "batch_size": 128, "lr": 1e-3}
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings of entropic_aug.py --method plain, with each method's changes."""
+    """Each method's changes to the settings of entropic_aug.py --method plain."""
     method, bar = args.method, args.dataset == "bar"
-    values = entropic_aug.preset(argparse.Namespace(**vars(args) | {"method": "plain"}))
-    _, row = datasets.preset_row(args, in_paper=args.dataset in entropic_aug.PAPER_DATASETS)
-    small = (args.arch or values["arch"]) in ("lenet", "stridenet")
+    _, row = datasets.preset_row(args, in_paper=args.preset == "paper")
+    small = args.arch in ("lenet", "stridenet")
     column = 2 if bar else 1 if small else 0
     waits = row == "paper" and not bar and not args.counter_examples
-    values |= {
+    values = {
+        "out": datasets.default_out(args),
         "strength": STRENGTHS[method][column] if method in STRENGTHS else None,
         "first_epochs": 1 if bar else 10,
         "swap_after": 10_000 if waits else 1,
@@ -406,7 +418,12 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        usage=argparse.SUPPRESS,
+        description=__doc__.splitlines()[0],
+        epilog="For all other flags, see: python entropic_aug.py --help",
+        allow_abbrev=False,
+    )
     add, at_least = parser.add_argument, datasets.at_least
     add("--method", choices=METHODS, default="standard", help="default: standard")
     add("--strength", type=at_least(0), help="the penalty's weight, or how often JTT repeats")
@@ -414,10 +431,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--swap-after", type=at_least(0, int), help="LDD: swap in epochs after this many steps")
     add("--keep", choices=["last", "best"], help="best: by validation accuracy")
     add("--stop-at", type=at_least(0), help="stop at this validation accuracy, in percent")
-    entropic_aug.add_flags(parser)
+    own, rest = parser.parse_known_args(argv)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         parser.error("a baseline runs in one process; reproduce.py shares runs among several")
-    return datasets.parse_run_flags(parser, argv, preset)
+    args = entropic_aug.parse_args(["--method", "plain", *rest])
+    vars(args).update(vars(own))
+    args.left_open |= {key: None for key, given in vars(own).items() if given is None}
+    for key, value in preset(args).items():
+        if key in args.left_open:
+            args.left_open[key] = vars(args)[key] = value
+    return args
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from tiny_runs import run, weights
+from tiny_runs import curve, run, weights
 from torch import nn
 
 import datasets
@@ -26,9 +26,13 @@ from torch import nn
 
 Path("ran").touch()
 
-def features(): return nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5))
+def features(width=5): return nn.Sequential(nn.Conv2d(3, width, 3), nn.BatchNorm2d(5))
 def logits(classes): return nn.Sequential(*features(), nn.Flatten(), nn.LazyLinear(classes))
 def imagenet(): return logits(1000)
+def soft(num_classes=2): return logits(num_classes).append(nn.LogSoftmax(1))
+def tutorial(): return nn.Sequential(*features(), View(), nn.LazyLinear(10))
+class View(nn.Module):
+    def forward(self, x): return x.view(len(x), -1)
 def too_wide(): return nn.Linear(99, 10)
 """
 
@@ -95,12 +99,12 @@ def test_frozen_backbones_see_each_image_once(script, method):
     seen = []
 
     def watch(module, inputs):
-        if isinstance(module, timm.models.VisionTransformer) and inputs[0].std():
+        if isinstance(module, timm.models.VisionTransformer):
             seen.append(len(inputs[0]))
 
     with nn.modules.module.register_module_forward_pre_hook(watch):
         result = run(script, "run", f"--arch {TRANSFORMER} {SIZE} --method {method} --epochs 3")
-    assert result["config"]["freeze"] == 1 and sum(seen) == 20 + 20
+    assert result["config"]["freeze"] == 1 and sum(seen) == 20 + 20 + 4  # and a trial pass of each
 
 
 def test_remembered_features_are_the_encoders_own():
@@ -114,12 +118,14 @@ def test_remembered_features_are_the_encoders_own():
 
 
 @SCRIPTS
-@pytest.mark.parametrize("function", ["features", "logits", "imagenet"])
+@pytest.mark.parametrize("function", ["features", "logits", "imagenet", "tutorial"])
 def test_a_saved_run_never_runs_the_code_that_it_names(script, function):
     run(script, "run", f"--arch mine.py:{function}")
     Path("ran").unlink()
     with pytest.raises(ValueError, match="pass it again"):
         script.load_model("run")
+    with pytest.raises(ValueError, match="pass it again"):
+        run(script, "run", "--resume")
     assert not Path("ran").exists()
     model = script.load_model("run", arch=f"mine.py:{function}")
     assert model(torch.rand(2, 3, 16, 16)).shape == (2, 10)
@@ -141,11 +147,27 @@ def test_train_starts_from_a_copy_of_a_module(script):
 
 @pytest.mark.parametrize(
     "arch, message",
-    [("mine.py:absent", "has no absent"), ("mine.py:too_wide", "must map N x 3 x 16 x 16")],
+    [
+        ("mine.py:absent", "has no absent"),
+        ("mine.py:soft", "drop its last"),
+        ("mine.py:too_wide", "must map N x 3 x 16 x 16"),
+    ],
 )
 def test_a_network_that_does_not_fit_is_named(arch, message):
     with pytest.raises(ValueError, match=message):
         run(inbiased, "run", f"--arch {arch}")
+
+
+def test_the_component_suits_a_network_that_calls_view():
+    method = entropic_aug.EntropicAugmentation(datasets.own_network("mine.py:tutorial", 10), 10, 16)
+    method.final(images := torch.rand(4, 3, 16, 16))  # its lazy layer takes its size
+    assert all(loss > 0 for loss in method(images, torch.arange(4))[0].values())
+
+
+def test_twins_from_one_module_differ():
+    module = nn.Sequential(nn.Flatten(), nn.Linear(768, 10))
+    run(inbiased, "run", "--method self-distil --seed 1", arch=module)
+    assert curve(Path("run"))[0]["rgb_decision"] > 0.01
 
 
 def test_timm_is_optional(monkeypatch):

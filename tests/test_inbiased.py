@@ -278,9 +278,10 @@ def test_digits_are_never_mirrored(dataset, preset):
     assert not settings(f"--dataset {dataset} --preset {preset}").flip
 
 
-def test_learning_rates():
-    cosine, steps = settings("--dataset cifar10"), settings("--dataset cifar10 --epochs 100")
-    steps.schedule = "multistep"
-    rates = [inbiased.learning_rate(cosine, epoch) for epoch in (0, 100, 200)]
-    assert rates == pytest.approx([0.1, 0.05, 0])
-    assert [inbiased.learning_rate(steps, e) for e in (59.9, 60)] == pytest.approx([0.1, 0.01])
+@pytest.mark.parametrize(
+    "name, shares",
+    [("cosine", [1, 0.5, 0.1464, 0]), ("multistep", [1, 1, 0.1, 0.1]), ("linear", [1, 1, 0.5, 0])],
+)
+def test_learning_rates(name, shares):
+    found = [datasets.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
+    assert found == pytest.approx(shares, abs=1e-4)

@@ -79,6 +79,16 @@ def test_a_custom_edge_function(tmp_path):
         inbiased.load_model(tmp_path, "ensemble")
 
 
+def test_a_resumed_run_keeps_its_own_edges(tmp_path):
+    run(inbiased, tmp_path / "whole", "--epochs 2 --edges paper")
+    run(inbiased, tmp_path / "broken", "--epochs 2 --edges paper --time-limit 0")
+    run(inbiased, tmp_path / "broken", "--resume --epochs 2")
+    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
+    run(inbiased, tmp_path / "custom", "--epochs 2 --time-limit 0", edges=inbiased.sobel)
+    with pytest.raises(ValueError, match="your own edges"):
+        run(inbiased, tmp_path / "custom", "--epochs 2 --resume")
+
+
 def gain_over_plain(tmp_path, flags):
     plain, cured = (
         run(inbiased, tmp_path / m, f"--method {m}", flags) for m in ("plain", "inbiased")

@@ -112,6 +112,7 @@ def kaggle(root, tmp_path):
         ("", "{label},{name}.png", {}),
         ("", "7,{name},{label}", {"columns": ["path=2", "label=3"]}),
         ("filename, cat, dog", "{name}.png, {cat}, {dog}", {}),
+        ("image,x,y,category", "{name},3,4,{label}", {}),
         ("image,dog,cat", "{name},{dog}.0,{cat}.0", {}),
         ("lesion,image_id,dx", "1,{name},{label}", {"columns": ["path=image_id", "label=DX"]}),
     ],

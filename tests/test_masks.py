@@ -41,10 +41,10 @@ def test_masks_are_resized_cropped_and_chosen_with_their_images(options):
 @pytest.mark.parametrize("source", ["set", "drawn-digits"])
 def test_saved_masks_follow_their_images_into_any_subset(source):
     whole = datasets.load(source, image_size=16, limit=40 if source == "drawn-digits" else None)
-    datasets.save_masks(Path("out/masks"), whole.train, whole.train.images.amax(1, True) / 255)
+    datasets.save_masks(Path("out/masks"), whole.train, whole.train.images[:, 1:2] / 255)
     part = whole.train[torch.tensor([7, 3, 20])]
-    assert masks_of(part, "out/masks").equal(part.images.amax(1, True))
-    datasets.save_masks(Path("out/masks"), whole.train, torch.ones(1, 1, 8, 8))
+    assert masks_of(part, "out/masks").equal(part.images[:, 1:2])
+    datasets.save_masks(Path("out/masks"), whole.train, torch.eye(8)[None, None])
     assert masks_of(part, "out/masks").shape == (1, 1, 16, 16)
     with pytest.raises(ValueError, match="holds something else"):
         datasets.save_masks(Path("masks"), whole.train, torch.ones(1, 1, 8, 8))
@@ -85,7 +85,7 @@ def test_training_sees_the_object_on_any_ground_and_resumes(script, flags, monke
     Path("masks").rename("moved")
     run(script, "broken", f"{flags} --masks moved --resume", SIZE)
     torch.testing.assert_close(weights(Path("broken")), weights(Path("whole")), rtol=0, atol=0)
-    Image.new("L", (48, 32), 255).save("other.png")
+    Path("moved/red/0.png").rename("other.png")
     with pytest.raises(ValueError, match="masks have changed"):
         run(script, "whole", f"{flags} --masks other.png --resume", SIZE)
 
@@ -102,6 +102,7 @@ def repaint(size, value):
         (lambda: repaint((32, 32), 255), "masks", "does not have the shape of"),
         (lambda: repaint((32, 48), 255), "masks/red/0.png", "does not have the shape of"),
         (lambda: repaint((48, 32), 1), "masks", "keeps nothing"),
+        (lambda: Image.new("RGBA", (48, 32)).save("a.png"), "a.png", "keeps everything.*clear"),
         (lambda: None, "masks/red", "could be the mask of"),
     ],
 )
