@@ -460,8 +460,8 @@ class EntropicAugmentation(Step):
             self.encoder.size = size
         if self.entropy_weight == "auto":
             self.decoder.register_buffer("eps", torch.tensor(EPS_RANGE[0]))
-        for network in (self.first, self.encoder, self.decoder):
-            if self.arch == "stridenet":  # thin layers are much faster in this layout
+        if self.arch == "stridenet":  # thin layers are much faster in this layout
+            for network in (self.first, self.encoder, self.decoder):
                 network.to(memory_format=torch.channels_last)
 
     def train_first(self, batches: Iterable[Any], lr: float = 2e-3) -> None:
@@ -603,10 +603,8 @@ def prepare_first(step: EntropicAugmentation, run: datasets.Run) -> None:
     if args.weights and not run.saved:
         datasets.load_weights(args.weights, [step.first.extractor])
     if args.first_steps:
-        steps = range(0 if run.saved else args.first_steps)
-        step.train_first(
-            (run.floats(run.random_batch()) for _ in steps), args.decoder_lr or args.lr
-        )
+        steps, lr = range(0 if run.saved else args.first_steps), args.decoder_lr or args.lr
+        step.train_first((run.floats(run.random_batch()) for _ in steps), lr)
 
 
 def train(
@@ -669,9 +667,8 @@ def shortcuts(step: Step, run: datasets.Run) -> dict[str, Tensor]:
             pair = torch.cat([x, step.figure_3(x)["entropic x1"]], dim=1)
             pairs.append(F.adaptive_avg_pool2d(pair.cpu(), min(run.size, 64)))
         x, entropic = torch.cat(pairs).chunk(2, dim=1)
-        rows.append(
-            torch.cat([(x - entropic).mean(0, keepdim=True), x[[0, -1]], entropic[[0, -1]]])
-        )
+        change = (x - entropic).mean(0, keepdim=True)
+        rows.append(torch.cat([change, x[[0, -1]], entropic[[0, -1]]]))
     removed, originals, entropic = torch.stack(rows).half().split([1, 2, 2], dim=1)  # a row a class
     pictures = {"removed": removed[:, 0], "originals": originals, "entropic": entropic}
     return {"labels": labels.unique().cpu()} | pictures
@@ -680,10 +677,8 @@ def shortcuts(step: Step, run: datasets.Run) -> dict[str, Tensor]:
 def load_networks(run_or_file: str | Path, arch: datasets.Arch | None = None) -> Any:
     """A run's step, with all its networks, on the CPU and in eval mode."""
     saved = datasets.read_saved(Path(run_or_file), "entropic_aug")
-    args, classes = (
-        argparse.Namespace(**datasets.settings(saved["config"])),
-        saved["data"]["classes"],
-    )
+    args = argparse.Namespace(**datasets.settings(saved["config"]))
+    classes = saved["data"]["classes"]
     shape = saved["data"]["image_size"], len(classes)
     final = build_classifier(args, *shape, datasets.saved_arch(vars(args), arch), False)
     final.classes, final.image_size = classes, shape[0]
