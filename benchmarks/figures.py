@@ -120,12 +120,6 @@ def entropic_4() -> Figure:
     return figure
 
 
-def entropic_7() -> Figure:
-    figure = new_figure(6.5, 3.6)
-    rows(figure, redrawn(plans.BAR_HYBRIDS))
-    return figure
-
-
 def samples() -> Figure:
     """What a run draws as its samples.png, for a colour and for a patch."""
     names = PATCHES[:2]
@@ -145,7 +139,6 @@ FIGURES: dict[str, Callable[[], Figure | Path]] = {  # a figure to save, or a fi
     "inbiased-8": inbiased_8,
     "entropic-1": entropic_1,
     "entropic-4": entropic_4,
-    "entropic-7": entropic_7,
     "samples": samples,
     "shortcuts": partial(drawn_by, plans.SHORTCUT_MAPS, "shortcuts"),
     "tiny-imagenet-corruptions": partial(drawn_by, plans.tiny_imagenet("fast"), "corruptions"),

@@ -145,14 +145,13 @@ SHORTCUT_MAPS = evaluation(
     [with_eps(name, "auto") for name in ("colored-mnist-mean", "located-patch-cifar10", "cifar10")],
     "--tests shortcuts --dataset cifar10",
 )
-BAR_HYBRIDS = train(ENTROPIC, "bar", "fast", "entropic", flags="--image-size 64 --epochs 20")
 FIRST_500_STEPS = train(
     ENTROPIC, PATCHES[0], "paper", "entropic", "cut", "--epochs 20 --epoch-steps 25", seeds=1
 )
 SHAPE_BIAS = Run(
     "resnet50-shape-bias", "evaluate.py --model benchmarks/models.py:resnet50 --tests texture"
 )
-OTHERS = [*NOISE_CURVES.values(), SHORTCUT_MAPS, BAR_HYBRIDS, FIRST_500_STEPS, SHAPE_BIAS]
+OTHERS = [*NOISE_CURVES.values(), SHORTCUT_MAPS, FIRST_500_STEPS, SHAPE_BIAS]
 
 GPU_SHORT = [  # the most telling first
     train(INBIASED, "tinted-stl10", "paper", "inbiased", seeds=1),

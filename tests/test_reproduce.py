@@ -134,6 +134,13 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
                 expected["seed"] = seed
                 # Older records name an older rule for deep grey images, which these sets lack.
                 keys = (recorded.keys() & expected.keys()) - {"grey_bits"}
+                if recorded["method"] == "plain":  # it has no peer to align with
+                    keys -= {"decision_weights"}
+                steps = found["data"]["train"] / recorded["batch_size"]
+                if all(
+                    (each.get("epoch_steps") or steps) >= steps for each in (recorded, expected)
+                ):
+                    keys -= {"epoch_steps"}  # neither cuts an epoch short
                 stale += [f"{run.name}-{seed}: {k}" for k in keys if recorded[k] != expected[k]]
             else:
                 command = re.sub(r" --device \S+$", "", found["command"])
