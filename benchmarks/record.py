@@ -73,7 +73,8 @@ def evaluation(out: Path) -> dict[str, Any]:
     """results.json with each model's means alone. The training runs have their own records."""
     text = (out / "results.json").read_text(encoding="utf-8")
     result = json.loads(text, object_hook=lambda row: row["mean"] if "sd" in row else row)
-    return {key: value for key, value in result.items() if key not in ("runs", "curves", "gradcam")}
+    left_out = "runs", "curves", "gradcam", "errors", "verdict"  # prose and pictures' details
+    return {key: value for key, value in result.items() if key not in left_out}
 
 
 def record(name: str, command: list[str], time_limit: float | None = None) -> bool:
