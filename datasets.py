@@ -7,7 +7,8 @@ Part 1, images: decoding; folders; lists; downloads; sources; shortcuts; loading
 Part 2, runs: devices and batches; torchrun; backbones; saved files; the Run; common flags.
 
 Every draw that defines a data set (its splits, subsets and test colours) has a seed of its
-own, so all runs see the same images.
+own, so all runs see the same images. torchvision is imported where it is used, since that takes as
+long as torch itself.
 """
 
 import argparse
@@ -47,11 +48,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import torchvision
 from filelock import FileLock, Timeout
 from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor, nn
-from torchvision.datasets.utils import check_integrity, download_url, extract_archive
 from tqdm import tqdm
 
 __all__ = ["Data", "Split", "load", "read_image", "redraw_unkept"]
@@ -781,6 +780,8 @@ def fetch(data_dir: Path, name: str) -> Path:
     folder = data_dir / name
     if name in BY_HAND:
         raise ValueError(f"there is no {folder}: {BY_HAND[name]} {folder}")
+    from torchvision.datasets.utils import check_integrity, download_url, extract_archive
+
     data_dir.mkdir(parents=True, exist_ok=True)
     clear_scratch(data_dir, ".download-")
     with scratch(data_dir, ".download-") as work:
@@ -805,8 +806,11 @@ def fetch(data_dir: Path, name: str) -> Path:
     return folder
 
 
-def official(dataset: Any, data_dir: Path, **split: Any) -> Any:
+def official(name: str, data_dir: Path, **split: Any) -> Any:
     """One split of a torchvision data set, downloaded and verified on first use."""
+    import torchvision
+
+    dataset = getattr(torchvision.datasets, name)
     try:
         return dataset(data_dir, download=True, **split)
     except Exception as error:
@@ -814,10 +818,9 @@ def official(dataset: Any, data_dir: Path, **split: Any) -> Any:
             "MNIST": f"the four unzipped *-ubyte files in {data_dir / 'MNIST/raw'}",
             "CelebA": "img_align_celeba/, list_attr_celeba.txt and list_eval_partition.txt "
             f"(or Kaggle's two .csv files) in {data_dir / 'celeba'}, or pip install gdown",
-        }.get(dataset.__name__) or f"{dataset.url} at {data_dir / dataset.filename}"
+        }.get(name) or f"{dataset.url} at {data_dir / dataset.filename}"
         raise ValueError(
-            f"cannot get {dataset.__name__} ({one_line(error)}): put {files}, or choose another "
-            "--data-dir"
+            f"cannot get {name} ({one_line(error)}): put {files}, or choose another --data-dir"
         ) from error
 
 
@@ -836,7 +839,7 @@ def decoded(data: Data, size: int, data_dir: Path, key: Any) -> Data:
 
 
 def mnist(data_dir: Path) -> Data:
-    sets = [official(torchvision.datasets.MNIST, data_dir, train=t) for t in (True, False)]
+    sets = [official("MNIST", data_dir, train=t) for t in (True, False)]
     train, test = (Split(s.data[:, None].repeat(1, 3, 1, 1), s.targets) for s in sets)
     return Data(DIGITS, train, None, test, "official files")
 
@@ -849,8 +852,7 @@ def mnist_32(data_dir: Path) -> Data:
 def cifar(name: str, data_dir: Path) -> Data:
     if (data_dir / name / "train").is_dir():
         return decoded(own_images(data_dir / name, data_dir), 32, data_dir, name)
-    dataset = getattr(torchvision.datasets, name.upper())
-    sets = [official(dataset, data_dir, train=t) for t in (True, False)]
+    sets = [official(name.upper(), data_dir, train=t) for t in (True, False)]
     train, test = (
         Split(torch.tensor(s.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(s.targets))
         for s in sets
@@ -864,7 +866,7 @@ cifar10, cifar100 = partial(cifar, "cifar10"), partial(cifar, "cifar100")
 def stl10(data_dir: Path) -> Data:
     if (data_dir / "stl10" / "train").is_dir():
         return decoded(own_images(data_dir / "stl10", data_dir), 96, data_dir, "stl10")
-    sets = [official(torchvision.datasets.STL10, data_dir, split=s) for s in ("train", "test")]
+    sets = [official("STL10", data_dir, split=s) for s in ("train", "test")]
     train, test = (
         Split(torch.tensor(s.data).contiguous(), torch.tensor(s.labels).long()) for s in sets
     )
@@ -929,7 +931,7 @@ def skewed_celeba(data_dir: Path) -> Data:
     """Tell men from women, having seen only 1,000 blond women and 1,000 men who are not blond."""
     root = present(data_dir, "celeba") or data_dir / "celeba"
     if not any(root.glob("list_attr_celeba.*")) or not (root / "img_align_celeba").is_dir():
-        official(torchvision.datasets.CelebA, data_dir)
+        official("CelebA", data_dir)
     images = root / "img_align_celeba"
     images = present(images, images.name) or images  # Kaggle's is nested
     names, *table = celeba_list(root, "list_attr_celeba")
@@ -1491,6 +1493,48 @@ def crop_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
     return cropped.permute(0, 3, 1, 2)
 
 
+Update = Callable[[Tensor], dict[str, Tensor]]  # trains on a batch of indices, and gives its losses
+
+
+def graphed(update: Update, optimiser: torch.optim.Optimizer, device: torch.device) -> Update:
+    """A GPU runs a small network faster than Python can launch its kernels. So three steps warm
+    up, the fourth is recorded, and every batch of that size replays the recording.
+    """
+    for group in optimiser.param_groups:  # a recording reads its rate from a tensor
+        group |= {"initial_lr": group["lr"], "lr": torch.tensor(group["lr"], device=device)}
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    warm, recorded, losses = 0, torch.empty(0), {}
+
+    def detached(batch: Tensor) -> dict[str, Tensor]:
+        return {name: value.detach() for name, value in update(batch).items()}
+
+    def replay(batch: Tensor) -> dict[str, Tensor]:
+        nonlocal warm, recorded, losses
+        if not warm:
+            recorded = batch.clone()
+        if len(batch) != len(recorded):
+            return detached(batch)
+        recorded.copy_(batch)
+        warm += 1
+        if warm <= 3:
+            torch.cuda.synchronize(device)
+            with torch.cuda.stream(stream):
+                losses = detached(recorded)
+            torch.cuda.synchronize(device)
+            return losses
+        if warm == 4:
+            for group in optimiser.param_groups:
+                group["capturable"] = True
+            with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream):
+                losses = detached(recorded)
+            for group in optimiser.param_groups:  # or Adam warns at an epoch's short last batch
+                group["capturable"] = False
+        graph.replay()
+        return losses
+
+    return replay
+
+
 # Several processes, under torchrun. In a single one, these functions change nothing.
 
 
@@ -1643,6 +1687,17 @@ def own_network(arch: Arch, class_count: int) -> nn.Module:
     return network
 
 
+def attend(vit: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Each patch's token, N x P x D, and its share of the class token's last attention, N x P."""
+    attention, saved = vit.blocks[-1].attn, []
+    with attention.qkv.register_forward_hook(lambda module, inputs, output: saved.append(output)):
+        tokens = vit.forward_features(images)
+    query, key, _ = saved[0].unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+    first = vit.num_prefix_tokens
+    logits = torch.einsum("nhd,nphd->nhp", query[:, 0], key[:, first:]) * attention.scale
+    return tokens[:, first:], logits.softmax(2).mean(1)
+
+
 class Backbone(nn.Module):
     """A timm model or the user's network, less its last layer: RGB in [0, 1] -> N x features."""
 
@@ -1657,12 +1712,23 @@ class Backbone(nn.Module):
         return features.mean((2, 3)) if features.ndim == 4 else features
 
 
-def backbone(arch: Arch, size: int, class_count: int, download: bool) -> tuple[Backbone, nn.Linear]:
+class Attending(Backbone):
+    """The mean of the patches that DINOv2 attends to. Its class token holds more of the scene."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens, attention = attend(self.network, self.normalise(images))
+        return (attention[:, :, None] * tokens).sum(1)
+
+
+def backbone(
+    arch: Arch, size: int, class_count: int, download: bool, attending: bool = False
+) -> tuple[Backbone, nn.Linear]:
     """An encoder and a head for it. A last linear layer with an output for each class is kept."""
     if is_timm(arch):
         network = timm_model(str(arch), size, download, num_classes=0)
         config = timm_config(str(arch))
-        encoder = Backbone(arch, network, Normalise(config.mean, config.std))
+        kind = Attending if attending else Backbone
+        encoder = kind(arch, network, Normalise(config.mean, config.std))
     else:
         encoder = Backbone(arch, own_network(arch, class_count), nn.Identity())
 
@@ -1709,6 +1775,8 @@ def saved_arch(config: dict[str, Any], given: Arch | None) -> Arch:
 
 def load_weights(source: str, resnets: list[nn.Module]) -> None:
     """Start ResNet-18s from "imagenet" or a file with torchvision's names, less its last layer."""
+    import torchvision
+
     try:
         if source == "imagenet":
             weights = torchvision.models.ResNet18_Weights.DEFAULT.get_state_dict(check_hash=True)
@@ -1791,7 +1859,8 @@ def start_training(network: nn.Module) -> None:
 
 FORMAT_VERSION = 1  # of each file in a run folder, and of a folder of masks
 OWN_KEY = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy", "shortcuts.pt": "removed"}
-SPEED = {"bf16": False, "channels_last": True, "fused": True, "on_device": True, "compile": False}
+SPEED = {"bf16": False, "compile": False}
+SPEED |= dict.fromkeys(["channels_last", "fused", "on_device", "cuda_graph"], True)
 PATHS = {"dataset", "data_dir", "images_dir", "out"}
 MAY_CHANGE = {*PATHS, *SPEED, "device", "time_limit", "resume"}  # on --resume
 IF_ABSENT = SPEED | {  # what a run did before there was a flag for it
@@ -1801,6 +1870,7 @@ IF_ABSENT = SPEED | {  # what a run did before there was a flag for it
     "grey_bits": 16,
     "masks": None,
     "freeze": 0.0,
+    "attend": False,
     "optimiser": "sgd",
     "crop_padding": 0,
     "decoder_lr": None,
@@ -1856,6 +1926,8 @@ def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
 
 def save_samples(out: Path, rows: dict[str, Tensor]) -> None:
     """Draw samples.png: a labelled row for each batch of images in [0, 1]."""
+    import torchvision
+
     images = torch.cat([*rows.values()]).float().cpu().clamp(0, 1)
     size, columns = images.shape[-1], len(images) // len(rows)
     side = size * math.ceil(128 / size) if size <= 256 else 256  # small pixels stay sharp
@@ -1902,6 +1974,8 @@ def restore(networks: nn.Module, weights: dict[str, Tensor]) -> None:
 
 
 def environment(device: torch.device) -> dict[str, Any]:
+    import torchvision
+
     return {
         "versions": {
             "python": platform.python_version(),
@@ -2123,9 +2197,10 @@ class Run(ExitStack):
 
     def schedule(self, progress: float) -> None:
         """Set the learning rates from the share of the run that is done, so none need be saved."""
+        share = SCHEDULES[self.args.schedule](progress)
         for group in self.optimiser.param_groups:
-            highest = group.setdefault("initial_lr", group["lr"])
-            group["lr"] = highest * SCHEDULES[self.args.schedule](progress)
+            lr = share * group.setdefault("initial_lr", group["lr"])
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
     def track(self, networks: nn.Module, optimiser: Any, key: str = "networks") -> None:
         """These are saved after each epoch, and restored now if there is a checkpoint."""
@@ -2147,6 +2222,15 @@ class Run(ExitStack):
         if world_size() > 1:
             step = nn.parallel.DistributedDataParallel(step)
         return torch.compile(step, dynamic=False) if self.args.compile else step
+
+    def replaying(self, update: Update) -> Update:
+        """`update` as a CUDA graph, where we know that none of it needs the host."""
+        args = self.args
+        foreign = is_own(args.arch) or is_timm(args.arch) or args.compile or world_size() > 1
+        alone = self.device.type == "cuda" and self.resident and args.fused and not args.masks
+        if foreign or not alone or not args.cuda_graph:
+            return update
+        return graphed(update, self.optimiser, self.device)
 
     def epochs(self, count: int, steps: int) -> Iterator[int]:
         """The epochs still to do, until the time limit."""
@@ -2242,7 +2326,7 @@ def add_list_flags(add: Callable[..., Any]) -> None:
     add("--images-dir", help="where a list's paths start (default: the list's own folder)")
 
 
-def add_run_flags(parser: argparse.ArgumentParser, archs: Iterable[str]) -> None:
+def add_run_flags(parser: argparse.ArgumentParser, archs: Iterable[str], *presets: str) -> None:
     """The flags that every training script has."""
     switch = argparse.BooleanOptionalAction
     add = parser.add_argument_group("data").add_argument
@@ -2267,12 +2351,13 @@ def add_run_flags(parser: argparse.ArgumentParser, archs: Iterable[str]) -> None
 
     add = parser.add_argument_group("training").add_argument
     choices = f"{', '.join(archs)}, timm/NAME or FILE.py:FUNCTION"
-    presets = ["paper", "fast", "pretrained"]
-    add("--preset", choices=presets, help="default: paper on the paper's data sets, else fast")
+    about = "default: paper on the paper's data sets, else one for a laptop"
+    add("--preset", choices=["paper", "fast", *presets, "pretrained"], help=about)
     add("--arch", type=arch, help=choices)
     add("--weights", help="start --arch resnet18 from: imagenet, a file, or none")
     share: dict[str, Any] = {"type": at_least(0), "nargs": "?", "const": 1.0, "metavar": "SHARE"}
     add("--freeze", **share, help="train the head alone, or freeze only this share of the layers")
+    add("--attend", action=switch, help="DINOv2: classify the patches that it attends to")
     add("--epochs", type=at_least(1, int), help="passes over the training images")
     add("--batch-size", type=at_least(2, int), help="images a step, over all processes")
     add("--lr", type=at_least(0), help="the highest learning rate")
@@ -2287,6 +2372,7 @@ def add_run_flags(parser: argparse.ArgumentParser, archs: Iterable[str]) -> None
     add("--channels-last", action=switch, default=True, help="the faster layout for convolutions")
     add("--fused", action=switch, default=True, help="update all weights in one kernel")
     add("--on-device", action=switch, default=True, help="keep the images there, if they fit")
+    add("--cuda-graph", action=switch, default=True, help="on a GPU, replay a recorded step")
     add("--compile", action=switch, default=False, help="torch.compile the step: slow to start")
 
     add = parser.add_argument_group("run").add_argument
@@ -2311,6 +2397,11 @@ HEAD_ALONE = {  # with no augmentation, the encoder sees each image once
     "crop_padding": 0,
     "flip": False,
 }
+DINO = {"image_size": 182, "attend": True}
+
+
+def is_dino(arch: str | None) -> bool:
+    return is_timm(arch) and "dinov2" in str(arch)
 
 
 def preset_row(args: argparse.Namespace, in_paper: bool) -> tuple[str, str]:
@@ -2318,7 +2409,7 @@ def preset_row(args: argparse.Namespace, in_paper: bool) -> tuple[str, str]:
     pretrained = is_timm(args.arch) or args.arch and args.weights not in (None, "none")
     pretrained = pretrained or args.freeze
     name = args.preset or ("paper" if in_paper and not pretrained else "fast")
-    if name != "fast":
+    if name in ("paper", "pretrained"):
         return name, name
     return name, "pretrained" if pretrained else "digits" if is_digits(args) else "photos"
 
@@ -2331,6 +2422,7 @@ def pretrained_preset(args: argparse.Namespace) -> dict[str, Any]:
     """A transformer is kept frozen unless --freeze says otherwise, and gets its usual size."""
     transformer = is_timm(args.arch) and timm_config(args.arch).fixed_input_size
     row = FINE_TUNED | {"flip": not is_digits(args)} | ({"image_size": 224} if transformer else {})
+    row |= DINO if is_dino(args.arch) else {}
     return row | HEAD_ALONE if args.freeze == 1 or args.freeze is None and transformer else row
 
 
@@ -2348,7 +2440,7 @@ def parse_run_flags(
     for key in ("images_dir", "masks"):
         if path := getattr(args, key):
             setattr(args, key, os.path.abspath(os.path.expanduser(path)))
-    values = {"out": default_out(args), "freeze": 0.0} | preset(args)
+    values = {"out": default_out(args), "freeze": 0.0, "attend": False} | preset(args)
     args.left_open = {key: values.get(key) for key, given in vars(args).items() if given is None}
     vars(args).update(args.left_open)
     args.weights = None if args.weights == "none" else args.weights
@@ -2356,6 +2448,8 @@ def parse_run_flags(
         parser.error("pretrained weights need --arch resnet18; to do without, add --weights none")
     if args.arch == "lenet" and (args.image_size or 16) < 16:
         parser.error("--arch lenet needs an --image-size of 16 or more")
+    if args.attend and not is_dino(args.arch):
+        parser.error("--attend needs one of timm's DINOv2 models as --arch")
     if args.freeze > 1:
         parser.error("--freeze is a share of the layers, from 0 to 1")
     args.device = choose_device(args.device)
@@ -2378,11 +2472,16 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"error: {where} is out of memory: lower --batch-size or --image-size")
 
 
-def main(parse_args: Callable[[], argparse.Namespace], train: Callable[..., Any]) -> None:
-    """A training script's command line."""
+def tune_torch() -> None:
+    """Global settings, so for a command line only."""
     torch.set_flush_denormal(True)  # decayed weights turn denormal, which is slow on a CPU
     torch.backends.cudnn.benchmark = True  # every batch has one of two shapes
     torch.backends.cudnn.allow_tf32 = False  # what does not run in bfloat16 is true float32
+
+
+def main(parse_args: Callable[[], argparse.Namespace], train: Callable[..., Any]) -> None:
+    """A training script's command line."""
+    tune_torch()
     try:
         with plain_errors():
             args = parse_args()

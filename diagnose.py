@@ -27,14 +27,14 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
+if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 from PIL import Image
-from scipy import ndimage
 from torch import Tensor
-from torchvision.utils import make_grid
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
@@ -232,6 +232,8 @@ def alike(pixels: Tensor, colour: Tensor) -> Tensor:
 
 def fixed_mark(own: Tensor, others: Tensor, blank: Tensor) -> Mark | None:
     """Pixels that have one colour in most images of this class, and not in the others."""
+    from scipy import ndimage
+
     seen = min(len(own) // 2, len(others) // 2, 64)
     usual = own[:seen].median(0).values
     evidence = alike(own[:seen], usual).float().mean(0) - alike(others[:seen], usual).float().mean(
@@ -310,6 +312,8 @@ def learn_template(own: Tensor, others: Tensor) -> Tensor:
 
 def moving_mark(own: Tensor, others: Tensor) -> Mark | None:
     """A small pattern that is somewhere in most images of this class, and in few others."""
+    from scipy import ndimage
+
     seen, size = min(len(own) // 2, len(others) // 2, 64), own.shape[-1]
     own, others = detail(own), detail(others)
     template = learn_template(own[:seen], others[:seen])
@@ -462,16 +466,11 @@ def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str,
 
 
 def attend(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch's token, N x P x D, and its share of the class token's last attention, N x P."""
-    attention, saved = model.blocks[-1].attn, []
+    """Each patch's token and its share of the attention, for images in [0, 1] of any size."""
     normalise = datasets.Normalise(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     images = F.interpolate(images, VIT_SIZE, mode="bicubic", antialias=True)
-    with attention.qkv.register_forward_hook(lambda module, inputs, output: saved.append(output)):
-        tokens = model.forward_features(normalise(images).to(model.cls_token.device))
-    query, key, _ = saved[0].unflatten(2, (3, attention.num_heads, -1)).unbind(2)
-    first = model.num_prefix_tokens
-    logits = torch.einsum("nhd,nphd->nhp", query[:, 0], key[:, first:]) * attention.scale
-    return tokens[:, first:].cpu(), logits.softmax(2).mean(1).cpu()
+    tokens, attention = datasets.attend(model, normalise(images).to(model.cls_token.device))
+    return tokens.cpu(), attention.cpu()
 
 
 def follow_edges(belief: Tensor, images: Tensor) -> Tensor:
@@ -598,7 +597,7 @@ def verdict(results: dict[str, Any], args: argparse.Namespace) -> list[str]:
             continue
         text.append(ADVICE[name])
         if name == "colour":
-            text.append(f"    {command('inbiased', args)}")
+            text.append(f"    {command('inbiased', args, '--preset', 'strong')}")
         elif name in ("marks", "background"):
             find = "marks" if name == "marks" else "backgrounds"
             text.append(f"    {command('diagnose', args, '--find', find, '--out', args.out)}")
@@ -670,18 +669,24 @@ def report(results: dict[str, Any]) -> str:
     return "\n\n".join(text) + "\n"
 
 
+def new_figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure  # slow to import, as scipy is
+
+    return Figure((width, height), layout="constrained")
+
+
 def show_row(axis: Any, images: Tensor) -> None:
-    row = make_grid(images, len(images), padding=images.shape[-1] // 16, pad_value=1)
+    row = torch.cat([*F.pad(images, [images.shape[-1] // 32] * 4, value=1)], dim=2)
     axis.imshow(row.permute(1, 2, 0).clamp(0, 1).numpy())
     axis.set_frame_on(False)
 
 
-def draw_leaks(images: Tensor, truth: Tensor, shown: dict[int, str], marks: list[Mark]) -> Figure:
+def draw_leaks(images: Tensor, truth: Tensor, shown: dict[int, str], marks: list[Mark]) -> Any:
     """For each class shown, how well each cell of a grid, or its mark, tells it; and examples."""
     grid = extract(cells, images).flatten(2)
     maps = torch.stack([probe(cell, truth[:, list(shown)])[:, 0] for cell in grid.unbind(2)], dim=1)
     maps = F.interpolate(maps.view(1, -1, 8, 8), images.shape[-1], mode="nearest-exact")[0]
-    figure = Figure((8.5, 0.4 + 1.08 * len(shown)), layout="constrained")
+    figure = new_figure(8.5, 0.4 + 1.08 * len(shown))
     axes = figure.subplots(len(shown), 2, width_ratios=[1, 6], subplot_kw=NO_TICKS)
     for (left, right), leaks, (k, name) in zip(axes, maps, shown.items(), strict=True):
         for mark in marks:
@@ -696,21 +701,21 @@ def draw_leaks(images: Tensor, truth: Tensor, shown: dict[int, str], marks: list
     return figure
 
 
-def draw_masks(images: Tensor, masks: Tensor) -> Figure:
+def draw_masks(images: Tensor, masks: Tensor) -> Any:
     masks = F.interpolate(masks.float(), images.shape[-1], mode="bilinear", antialias=True)
     rows = {
         "image": images,
         "kept (light)": 0.85 * masks.expand_as(images),  # darker than the page
         "training sees": datasets.redraw_unkept(images, masks),
     }
-    figure = Figure((0.4 + 1.2 * len(images), 3.9), layout="constrained")
+    figure = new_figure(0.4 + 1.2 * len(images), 3.9)
     for axis, label in zip(figure.subplots(3, subplot_kw=NO_TICKS), rows, strict=True):
         axis.set_ylabel(label)
         show_row(axis, rows[label])
     return figure
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Any, path: Path) -> None:
     with datasets.replacing(path) as file:
         figure.savefig(file, format="png", dpi=100)
 

@@ -17,6 +17,7 @@ To use the method in a loop of your own, take `EntropicAugmentation`.
 
 import argparse
 import math
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, InitVar, dataclass, fields
@@ -24,10 +25,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
 
 if TYPE_CHECKING or not __package__:
     import datasets
@@ -68,6 +71,8 @@ def lenet(w: int, size: Size, class_count: int) -> ClassifierParts:
 
 def resnet18(w: int, size: Size, class_count: int, cifar: bool = False) -> ClassifierParts:
     """torchvision's network and names, at any width. CIFAR's stem keeps the resolution."""
+    from torchvision.models.resnet import BasicBlock  # slow to import
+
     kernel, stride = (3, 1) if cifar else (7, 2)
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=nn.Conv2d(3, 2 * w, kernel, stride, kernel // 2, bias=False),
@@ -570,7 +575,8 @@ def build_classifier(
     if arch in ARCHS:
         model = own_classifier(str(arch), args.width, (size, size), class_count, args.weights)
     else:
-        encoder, last = datasets.backbone(arch, size, class_count, download)
+        attend = getattr(args, "attend", False)
+        encoder, last = datasets.backbone(arch, size, class_count, download, attend)
         extractor = nn.Sequential(encoder, nn.Unflatten(1, (-1, 1, 1)))  # a map of one place
         parts = extractor, last.in_features, nn.Sequential(nn.Flatten(), last)
         model = Classifier(parts, nn.Identity())
@@ -631,19 +637,22 @@ def train(
         if args.method != "plain":
             prepare_first(step, run)
 
+        def update(batch: Tensor) -> Terms:
+            images, labels = run.floats(batch, augment=True)
+            with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
+                losses, measures = forward(images, labels)
+            optimiser.zero_grad()
+            torch.stack([*losses.values()]).sum().backward()
+            optimiser.step()
+            return losses | measures
+
         steps = len(run.batches()[: args.epoch_steps])
         epochs = args.epochs or min(math.ceil(FAST_STEPS / steps), 100)  # more for a small set
-        forward = run.accelerate(step)
+        forward, learn = run.accelerate(step), run.replaying(update)
         for epoch in run.epochs(epochs, steps):
             for i, batch in enumerate(run.batches()[:steps]):
-                images, labels = run.floats(batch, augment=True)
-                with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
-                    losses, measures = forward(images, labels)
                 run.schedule((epoch + i / steps) / epochs)
-                optimiser.zero_grad()
-                torch.stack([*losses.values()]).sum().backward()
-                optimiser.step()
-                run.log(losses | measures)
+                run.log(learn(batch))
             run.score(final)
             datasets.save_samples(run.out, step.eval().figure_3(run.floats(run.shown)[0]))
             run.save()

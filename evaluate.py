@@ -34,17 +34,17 @@ from itertools import cycle, product, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import matplotlib
+if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import numpy as np
 import torch
 import torch.nn.functional as F
-import torchvision
-from matplotlib import font_manager
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from scipy import stats
 from torch import Tensor, nn
 from tqdm import tqdm
+
+if TYPE_CHECKING:  # matplotlib, scipy and torchvision are slow to import, so --help does without
+    from matplotlib.figure import Figure
 
 if TYPE_CHECKING or not __package__:
     import datasets
@@ -154,6 +154,8 @@ def accuracy(guesses: Tensor, labels: Tensor, groups: Tensor | None = None) -> d
     """
     hits, classes = guesses == labels, range(int(labels.max()) + 1)
     by_class = tally(hits, labels.tolist())
+    from scipy import stats
+
     interval = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
     result: dict[str, Any] = {
         "accuracy": percent(hits),
@@ -186,6 +188,8 @@ def paired_difference(hits: Tensor, other: Tensor) -> dict[str, Any]:
             terms.append((float(seeds.double().mean(1).var()) / len(seeds), len(seeds) - 1))
     variance = sum(v for v, _ in terms)
     freedom = variance**2 / sum(v**2 / degrees for v, degrees in terms)  # Welch's
+    from scipy import stats
+
     margin = float(stats.t.ppf(0.975, freedom)) * variance**0.5
     interval = [100 * max(lead - margin, -1), 100 * min(lead + margin, 1)]
     return {"difference": 100 * lead, "interval": interval}
@@ -640,7 +644,10 @@ class Foreign(nn.Module):
         return max(scores.shape[1], 2)
 
 
-IMAGENET_CLASSES = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
+def imagenet_classes() -> list[str]:
+    import torchvision
+
+    return torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
 
 
 def wordnet_ids(class_count: int = 1000) -> list[str]:
@@ -659,7 +666,7 @@ def build_network(source: str) -> tuple[Foreign, dict[str, Any]]:
         config = datasets.timm_config(source)
         if not (count := config.num_classes):
             raise ValueError(f"{source} has no classifier: train one with --arch {source} --freeze")
-        classes = IMAGENET_CLASSES if count == 1000 else wordnet_ids(count) or None
+        classes = imagenet_classes() if count == 1000 else wordnet_ids(count) or None
         about = {"classes": config.label_names or classes, "image_size": config.input_size[-1]}
         network = datasets.timm_model(source, about["image_size"])
         return Foreign(network, datasets.Normalise(config.mean, config.std)), about
@@ -706,7 +713,7 @@ def open_network(source: str, folders: list[str], default_size: int) -> Model:
         warnings.append("its outputs look like probabilities, so their logarithms serve as logits")
 
     if classes is None and outputs == 1000 != len(folders):
-        classes, size = IMAGENET_CLASSES, about.get("image_size") or 224
+        classes, size = imagenet_classes(), about.get("image_size") or 224
         datasets.note(f"{source} has 1,000 outputs and no .classes: taking them for ImageNet's")
     elif classes is None:
         numbers = [str(i) for i in range(len(folders))]
@@ -1712,7 +1719,9 @@ def by_model(rows: dict[str, Any], columns: dict[Any, list[Any]], corner: str = 
     return table([corner, *columns], lines)
 
 
-def new_figure(width: float, height: float) -> Figure:
+def new_figure(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure
+
     return Figure((width, height), layout="constrained")
 
 
@@ -1739,6 +1748,8 @@ class Report:
             ranked.sort(key=lambda name: -found["models"][name]["mean"]["accuracy"])
             ranked.sort(key=lambda name: name in found["against"])
         self.drawn = [name for name in self.rows if name in ranked[: len(COLOURS)]]
+        from matplotlib import font_manager
+
         self.font = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
         self.notes: list[str] = []  # names that the figure in hand could not hold
 
@@ -1773,9 +1784,11 @@ class Report:
         axes.set(ylabel="Accuracy (%)", ylim=(0, None))
         axes.grid(axis="y", alpha=0.3)
 
-    def save(self, figure: Figure, name: str, legend: bool = True) -> str:
+    def save(self, figure: "Figure", name: str, legend: bool = True) -> str:
         """Write the figure, and return the Markdown that shows it."""
         if legend:
+            from matplotlib.lines import Line2D
+
             lines = [Line2D([], [], **self.look(row)) for row in self.drawn]
             labels = [self.label(row, 40) for row in self.drawn]
             columns = max(1, int(figure.get_figwidth() * 11) // (8 + max(map(len, labels))))
@@ -2179,6 +2192,8 @@ def write_report(study: Study) -> None:
     results, report = study.results, Report(study.results, study.args.out)
     paragraphs = [*opening(report)]
     for (test, *name), pictures in study.pictures.items():
+        import matplotlib
+
         with carrying_on(study, f"report on {test}"), matplotlib.rc_context(STYLE):
             paragraphs += SECTIONS[test](report, dig(results, [test, *name]), pictures, *name)
     missing = [
@@ -2245,6 +2260,8 @@ def timm_weights(model: nn.Module) -> dict[str, Tensor]:
     backbones = [each for each in model.modules() if isinstance(each, datasets.Backbone)]
     if len(backbones) != 1 or not datasets.is_timm(backbones[0].arch):
         raise ValueError("this is not one network that was trained with --arch timm/NAME")
+    if isinstance(backbones[0], datasets.Attending):
+        raise ValueError("timm's model reads the class token: train with --no-attend, or export")
     weights = backbones[0].network.state_dict()
     head = [each for each in model.modules() if isinstance(each, nn.Linear)][-1]
     names = datasets.timm_config(backbones[0].arch).classifier

@@ -15,13 +15,16 @@ scores over 90% in under 3 minutes on 2 CPU cores; with `--method plain` it is n
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
@@ -86,6 +89,8 @@ def mlp(size: int) -> tuple[nn.Module, int]:
 
 
 def resnet18(size: int) -> tuple[nn.Module, int]:
+    import torchvision  # slow to import
+
     encoder = torchvision.models.resnet18()
     encoder.fc = nn.Identity()
     return encoder, 512
@@ -295,7 +300,8 @@ def build_networks(record: dict[str, Any], arch: datasets.Arch, download: bool) 
             encoder, features = ENCODERS[str(arch)](size)
             head = nn.Linear(features, class_count)
         else:
-            encoder, head = datasets.backbone(arch, size, class_count, download)
+            attend = config.get("attend", False)
+            encoder, head = datasets.backbone(arch, size, class_count, download, attend)
             if name == "twin":  # or it would be the same network, and teach nothing
                 head.reset_parameters()
         if download and config["weights"]:
@@ -376,19 +382,22 @@ def train(
                 x = stack_edges(x, edges)
             return make_views(x, y, model, args), y
 
+        def update(batch: Tensor) -> dict[str, Tensor]:
+            losses = forward(*take(batch))
+            optimiser.zero_grad()
+            torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
+            if args.clip:
+                for network in networks.values():
+                    nn.utils.clip_grad_norm_(network.parameters(), args.clip)
+            optimiser.step()
+            return losses
+
         datasets.save_samples(run.out, take(run.shown)[0])
-        forward, steps = run.accelerate(step), len(run.batches())
+        forward, learn, steps = run.accelerate(step), run.replaying(update), len(run.batches())
         for epoch in run.epochs(args.epochs, steps):
             for i, batch in enumerate(run.batches()):
-                losses = forward(*take(batch))
                 run.schedule((epoch + i / steps) / args.epochs)
-                optimiser.zero_grad()
-                torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
-                if args.clip:
-                    for network in networks.values():
-                        nn.utils.clip_grad_norm_(network.parameters(), args.clip)
-                optimiser.step()
-                run.log(losses)
+                run.log(learn(batch))
             run.score(model)
             run.save()
         return None if run.out_of_time else finish(run, models)
@@ -402,7 +411,7 @@ def finish(run: datasets.Run, models: dict[str, Classifier]) -> dict[str, Any]:
     if scores.get("shape", 0) > scores[main] + 10:
         run.warn(
             f"the RGB network ({scores[main]:.1f}%) is far below its peer ({scores['shape']:.1f}%),"
-            " so it still leans on colour: raise --decision-weights and --feature-weights"
+            " so it still leans on colour: try --preset strong, or raise --decision-weights"
         )
     advice = "If it fell, a shortcut has won: diagnose.py names it, and its cure."
     if others:
@@ -483,12 +492,8 @@ FAST_DIGITS = {
     "feature_weights": [100.0, 0.0],
     "edges": "invariant",
 }
-FAST_PHOTOS = {
-    "arch": "convnet",
-    "image_size": 64,
-    "epochs": 24,
-    "batch_size": 64,
-    "lr": 0.05,
+GENTLE = {"arch": "convnet", "image_size": 64, "epochs": 24, "batch_size": 64, "lr": 0.05}
+FAST_PHOTOS = GENTLE | {  # strong: for a colour that gives the label away
     "decision_weights": [20.0, 0.0],
     "feature_weights": [20.0, 0.0],
     "edges": "invariant",
@@ -504,11 +509,15 @@ PRETRAINED = {  # with datasets.pretrained_preset. Such a peer is poor on edges,
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
     name, row = datasets.preset_row(args, in_paper=args.dataset in TABLE_4)
+    if row == "photos" and not args.preset:  # nothing says that these images have a shortcut
+        name = "gentle"
     if row == "paper":  # adversarial training has 100 epochs (section A.4)
         changes = TABLE_4.get(args.dataset, {}) | ({"epochs": 100} if args.adversarial else {})
     elif row == "pretrained":
         changes = datasets.pretrained_preset(args) | PRETRAINED
-    else:
+    elif name == "gentle":
+        changes = GENTLE
+    else:  # "strong" and "fast" are the same
         changes = FAST_DIGITS if row == "digits" else FAST_PHOTOS
     return PAPER | {"preset": name, "flip": not datasets.is_digits(args)} | changes
 
@@ -531,7 +540,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--shuffle-channels", action=switch, help="reorder each training image's channels")
     add("--clip", type=number, help="each network's largest gradient norm; 0 is off")
 
-    datasets.add_run_flags(parser, ENCODERS)
+    datasets.add_run_flags(parser, ENCODERS, "gentle", "strong")
     args = datasets.parse_run_flags(parser, argv, preset)
     if args.adversarial and args.method == "shape":
         parser.error("--adversarial trains the RGB network, and --method shape has none")

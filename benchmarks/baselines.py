@@ -17,6 +17,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -410,6 +413,8 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
         return values
     if row != "paper":  # the debiasing methods must meet each counter-example several times
         return values | FAST | {"epochs": 4 if method in ("lff", "jtt", "ldd") else 2}
+    if small and method in ("jigsaw", "spectral-decoupling", "dropout-covariance"):
+        values["epochs"] = 20  # section D
     if method in ("jigsaw", "spectral-decoupling"):
         return values | {"stop_at": 99.0}
     if method in ("lff", "ldd"):

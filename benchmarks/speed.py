@@ -77,16 +77,22 @@ class OneAtATime(Dataset):
         return self.augment(image), self.split.labels[i]
 
 
-def updater(step: Any, args: argparse.Namespace, **changes: Any) -> Callable[..., Tensor]:
-    """Forward, backward and update on a copy of the step, with some settings changed."""
-    step, args = copy.deepcopy(step), argparse.Namespace(**vars(args) | changes)
+def changed(args: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+    args = argparse.Namespace(**vars(args) | changes)
+    args.cuda_graph &= args.device.startswith("cuda") and args.fused and not args.compile
+    return args
+
+
+def updater(step: Any, args: argparse.Namespace) -> Callable[..., Tensor]:
+    """Forward, backward and update on a copy of the step."""
+    step = copy.deepcopy(step)
     step.to(memory_format=torch.channels_last if args.channels_last else torch.contiguous_format)
     if entropic := not isinstance(step, inbiased.Step):
         optimiser = entropic_aug.build_optimiser(step, args)
     else:
         step.args, optimiser = args, inbiased.build_optimiser(step, args)
     for group in optimiser.param_groups:  # the same work, but one batch is never learned by heart
-        group |= {"lr": 1e-9, "capturable": changes.get("graph", False)}
+        group |= {"lr": 1e-9, "capturable": args.cuda_graph}
     forward = torch.compile(step, dynamic=False) if args.compile else step
 
     def update(inputs: Any, labels: Tensor) -> Tensor:
@@ -97,7 +103,7 @@ def updater(step: Any, args: argparse.Namespace, **changes: Any) -> Callable[...
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
-        return loss
+        return loss.detach()
 
     return update
 
@@ -105,7 +111,7 @@ def updater(step: Any, args: argparse.Namespace, **changes: Any) -> Callable[...
 def baseline(
     step: Any, args: argparse.Namespace, split: datasets.Split, steps: int, workers: int
 ) -> Loop:
-    update = updater(step, args, bf16=False, channels_last=False, fused=False, compile=False)
+    update = updater(step, changed(args, bf16=False, channels_last=False, fused=False))
     images = OneAtATime(split[torch.arange(min(len(split), steps * args.batch_size))], args)
     options: Any = {"num_workers": workers, "persistent_workers": workers > 0}
     loader = DataLoader(
@@ -121,12 +127,12 @@ def baseline(
     return epoch
 
 
-def floor(step: Any, args: argparse.Namespace, batch: Any, steps: int, **changes: Any) -> Loop:
-    """The same batch again and again. `graph` replays the whole step as one CUDA graph."""
-    update = updater(step, args, **changes)
-    if changes.get("channels_last") is False and isinstance(batch[0], Tensor):
+def floor(step: Any, args: argparse.Namespace, batch: Any, steps: int) -> Loop:
+    """The same batch again and again."""
+    update = updater(step, args)
+    if not args.channels_last and isinstance(batch[0], Tensor):
         batch = batch[0].contiguous(), batch[1]
-    graph = torch.cuda.CUDAGraph() if changes.get("graph") else None
+    graph = torch.cuda.CUDAGraph() if args.cuda_graph else None
     if graph:
         with torch.cuda.stream(side := torch.cuda.Stream()):  # capture needs a warm side stream
             side.wait_stream(torch.cuda.default_stream())
@@ -157,7 +163,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     script: Any = inbiased if case.startswith("inbiased") else entropic_aug
     flags, steps, batch_size = CASES[case]
     if cuda := options.device.startswith("cuda"):
-        steps = 20 if "resnet" in case else 200
+        steps = 8 if "resnet" in case else 30
     else:
         flags += f" --batch-size {batch_size}"
     seconds: dict[str, list[float]] = {"ours": []}
@@ -182,11 +188,13 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     def watch(run: datasets.Run, step: nn.Module) -> Callable[..., Any]:
         def forward(*batch: Any) -> Any:
             seen.setdefault("batch", batch)
-            seen["steps"] = seen.get("steps", 0) + 1
             return step(*batch)
 
         seen["step"] = step
         return forward
+
+    def count(*_: Any) -> None:
+        seen["steps"] = seen.get("steps", 0) + 1
 
     def end_epoch(*_: Any) -> float:
         if not (done := seen.pop("steps", 0)):  # the final scores
@@ -198,14 +206,12 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
                 seen["memory"]["device"] = torch.cuda.max_memory_allocated() // 2**20
             step, split, seen["done"] = seen["step"], seen["data"].train, done
             variants: dict[str, dict[str, bool]] = {"floor": {}}  # first: nearest in time to ours
-            variants |= {
-                f"--no-{k.replace('_', '-')}": {k: False} for k in ("channels_last", "fused")
-            }
-            variants |= {"--no-bf16": {"bf16": False}} if args.bf16 else {}
+            for switch in ("cuda_graph", "bf16") if cuda else ("channels_last", "fused"):
+                variants[f"--no-{switch.replace('_', '-')}"] = {switch: False}
+            variants |= {"--bf16": {"bf16": True}} if options.bf16 else {}
             variants |= {"--compile": {"compile": True}} if options.compile else {}
-            variants |= {"CUDA graph": {"graph": True}} if cuda else {}
             for name, changes in variants.items():
-                loops[name] = floor(step, args, seen["batch"], done, **changes)
+                loops[name] = floor(step, changed(args, **changes), seen["batch"], done)
             for workers in (0, min(4, os.cpu_count() or 1)):
                 loops[f"baseline, {workers} workers"] = baseline(step, args, split, done, workers)
         for name, loop in loops.items():
@@ -217,7 +223,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     with (
         tempfile.TemporaryDirectory() as out,
         patch.multiple(datasets, load=load, batches=start_epoch, save_run=lambda *_: None),
-        patch.multiple(datasets.Run, accelerate=watch, accuracy=end_epoch),
+        patch.multiple(datasets.Run, accelerate=watch, accuracy=end_epoch, log=count),
     ):
         own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
         args = script.parse_args([*flags.split(), *own, *extra])
@@ -235,11 +241,12 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.epilog = "Other flags, such as --data-dir or --bf16, go to the method script."
+    parser.epilog = "Other flags, such as --data-dir, go to the method script."
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
     add("--rounds", type=datasets.at_least(1, int), default=5, help="timed epochs of each loop")
     add("--compile", action="store_true", help="also time the floor under torch.compile")
+    add("--bf16", action="store_true", help="also time the floor in bfloat16, on a CPU")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=RESULTS / "speed", help="the folder for the records")
     options, extra = parser.parse_known_args(argv)
@@ -264,5 +271,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_flush_denormal(True)  # as the scripts do
+    datasets.tune_torch()
     main(sys.argv[1:])

@@ -11,7 +11,7 @@ import datasets
 
 DATA_DIR = Path(os.environ.get("NOSHORTCUTS_DATA", Path(__file__).parents[1] / "data")).resolve()
 draw_once = functools.cache(lambda: datasets.drawn_digits(None))
-
+torch.backends.cudnn.allow_tf32 = False  # as on the scripts' command lines
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     torch.set_num_threads(1)

@@ -13,6 +13,7 @@ from torch import nn
 
 import datasets
 import entropic_aug
+import evaluate
 import inbiased
 
 SCRIPTS = pytest.mark.parametrize(
@@ -194,3 +195,23 @@ def test_weights_load_from_a_trainers_checkpoint(prefix, key):
     torch.save({key: state, "epoch": 3} if key else state, "saved.pt")
     datasets.load_weights("saved.pt", [fresh])
     assert fresh.layer4[1].conv2.weight.equal(saved.layer4[1].conv2.weight)
+
+
+@SCRIPTS
+def test_dinov2_is_read_where_it_attends(script):
+    arch, images = "timm/vit_small_patch14_reg4_dinov2.lvd142m", torch.rand(2, 3, 28, 28)
+    run(script, "run", f"--arch {arch} --image-size 28 --limit 10")
+    model = script.load_model("run")
+    backbone, seen = backbone_of(model), []
+    attention = backbone.network.blocks[-1].attn
+    attention.fused_attn = False  # so that timm computes the weights itself
+    with attention.attn_drop.register_forward_hook(lambda _, x, y: seen.append(y)):
+        patches = backbone.network.forward_features(backbone.normalise(images))[:, 5:]
+    shares = torch.nn.functional.normalize(seen[0][:, :, 0, 5:], p=1, dim=2).mean(1)
+    torch.testing.assert_close(backbone(images), torch.einsum("np,npd->nd", shares, patches))
+    with pytest.raises(ValueError, match="--no-attend"):
+        evaluate.timm_weights(model)
+    if script is inbiased:
+        evaluate.export(model, "model.pt2")
+        torch.testing.assert_close(torch.export.load("model.pt2").module()(images), model(images))
+        assert evaluate.grad_cam(model, images).shape == (2, 28, 28)

@@ -75,3 +75,24 @@ def test_a_script_copied_with_datasets_alone(work, script, start):
     out = call(sys.executable, *start.format(script).split(), *FLAGS, cwd=work)
     assert "train: 10 images (cat: 5, dog: 5)" in out and "test accuracy" in out
     assert set(contents(next(work.glob("runs/pets-*-0")))) == files(script)
+
+
+@pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "evaluate", "diagnose"])
+@pytest.mark.parametrize(
+    "name, given, policy",
+    [("__main__", None, "PASSIVE"), ("__main__", "ACTIVE", "ACTIVE"), ("imported", None, "None")],
+)
+def test_a_start_is_light_and_only_a_command_line_sets_the_threads_policy(
+    script, name, given, policy, monkeypatch
+):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    code = f"""
+import contextlib, os, runpy, sys
+sys.argv[1:] = ["--help"]
+with contextlib.suppress(SystemExit):
+    runpy.run_path("{script}.py", run_name="{name}")
+heavy = {{"torchvision", "matplotlib", "scipy", "timm", "torch._dynamo"}} & sys.modules.keys()
+print(os.environ.get("OMP_WAIT_POLICY"), *heavy)
+"""
+    own = {"OMP_WAIT_POLICY": given} if given else {}
+    assert call(sys.executable, "-c", code, cwd=ROOT, **own).splitlines()[-1] == policy

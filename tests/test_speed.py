@@ -45,6 +45,28 @@ def test_each_switch_can_be_turned_off(script, device, tmp_path):
         assert {kernel.is_contiguous() for kernel in kernels} == {contiguous}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "script, flags",
+    [
+        (inbiased, "--crop-padding 2 --flip --shuffle-channels --clip 1"),
+        (inbiased, "--arch mlp --optimiser adam --lr 1e-4 --adversarial trades --eps 0"),
+        (entropic_aug, "--noise 0.025 --transplant"),
+    ],
+)
+def test_a_replayed_step_trains_as_the_plain_one(script, flags, tmp_path, monkeypatch):
+    """With a falling rate, random draws, a short last batch and a resumed run."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    flags += " --device cuda --no-bf16 --limit 100 --epochs 2"
+    expected = trained(script, tmp_path / "plain", f"{flags} --no-cuda-graph")
+    assert not replays
+    trained(script, tmp_path / "replayed", f"{flags} --time-limit 0")
+    result = trained(script, tmp_path / "replayed", f"{flags} --resume")
+    assert len(replays) == 2 * (100 // 16 - 3)
+    torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
+
+
 @pytest.mark.parametrize("arch", ["resnet18", "resnet18-cifar"])
 @pytest.mark.parametrize("width, contiguous", [(0.04, True), (0.1, True), (0.125, False)])
 def test_a_very_thin_resnet_avoids_the_layout_that_crashes(arch, width, contiguous, tmp_path):
@@ -188,6 +210,6 @@ def test_the_benchmark_times_every_loop(case, device, tmp_path):
     speed.main(f"--cases {case} --rounds 1 --device {device} --out {tmp_path} {tiny}".split())
     record = json.loads((tmp_path / f"{device}-{case}.json").read_text())
     assert record["images"] == 10 and record["peak_megabytes"]["host"] > 100
-    assert {"ours", "floor", "baseline, 0 workers", "--no-fused"} < record["seconds"].keys()
+    assert {"ours", "floor", "baseline, 0 workers"} < record["seconds"].keys()
     assert {len(each) for each in record["seconds"].values()} == {2}
-    assert ("CUDA graph" in record["median"]) == (device == "cuda")
+    assert ("--no-cuda-graph" in record["median"]) == (device == "cuda")
