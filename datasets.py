@@ -1875,6 +1875,9 @@ IF_ABSENT = SPEED | {  # what a run did before there was a flag for it
     "crop_padding": 0,
     "decoder_lr": None,
     "decoder_size": 0,
+    "running_statistics": False,
+    "gate": 0.0,
+    "decoys": 0,
 }
 
 

@@ -84,8 +84,11 @@ def resnet18(w: int, size: Size, class_count: int, cifar: bool = False) -> Class
     for i, c in ((2, 4 * w), (3, 8 * w), (4, 16 * w)):
         skip = nn.Sequential(nn.Conv2d(c // 2, c, 1, 2, bias=False), nn.BatchNorm2d(c))
         layers[f"layer{i}"] = nn.Sequential(BasicBlock(c // 2, c, 2, skip), BasicBlock(c, c))
+    for layer in (extractor := nn.Sequential(layers)).modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16 * w, class_count))
-    return nn.Sequential(layers), 16 * w, head
+    return extractor, 16 * w, head
 
 
 class Classifier(nn.Module):
@@ -166,7 +169,7 @@ class Decoder(nn.ModuleList):
             x = stage(torch.cat([F.interpolate(x, code.shape[2:]), code], dim=1))
         if x.shape[2:] != self.size:  # strides leave an odd size one pixel out
             x = F.pad(x, [0, self.size[1] - x.shape[3], 0, self.size[0] - x.shape[2]], "replicate")
-        return ((self.gain * x.float() + 1) / 2).chunk(2, dim=1)
+        return ((self.gain * x.float() + 1) / 2).split(3, dim=1)
 
 
 # Losses
@@ -237,17 +240,27 @@ def equation_2(
 
 Batch = tuple[Tensor, Tensor]  # images and labels
 Drawn = tuple[Terms, Terms, Tensor, Any]  # losses, what to watch, entropic images, hybrids
+Erased = tuple[Terms, Terms, Tensor]  # the first three of those
 
 
-def fixed(network: nn.Module, images: Tensor) -> Any:
-    """Run a network so that gradients reach the images only, and BatchNorm keeps no statistics."""
+def fixed(network: nn.Module, images: Tensor, running: bool = False) -> Any:
+    """Run a network so that gradients reach the images only, and BatchNorm keeps no statistics.
+
+    With `running`, it uses those of its training batches: the decoder must attack that function.
+    """
     weights = {name: weight.detach() for name, weight in network.named_parameters()}
     statistics = {name: buffer.clone() for name, buffer in network.named_buffers()}
-    return torch.func.functional_call(network, weights | statistics, images)
+    training = [module for module in network.modules() if module.training and running]
+    for module in training:
+        module.training = False
+    output = torch.func.functional_call(network, weights | statistics, images)
+    for module in training:
+        module.training = True
+    return output
 
 
 class Step(nn.Module):
-    """Figure 2, as published. The four short methods at its end are where our additions come in."""
+    """Figure 2, as published. The short methods at its end are where our additions come in."""
 
     first: Classifier  # C_0
     encoder: Encoder
@@ -256,6 +269,7 @@ class Step(nn.Module):
     alpha = mu = 1.0
     beta = gamma = nu = 0.1
     entropy_weight: Any = 1e-3  # eps
+    running_statistics = True
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Terms, Terms]:
         """Every weighted loss, and what to watch. Each loss reaches only its own networks."""
@@ -276,17 +290,25 @@ class Step(nn.Module):
         f2, x2_logits = datasets.neighbours(f1), datasets.neighbours(x1_logits.detach())
 
         codes = E(x1)
-        reconstructed, entropic = D(codes, f1)
-        hybrids, _ = D(codes, f2)
+        reconstructed, entropic, *_ = D(codes, f1)
+        hybrids = D(codes, f2)[0]
         logits, weights = self.judge(self.first, hybrids), (self.alpha, self.beta, self.gamma)
         eq_1 = equation_1(x1, codes, reconstructed, E(hybrids), logits, x2_logits, *weights)
 
-        entropic = self.for_equation_2(entropic, codes, f1)
+        eq_2, measures, entropic = self.erase(x1, codes, f1, entropic, hybrids)
+        return eq_1 | eq_2, measures, entropic, hybrids
+
+    def erase(self, x1: Tensor, codes: Any, f1: Tensor, drawn: Tensor, hybrids: Tensor) -> Erased:
+        """Eq. 2 trains the decoder alone, so draw the entropic images again, cut off from E."""
+        entropic = self.decoder([code.detach() for code in codes], f1)[1]
+        return self.puzzle(entropic, codes, hybrids, self.eps(entropic, x1, hybrids))
+
+    def puzzle(self, entropic: Tensor, codes: Any, hybrids: Tensor, eps: Any) -> Erased:
         judged = entropic.view_as(entropic)  # fixes the order in which its gradients are summed
-        entropic_codes, logits = fixed(E, judged), self.judge(self.final, judged)
-        eps, measures = self.eps(entropic, x1, hybrids)
+        entropic_codes, logits = fixed(self.encoder, judged), self.judge(self.final, judged)
         eq_2 = equation_2(entropic, hybrids, codes, entropic_codes, logits, eps, self.mu, self.nu)
-        return eq_1 | eq_2, {"entropy": entropy(logits.detach())} | measures, entropic, hybrids
+        watched = {"eps": eps} if isinstance(eps, Tensor) else {}
+        return eq_2, {"entropy": entropy(logits.detach())} | watched, entropic
 
     @torch.no_grad()
     def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
@@ -297,22 +319,21 @@ class Step(nn.Module):
             "x2": x2,
             "x1 with x2's shortcut": D(E(x1), f1.roll(1, 0))[0],
             "x2 with x1's shortcut": D(E(x2), f1)[0],
-            "entropic x1": D(E(x1), f1)[1],
+            "entropic x1": self.entropic(x1, f1),
         }
+
+    def entropic(self, x: Tensor, f: Tensor) -> Tensor:
+        return self.decoder(self.encoder(x), f)[1]
 
     def final_batch(self, x: Tensor, y: Tensor, f: Tensor, entropic: Tensor, hybrids: Any) -> Batch:
         """The final classifier learns from the originals and the entropic images."""
         return torch.cat([x, entropic]), torch.cat([y, y])
 
     def judge(self, classifier: nn.Module, images: Tensor) -> Tensor:
-        return fixed(classifier, images).float()
+        return fixed(classifier, images, self.running_statistics).float()
 
-    def for_equation_2(self, entropic: Tensor, codes: list[Tensor], f1: Tensor) -> Tensor:
-        """Eq. 2 trains the decoder alone, so draw the same images again, cut off from E."""
-        return self.decoder([code.detach() for code in codes], f1)[1]
-
-    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> tuple[Any, Terms]:
-        return self.entropy_weight, {}
+    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> Any:
+        return self.entropy_weight
 
 
 # Our additions
@@ -340,13 +361,13 @@ class PixelBias(nn.Module):
         return x + 10 * self.bias  # so that it learns ten times as fast
 
 
-def shallow_unet(w: int, size: Size, channels: int) -> Stages:
+def shallow_unet(w: int, size: Size, channels: int, outputs: int = 6) -> Stages:
     """For a laptop. It is nearly linear, so it draws sharp images within a minute."""
     down, up, relu = nn.Conv2d, nn.ConvTranspose2d, nn.LeakyReLU(0.2, True)
     half, quarter = [side // 2 for side in size], [(side + 2) // 4 for side in size]
     encoder = [nn.Sequential(down(3, w, 4, 2, 1), relu), nn.Sequential(down(w, w, 3, 2, 1), relu)]
     deep = down(channels + w, w, 1), relu, down(w, w, 3, 1, 1), PixelBias(w, quarter)
-    shallow = down(2 * w, w, 1), PixelBias(w, half), relu, up(w, 6, 4, 2, 1)
+    shallow = down(2 * w, w, 1), PixelBias(w, half), relu, up(w, outputs, 4, 2, 1)
     # Without the tanh, a shortcut hides in a black background as shades darker than black.
     return encoder, [nn.Sequential(*deep, relu, up(w, w, 2, 2)), nn.Sequential(*shallow, nn.Tanh())]
 
@@ -395,17 +416,23 @@ def noisy(images: Tensor, noise: float) -> Tensor:
     return images + noise * torch.randn(images.shape, device=images.device) if noise else images
 
 
-def transplanted(entropic: Tensor, images: Tensor) -> Tensor:
-    """Add a random share of what was taken from another image, which is mostly its shortcut."""
-    share = torch.rand(len(images), 1, 1, 1, device=images.device)
-    return entropic + share * datasets.neighbours(images - entropic)
+def with_decoys(images: Tensor, gate: Tensor, count: int) -> Tensor:
+    """Paste in what is behind the gates of `count` other images, where that is a small part."""
+    gate = (gate > 0.5) * (gate.mean((1, 2, 3), keepdim=True) < 0.1)
+    others = torch.cat([images, gate], dim=1)
+    for _ in range(count):
+        others = datasets.neighbours(others)
+        images = images.lerp(others[:, :3], others[:, 3:])
+    return images
 
 
 DRIFT, EPS_RATE, EPS_RANGE = 0.75, 0.1, (0.002, 0.1)
 
 
 @torch.no_grad()
-def steer(eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor) -> Tensor:
+def steer(
+    eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor, top: float = EPS_RANGE[1]
+) -> Tensor:
     """Automatic eps. Taking the shortcut away brings an image nearer to its hybrids, and taking
     more moves it off again. So eps grows for as long as the entropic images are well nearer to
     them than the originals are, and shrinks when they are not.
@@ -413,7 +440,7 @@ def steer(eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor) -> Tensor:
     distances = torch.stack([image_distance(entropic, hybrids), image_distance(x, hybrids)])
     drifted, original = datasets.average(distances)
     error = (DRIFT - drifted / (original + 1e-8)).clamp(min=-1)
-    return eps.copy_((eps * (EPS_RATE * error).exp()).clamp(*EPS_RANGE)).clone()
+    return eps.copy_((eps * (EPS_RATE * error).exp()).clamp(EPS_RANGE[0], top)).clone()
 
 
 @dataclass(eq=False, repr=False)
@@ -445,6 +472,9 @@ class EntropicAugmentation(Step):
     train_on_hybrids: bool = True
     instance_norm: bool = True
     overshoot: float = 0.03
+    running_statistics: bool = True
+    gate: float = 0.0
+    decoys: int = 0
 
     def __post_init__(self, classifier: nn.Module) -> None:
         super().__init__()
@@ -453,7 +483,10 @@ class EntropicAugmentation(Step):
         first = partial(own_classifier, self.arch, self.width, size, self.class_count, self.weights)
         with torch.device("meta"):  # only to count F_0's channels
             channels = first().channels
-        encoder, decoder = ARCHS[self.arch][1](round(32 * self.width), size, channels)
+        if self.gate and (self.arch != "stridenet" or self.decoder_size):
+            raise ValueError("--gate needs --arch stridenet's decoder, and no --decoder-size")
+        stages = partial(shallow_unet, outputs=7) if self.gate else ARCHS[self.arch][1]
+        encoder, decoder = stages(round(32 * self.width), size, channels)
         if self.instance_norm:  # after MUNIT: an image's overall look must come from F_0
             encoder[0].append(InstanceNorm())
         self.final, self.first, self.encoder = classifier, first(), Encoder(encoder)
@@ -504,10 +537,17 @@ class EntropicAugmentation(Step):
         return super().draw(x1[:n], f1[:n], x1_logits[:n])
 
     def final_batch(self, x: Tensor, y: Tensor, f: Tensor, entropic: Tensor, hybrids: Any) -> Batch:
-        if (n := len(entropic)) < len(x):  # draw the rest too
-            entropic = torch.cat([entropic, self.decoder(self.encoder(x[n:]), f[n:])[1]])
-        if self.transplant:
-            entropic = transplanted(entropic, x)
+        n = len(entropic)
+        if self.gate:
+            entropic, _, gate = self.gated(x, self.encoder(x), f)
+        elif n < len(x):  # draw the rest too
+            entropic = torch.cat([entropic, self.entropic(x[n:], f[n:])])
+        removed = x - entropic  # mostly the shortcut
+        if self.gate and self.decoys:  # with several scars, an image's own tells nothing
+            entropic = self.entropic(with_decoys(x, gate, self.decoys), f)
+        if self.transplant:  # add a random share of another image's
+            share = torch.rand(len(x), 1, 1, 1, device=x.device)
+            entropic = entropic + share * datasets.neighbours(removed)
         images, labels = [x[:n], entropic], [y[:n], y]
         if self.train_on_hybrids:  # a hybrid keeps x_1's label
             images, labels = [*images, hybrids], [*labels, y[:n]]
@@ -521,15 +561,32 @@ class EntropicAugmentation(Step):
         images = noisy(images, self.noise)
         return images if isinstance(self.final, Classifier) else images.contiguous()
 
-    def for_equation_2(self, entropic: Tensor, codes: list[Tensor], f1: Tensor) -> Tensor:
-        """A shallow decoder cannot fill in a patch unless Eq. 2 trains the encoder too."""
-        return entropic if self.entropic_encoder else super().for_equation_2(entropic, codes, f1)
+    def gated(self, x: Tensor, codes: list[Tensor], f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The decoder's drawing replaces x only where a seventh channel, the gate, is open. F_0
+        knows the label, which the drawing would leak, so zeros stand in for it.
+        """
+        _, drawn, gate = self.decoder(codes, torch.zeros_like(f))
+        return x.lerp(drawn, gate), drawn, gate
 
-    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> tuple[Any, Terms]:
+    def entropic(self, x: Tensor, f: Tensor) -> Tensor:
+        return self.gated(x, self.encoder(x), f)[0] if self.gate else super().entropic(x, f)
+
+    def erase(self, x1: Tensor, codes: Any, f1: Tensor, drawn: Tensor, hybrids: Tensor) -> Erased:
+        if not self.gate and not self.entropic_encoder:
+            return super().erase(x1, codes, f1, drawn, hybrids)
+        entropic, own = drawn, {}
+        if self.gate:  # an open gate costs, and the drawing goes on learning behind a closed one
+            inputs = codes if self.entropic_encoder else [code.detach() for code in codes]
+            entropic, drawn, gate = self.gated(x1, inputs, f1)
+            own = {"gate": self.gate * gate.abs().mean(), "drawn": image_distance(drawn, hybrids)}
+        eq_2, measures, _ = self.puzzle(entropic, codes, hybrids, self.eps(drawn, x1, hybrids))
+        return eq_2 | own, measures, entropic
+
+    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> Any:
         if self.entropy_weight != "auto":
-            return super().eps(entropic, x1, hybrids)
-        eps = steer(self.decoder.get_buffer("eps"), entropic, x1, hybrids)
-        return eps, {"eps": eps}
+            return self.entropy_weight
+        top = self.gate / 5 or EPS_RANGE[1]  # with more, the gate would open on the object
+        return steer(self.decoder.get_buffer("eps"), entropic, x1, hybrids, top)
 
 
 # Comparisons
@@ -540,7 +597,7 @@ class NoDisentanglement(EntropicAugmentation):
 
     def draw(self, x1: Tensor, f1: Tensor, x1_logits: Tensor) -> Drawn:
         n = math.ceil(self.decoder_batch / datasets.world_size()) or len(x1)
-        _, entropic = self.decoder(self.encoder(x1[:n]), f1[:n])
+        entropic = self.entropic(x1[:n], f1[:n])
         losses = {"identity": self.alpha * image_distance(entropic, x1[:n])}
         logits = self.judge(self.final, entropic)
         losses["uniform_ce"] = float(self.entropy_weight) * uniform_cross_entropy(logits)
@@ -723,8 +780,10 @@ PAPER = {  # supplement, sections C and D
     "mu": Step.mu,
     "nu": Step.nu,
     "decoder_momentum": 0.9,
+    "running_statistics": True,
+    "decoys": 0,
     **dict.fromkeys(["first_steps", "decoder_batch", "decoder_size", "crop_padding"], 0),
-    **dict.fromkeys(["noise", "overshoot"], 0.0),
+    **dict.fromkeys(["noise", "overshoot", "gate"], 0.0),
     **dict.fromkeys(["entropic_encoder", "transplant", "instance_norm", "train_on_hybrids"], False),
     "flip": False,
 }
@@ -745,51 +804,50 @@ FAST = {
     "epoch_steps": 350,
     "schedule": "linear",
     "gamma": 0.03,
+    "entropy_weight": "auto",
     "first_steps": 100,
     "decoder_batch": 16,
     "decoder_momentum": 0.5,
     "entropic_encoder": True,
     "noise": 0.025,
+    "overshoot": 0.03,
 }
-FAST_PHOTOS = {
-    "epochs": 5,
-    "batch_size": 64,
-    "lr": 2e-3,
-    "entropy_weight": 0.03,
-    "transplant": True,
-}
-FAST_STEPS = 1750  # of a run on your own images, whose number the preset cannot know
-FAST_DIGITS = {  # a thin stroke is cheap to erase, so eps stays small
+FAST_DIGITS = {
     "epochs": 4,
     "batch_size": 48,
     "lr": 3e-3,
     "instance_norm": True,
-    "overshoot": 0.01,
     "train_on_hybrids": True,
 }
-PRETRAINED = {"decoder_size": 32, "decoder_lr": 2e-3}  # with datasets.pretrained_preset
+FAST_PHOTOS = {"epochs": 5, "batch_size": 64, "lr": 2e-3, "transplant": True}
+GATED = {"gate": 0.15, "decoys": 8}  # on photographs, where the decoder is shallow_unet's
+FAST_STEPS = 1750  # of a run on your own images, whose number the preset cannot know
+PRETRAINED = {"noise": 0.0, "epoch_steps": None, "decoder_batch": 0, "entropic_encoder": False}
+COARSE = {"decoder_size": 32, "decoder_lr": 2e-3}
+ABLATIONS = {  # Table II
+    "no-disentanglement": {"train_on_hybrids": False, "gate": 0.0, "decoys": 0},
+    "no-entropy": {"entropy_weight": 0.0, "nu": 0.0},
+}
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
     name, row = datasets.preset_row(args, in_paper=args.dataset in PAPER_DATASETS)
     if row == "paper":
         changes = PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
+    elif row == "pretrained":  # --weights starts the paper's networks, which have no coarse copy
+        changes = FAST | datasets.pretrained_preset(args) | PRETRAINED
+        changes |= {} if args.weights else COARSE
+    elif row == "digits":
+        changes = FAST | FAST_DIGITS | ({"epochs": 2} if args.dataset == "drawn-digits" else {})
     else:
-        changes = FAST | (FAST_DIGITS if row == "digits" else FAST_PHOTOS)
-        if args.dataset not in datasets.DATASETS or row == "pretrained":
-            changes["epochs"] = None
-            if args.method == "entropic":
-                changes["entropy_weight"] = "auto"
-    if row == "pretrained":
-        changes |= datasets.pretrained_preset(args) | {"noise": 0.0, "epoch_steps": None}
-        changes |= {} if args.weights else PRETRAINED  # --weights starts the paper's networks
+        shallow = args.arch == "stridenet" or args.arch not in ARCHS
+        changes = FAST | FAST_PHOTOS | (GATED if shallow and not args.decoder_size else {})
+        changes |= {} if args.dataset in datasets.DATASETS else {"epochs": None}
     if args.arch and args.arch not in ARCHS:
-        changes = changes | {"weights": None}
-    if args.method == "no-disentanglement":
-        changes = changes | {"train_on_hybrids": False}
-    if args.method == "no-entropy":  # Table II, 2
-        changes = changes | {"entropy_weight": 0.0, "nu": 0.0}
-    return PAPER | {"preset": name} | changes
+        changes |= {"weights": None}
+    if args.method == "no-disentanglement" and row != "paper":  # it has no hybrids to steer by
+        changes |= {"entropy_weight": 0.001 if row == "digits" else 0.03}
+    return PAPER | {"preset": name} | changes | ABLATIONS.get(args.method, {})
 
 
 def number_or_auto(text: str) -> float | str:
@@ -808,10 +866,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--gamma", type=number, help="Eq. 1: of the first classifier's consistency")
     add("--mu", type=number, help="Eq. 2: of the expected image")
     add("--nu", type=number, help="Eq. 2: of the entropic image's code")
+    about = "attack the classifiers under their own BatchNorm statistics, not the batch's"
+    add("--running-statistics", action=argparse.BooleanOptionalAction, help=about)
     add("--first-steps", type=count, help="train C_0 this long, then freeze it; 0 is alongside")
 
     add = parser.add_argument_group("our additions").add_argument
     switch = argparse.BooleanOptionalAction
+    add("--gate", type=number, help="redraw only through a gate, at this cost an area; 0 is off")
+    add(
+        "--decoys", type=count, help="with --gate: paste in this many shortcuts, and erase them too"
+    )
     add("--train-on-hybrids", action=switch, help="show the final classifier the hybrids too")
     add("--transplant", action=switch, help="add to an entropic image what another one lost")
     add("--instance-norm", action=switch, help="normalise the encoder's first stage per image")

@@ -66,6 +66,8 @@ def sobel(images: Tensor) -> Tensor:
     """Algorithm 1. The grey image, sigma = 3 and the clipping follow the authors' code."""
 
     def resize(x: Tensor, size: list[int]) -> Tensor:
+        if x.is_mps and x.requires_grad:  # before torch 2.14, a Mac's GPU has no backward for it
+            return resize(x.cpu(), size).to(x.device)
         return F.interpolate(x, size, mode="bicubic", antialias=True).clamp(0, 1)
 
     height, width = images.shape[-2:]

@@ -202,19 +202,22 @@ class JTT(Standard):
     """Just Train Twice, Liu et al., 2021: repeat the images that a short first run gets wrong."""
 
     def prepare(self, run: datasets.Run) -> None:
-        args, first, good_batches = self.args, copy.deepcopy(self.final), 0
+        args, first = self.args, copy.deepcopy(self.final)
+        good_batches, next_look = torch.zeros((), device=run.device), 10
         datasets.start_training(first)
         optimiser = build_optimiser(first, args)
         epochs = (datasets.batches(run.labels, args.batch_size) for _ in range(args.first_epochs))
-        for batch in itertools.chain.from_iterable(epochs):
+        for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
             x, y = run.floats(batch)
             logits = first(noisy(x, args))
             optimiser.zero_grad()
             cross_entropy(logits, y).backward()
             optimiser.step()
-            good_batches += bool((logits.argmax(1) == y).float().mean() >= 0.99)
-            if good_batches == 10:
-                break
+            good_batches += (logits.argmax(1) == y).float().mean() >= 0.99
+            if step == next_look:  # reading stalls a GPU, so only when the tenth can have come
+                next_look += 10 - int(good_batches)
+                if step == next_look:
+                    break
         with torch.no_grad():
             parts = run.images.split(args.batch_size)
             guesses = torch.cat([first.eval()(x.to(run.device) / 255).argmax(1) for x in parts])

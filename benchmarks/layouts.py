@@ -21,6 +21,7 @@ from plans import (
     as_a_user,
     folder,
     train,
+    ungated,
 )
 
 Keys = tuple[str | int, ...]  # the way to a figure in a record
@@ -203,7 +204,8 @@ def entropic_1() -> Table:
 
 def entropic_2(size: str) -> Table:
     def row(method: str, tag: str = "", flags: str = "") -> dict[str, Cell]:
-        return {name: Cell(train(ENTROPIC, name, size, method, tag, flags)) for name in PATCHES}
+        runs = {name: train(ENTROPIC, name, size, method, tag, flags) for name in PATCHES}
+        return {name: Cell(ungated(run) if size == "fast" else run) for name, run in runs.items()}
 
     table = {}
     for eps in (0.0001, 0.001, 0.01, 0.1, 1):
@@ -256,9 +258,11 @@ def bar() -> Table:
 
 def pretrained_defaults() -> Table:
     """One change at a time, on a few hundred training images."""
-    resnet, dino = f"{RESNET} --limit 400", f"{DINO} --limit 200"
+    resnet = f"{RESNET} --limit 400"
     half, weights = f"{resnet} --freeze 0.5", f"{resnet} --decision-weights"
     strong = f"{weights} 5 0 --feature-weights 5 0"
+    small = f"{resnet} --decoder-batch 16 --transplant --entropic-encoder --overshoot 0"
+    small += " --no-running-statistics"
     rows = {  # the script, the method, the tag and the flags
         "ResNet-18, plain": (INBIASED, "plain", "freeze", resnet),
         "`--freeze 0.5`": (INBIASED, "plain", "base", half),
@@ -267,12 +271,8 @@ def pretrained_defaults() -> Table:
         "InBiaseD, lambda 0.2": (INBIASED, "inbiased", "gentle", resnet),
         "lambda 1": (INBIASED, "inbiased", "middle", f"{weights} 1 0"),
         "lambda and gamma 5": (INBIASED, "inbiased", "strong", strong),
-        "Entropic": (ENTROPIC, "entropic", "coarse", resnet),
-        "`--decoder-size 0`": (ENTROPIC, "entropic", "whole", f"{resnet} --decoder-size 0"),
-        "DINOv2, plain": (INBIASED, "plain", "dino-base", dino),
-        "`--lr 1e-3`": (INBIASED, "plain", "dino-lr", f"{dino} --lr 1e-3"),
-        "`--lr 1e-2`": (INBIASED, "plain", "dino-lr-high", f"{dino} --lr 1e-2"),
-        "126 pixels": (INBIASED, "plain", "dino-size", f"{dino} --image-size 126"),
+        "Entropic, 16 images a step": (ENTROPIC, "entropic", "coarse", small),
+        "`--decoder-size 0`": (ENTROPIC, "entropic", "whole", f"{small} --decoder-size 0"),
     }
     return {
         row: {
@@ -281,6 +281,45 @@ def pretrained_defaults() -> Table:
         }
         for row, (script, method, tag, flags) in rows.items()
     }
+
+
+def atypical() -> Table:
+    """On BAR's least typical training images, where a shortcut costs accuracy."""
+    dino, hybrids = f"{DINO} --method plain", f"{RESNET} --instance-norm --train-on-hybrids"
+    rows = {  # the script, the tag and the flags
+        "ResNet-18, plain": (ENTROPIC, "resnet18-plain", f"{RESNET} --method plain"),
+        "Entropic": (ENTROPIC, "resnet18-entropic", f"{RESNET} --entropic-encoder"),
+        "with hybrids and instance norm": (ENTROPIC, "resnet18-entropic-hybrids", hybrids),
+        "DINOv2, plain": (INBIASED, "dinov2", dino),
+        "126 pixels": (INBIASED, "dinov2-small", f"{dino} --image-size 126"),
+        "and `--no-attend`": (INBIASED, "dinov2-token", f"{dino} --image-size 126 --no-attend"),
+    }
+    return {
+        row: {"Atypical images": Cell(as_a_user(script, plans.ATYPICAL, tag, flags))}
+        for row, (script, tag, flags) in rows.items()
+    }
+
+
+def ablations() -> Table:
+    """The entropic method's additions, left out in turn, in runs of 700 steps."""
+    photos, digits, mean = "colored-patch-cifar10", "drawn-digits", "colored-mnist-mean"
+    rows = {  # the flags -> the tag and the data sets
+        "": ("short", [photos, digits, mean]),
+        "--gate 0": ("gate", [photos]),
+        "--no-transplant": ("transplant", [photos]),
+        "--no-train-on-hybrids": ("hybrids", [digits]),
+        "--no-instance-norm": ("norm", [digits]),
+        "--decoder-momentum 0.9": ("momentum", [photos, digits]),
+        "--no-entropic-encoder": ("encoder", [photos, digits]),
+        "--noise 0": ("noise", [photos, digits]),
+        "--noise 0 --no-entropic-encoder": ("fewer", [mean]),
+    }
+    table: Table = {}
+    for flags, (tag, names) in rows.items():
+        runs = [train(ENTROPIC, n, "fast", "entropic", tag, f"--epochs 2 {flags}") for n in names]
+        cells = [Cell(plans.held_out(run)) for run in runs]
+        table[f"`{flags}`" if flags else "`fast`"] = dict(zip(names, cells, strict=True))
+    return table
 
 
 def edge_functions() -> Table:
@@ -307,7 +346,7 @@ def crossed() -> Table:
         table[f"`{name}`"] = {
             "Plain": Cell(train(INBIASED, name, "fast", "plain")),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased")),
-            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "cross", smaller)),
+            "Entropic": Cell(ungated(train(ENTROPIC, name, "fast", "entropic", "cross", smaller))),
         }
     for name in PATCHES:
         smaller = "--image-size 32 --epochs 4" if "cifar10" in name else ""
@@ -323,7 +362,7 @@ def automatic_eps() -> Table:
     table: Table = {f"eps {eps}": {} for eps in (0.001, 0.003, 0.01, 0.03, 0.1, "auto")}
     for name in PATCHES:
         preset, others = (0.001, (0.003, 0.01)) if "mnist" in name else (0.03, (0.01, 0.1))
-        table[f"eps {preset}"][name] = Cell(train(ENTROPIC, name, "fast", "entropic"))
+        table[f"eps {preset}"][name] = Cell(ungated(train(ENTROPIC, name, "fast", "entropic")))
         for eps in others:
             table[f"eps {eps}"][name] = Cell(plans.with_eps(name, eps))
         table["eps auto"][name] = Cell(plans.with_eps(name, "auto"))
@@ -341,22 +380,22 @@ def no_shortcut() -> Table:
             "Plain (inbiased.py)": Cell(train(INBIASED, name, "fast", "plain", "sgd", inbiased)),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "", inbiased)),
             "Plain (entropic_aug.py)": Cell(train(ENTROPIC, name, "fast", "plain", "", entropic)),
-            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "", entropic)),
-            "Entropic, eps auto": Cell(plans.with_eps(name, "auto", entropic)),
+            "Fixed eps": Cell(ungated(train(ENTROPIC, name, "fast", "entropic", "", entropic))),
+            "Automatic eps": Cell(plans.with_eps(name, "auto", entropic)),
         }
         for name, (inbiased, entropic) in flags.items()
     }
 
 
 def planted(name: str) -> dict[str, Run]:
-    """The runs on a folder of planted.py, with no flags but the method."""
-    path, plain = f"data/planted/{name}", "--method plain"
+    """The runs on a folder of planted.py, with InBiaseD's strong preset."""
+    path, plain = f"data/planted/{name}", "--preset fast --method plain"
     found = plans.diagnosis(path, "backgrounds" if name == "backdrop" else "marks")
     seeds = 1 if name == "backdrop" else 3
     return {
         "Plain": as_a_user(INBIASED, path, "plain", plain),
-        "InBiaseD": as_a_user(INBIASED, path, "inbiased"),
-        "Entropic": as_a_user(ENTROPIC, path, "entropic"),
+        "InBiaseD": as_a_user(INBIASED, path, "inbiased", "--preset fast"),
+        "Entropic": ungated(as_a_user(ENTROPIC, path, "entropic")),
         "Masks (ours)": plans.masked(as_a_user(INBIASED, path, "plain", plain, seeds), found),
         "No shortcut": as_a_user(INBIASED, f"{path}-unbiased", "plain", plain),
     }
@@ -425,7 +464,11 @@ CPU = {
     "no-shortcut": no_shortcut(),
     "cures": cures(),
 }
-TUNING = {"pretrained": pretrained_defaults()}  # every training run here is `plans.held_out`
+TUNING = {  # every run here is scored on held-out training images
+    "pretrained": pretrained_defaults(),
+    "atypical": atypical(),
+    "ablations": ablations(),
+}
 PAPER = {
     "inbiased-1": with_published(inbiased_1("paper"), published.INBIASED_1),
     "inbiased-5": with_published(tiny_imagenet("paper", HAMMING), published.INBIASED_5),

@@ -4,6 +4,7 @@ A run's `size` is its preset: "paper" has the paper's settings, and "fast" is wh
 "small" is a run cut down by flags of its own, which name the preset.
 """
 
+import re
 from dataclasses import dataclass, replace
 
 import record
@@ -60,6 +61,16 @@ def held_out(run: Run) -> Run:
     return replace(run, name=f"{run.name}-holdout", command=f"{run.command} --holdout")
 
 
+def ungated(run: Run) -> Run:
+    """A run of entropic_aug.py with the plainer decoder: no gate, and by default a fixed eps."""
+    name = run.command.split()[2]
+    flags = "--no-running-statistics --gate 0 --decoys 0"
+    flags += f" --overshoot {0.01 if 'mnist' in name else 0}"
+    if "/" not in name and not re.search("no-entropy|--entropy-weight", run.command):
+        flags += f" --entropy-weight {0.001 if 'mnist' in name else 0.03}"
+    return replace(run, name=f"{run.name}-ungated", command=f"{run.command} {flags}")
+
+
 def diagnosis(dataset: str, find: str) -> Run:
     name = f"{record.short_name(dataset)}-{find}"
     return Run(name, f"diagnose.py --dataset {dataset} --find {find}")
@@ -111,19 +122,21 @@ def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "
     script = ENTROPIC if method == "entropic" else BASELINES
     if size == "fast" and not tag and method in ("lff", "jtt", "ldd"):
         flags = "--epochs 2"  # as the other rows: there is no counter-example to meet again
-    return train(script, dataset, size, method, tag, flags)
+    run = train(script, dataset, size, method, tag, flags)
+    return ungated(run) if (size, method) == ("fast", "entropic") and tag else run
 
 
 def with_eps(dataset: str, eps: float | str, flags: str = "") -> Run:
     flags = f"--entropy-weight {eps} {flags}"
     seeds = 3 if dataset in PATCHES else 1
-    return train(ENTROPIC, dataset, "fast", "entropic", f"eps{eps}", flags, seeds)
+    return ungated(train(ENTROPIC, dataset, "fast", "entropic", f"eps{eps}", flags, seeds))
 
 
 # Ours: pretrained networks, and shortcuts that neither paper has
 
 RESNET = "--arch timm/resnet18.tv_in1k"
 DINO = "--arch timm/vit_small_patch14_reg4_dinov2.lvd142m"
+ATYPICAL = "data/planted/bar-atypical/list.csv"  # training images only: see atypical.py
 PETS = "data/planted/pets-on-scenes/list.csv"
 
 
@@ -156,6 +169,7 @@ OTHERS = [*NOISE_CURVES.values(), SHORTCUT_MAPS, FIRST_500_STEPS, SHAPE_BIAS]
 GPU_SHORT = [  # the most telling first
     train(INBIASED, "tinted-stl10", "paper", "inbiased", seeds=1),
     train(ENTROPIC, "located-patch-cifar10", "paper", "entropic", seeds=1),
-    train(INBIASED, "tinted-stl10", "paper", "plain", seeds=1),
     train(ENTROPIC, "colored-patch-cifar10", "paper", "entropic", seeds=1),
+    train(ENTROPIC, "bar", "paper", "entropic", seeds=1),
+    train(INBIASED, "tinted-stl10", "paper", "plain", seeds=1),
 ]

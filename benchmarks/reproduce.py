@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import layouts
 import plans
@@ -103,8 +104,14 @@ def work(jobs: list[Job], args: argparse.Namespace, deadline: float) -> tuple[li
     return failed, left
 
 
-def time_the_gpu(deadline: float) -> tuple[list[str], int]:
-    failed, left = [], 0
+def check_the_gpu(deadline: float) -> tuple[list[str], int]:
+    """The GPU tests, until they have passed once, and then the timings that have no record."""
+    failed, left, passed = [], 0, Path("runs", "gpu-tests-passed")
+    if not passed.exists():
+        if subprocess.call([sys.executable, "-m", "pytest", "-m", "gpu and not slow"]):
+            failed.append("the GPU tests")
+        else:
+            passed.mkdir(parents=True)
     for case in speed.CASES:
         if not (record.RESULTS / "speed" / f"cuda-{case}.json").exists():
             if time.monotonic() > deadline:
@@ -155,7 +162,7 @@ def main(argv: list[str] | None = None) -> None:
 
     timing = args.tier == "gpu-short" and rank == 0
     try:
-        failed, left = time_the_gpu(deadline) if timing else ([], 0)
+        failed, left = check_the_gpu(deadline) if timing else ([], 0)
         more_failed, more_left = work(jobs, args, deadline)
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on, run the same command.")

@@ -176,6 +176,21 @@ def loading() -> str:
     return markdown("Images", rows)
 
 
+def race() -> str:
+    def text(found: dict[str, float]) -> str:
+        details = (
+            f", {found['accuracy']:.1f}%, {found['megabytes']:,.0f} MB" if len(found) > 1 else ""
+        )
+        return f"{found['seconds']:.1f} s{details}"
+
+    rows = {
+        row: {"First release": text(found), "This version": text(case["ours"][row])}
+        for case in timings("race-*")
+        for row, found in case["earlier"].items()
+    }
+    return markdown("", rows)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     **{f"headline {name}": partial(results, t) for name, t in layouts.HEADLINES.items()},
     **{f"cpu {name}": partial(of_tier, "cpu", name, t) for name, t in layouts.CPU.items()},
@@ -187,6 +202,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "speed cuda": partial(speed, "cuda"),
     "switches cpu": partial(switches, "cpu"),
     "loading": loading,
+    "race": race,
     "speed hardware": lambda: machines(timings("*")),
 }
 

@@ -69,9 +69,9 @@ def test_epoch_steps_cuts_an_epoch_short(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_method_beats_plain_on_drawn_digits(tmp_path, device):
-    size = f"--epochs 3 --epoch-steps 150 --lr 2e-3 --overshoot 0.03 --device {device}"  # the demo
+    size = f"--device {device}"  # as in the demo
     plain, cured = (
         run(entropic_aug, tmp_path / method, f"--method {method}", size)["test_accuracy"]
         for method in ("plain", "entropic")
     )
-    assert cured > plain + 50
+    assert cured > 85 > plain + 50

@@ -107,7 +107,8 @@ def test_the_tuning_tier_alone_is_scored_on_held_out_images():
     for tier in layouts.TIERS:
         for run in reproduce.runs_of(tier):
             if record.trains(run.script):
-                assert ("--holdout" in run.command.split()) == (tier == "tuning"), run.name
+                held_out = bool({"--holdout", plans.ATYPICAL} & {*run.command.split()})
+                assert held_out == (tier == "tuning"), run.name
 
 
 def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
@@ -136,6 +137,11 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
                 keys = (recorded.keys() & expected.keys()) - {"grey_bits"}
                 if recorded["method"] == "plain":  # it has no peer to align with
                     keys -= {"decision_weights"}
+                if run.script == plans.BASELINES or recorded["method"] == "plain":  # no decoder
+                    keys -= {"entropy_weight", "overshoot", "gate", "decoys", "transplant"}
+                    keys -= {"running_statistics", "decoder_batch", "entropic_encoder"}
+                if recorded["arch"] == "lenet":  # no BatchNorm
+                    keys -= {"running_statistics"}
                 steps = found["data"]["train"] / recorded["batch_size"]
                 if all(
                     (each.get("epoch_steps") or steps) >= steps for each in (recorded, expected)
