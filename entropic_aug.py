@@ -873,9 +873,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("our additions").add_argument
     switch = argparse.BooleanOptionalAction
     add("--gate", type=number, help="redraw only through a gate, at this cost an area; 0 is off")
-    add(
-        "--decoys", type=count, help="with --gate: paste in this many shortcuts, and erase them too"
-    )
+    add("--decoys", type=count, help="with --gate: paste in and erase this many more shortcuts")
     add("--train-on-hybrids", action=switch, help="show the final classifier the hybrids too")
     add("--transplant", action=switch, help="add to an entropic image what another one lost")
     add("--instance-norm", action=switch, help="normalise the encoder's first stage per image")

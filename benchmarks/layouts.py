@@ -145,6 +145,17 @@ def inbiased_8() -> Table:
     return seven_rows(["cifar10", "cifar100", "stl10", "tiny-imagenet", "part-imagenet"], "paper")
 
 
+def ordinary() -> Table:
+    """Table 8 with the paper's weights and edges, on a small network."""
+    sets = dict.fromkeys(["stl10", "tiny-imagenet"], plans.SMALLER)
+    sets["cifar10"] = "--limit 5000 --image-size 32"
+    return {
+        row: {name: Cell(train(INBIASED, name, "gentle", method, "", sets[name])) for name in sets}
+        for row, (method, *_) in SEVEN_ROWS.items()
+        if row in ("Baseline", "SelfDistil", "InBiaseD")
+    }
+
+
 def inbiased_9() -> Table:
     names = ["imagenet-r", "imagenet-c", "imagenet-blurry", "imagenet-a"]
     measures: Measures = {name: (("ood", name), ("unmasked",)) for name in names}
@@ -233,6 +244,10 @@ def entropic_5(size: str) -> Table:
 
 def entropic_6(size: str) -> Table:
     table = eleven_rows(size, "counter", "--counter-examples 0.01")
+    if size == "fast":
+        table["Entropic, ungated"] = {
+            name: Cell(ungated(cell.run)) for name, cell in table["Entropic"].items()
+        }
     return with_published(table, published.ENTROPIC_6)
 
 
@@ -285,11 +300,10 @@ def pretrained_defaults() -> Table:
 
 def atypical() -> Table:
     """On BAR's least typical training images, where a shortcut costs accuracy."""
-    dino, hybrids = f"{DINO} --method plain", f"{RESNET} --instance-norm --train-on-hybrids"
+    dino = f"{DINO} --method plain"
     rows = {  # the script, the tag and the flags
         "ResNet-18, plain": (ENTROPIC, "resnet18-plain", f"{RESNET} --method plain"),
-        "Entropic": (ENTROPIC, "resnet18-entropic", f"{RESNET} --entropic-encoder"),
-        "with hybrids and instance norm": (ENTROPIC, "resnet18-entropic-hybrids", hybrids),
+        "Entropic": (ENTROPIC, "resnet18-entropic", RESNET),
         "DINOv2, plain": (INBIASED, "dinov2", dino),
         "126 pixels": (INBIASED, "dinov2-small", f"{dino} --image-size 126"),
         "and `--no-attend`": (INBIASED, "dinov2-token", f"{dino} --image-size 126 --no-attend"),
@@ -302,17 +316,19 @@ def atypical() -> Table:
 
 def ablations() -> Table:
     """The entropic method's additions, left out in turn, in runs of 700 steps."""
-    photos, digits, mean = "colored-patch-cifar10", "drawn-digits", "colored-mnist-mean"
+    patch, place, digits = *PATCHES[1:], "drawn-digits"
     rows = {  # the flags -> the tag and the data sets
-        "": ("short", [photos, digits, mean]),
-        "--gate 0": ("gate", [photos]),
-        "--no-transplant": ("transplant", [photos]),
+        "": ("short", [patch, place, digits]),
+        "--gate 0": ("gate", [patch]),
+        "--decoys 0": ("decoys", [place]),
+        "--no-transplant": ("transplant", [patch]),
         "--no-train-on-hybrids": ("hybrids", [digits]),
         "--no-instance-norm": ("norm", [digits]),
-        "--decoder-momentum 0.9": ("momentum", [photos, digits]),
-        "--no-entropic-encoder": ("encoder", [photos, digits]),
-        "--noise 0": ("noise", [photos, digits]),
-        "--noise 0 --no-entropic-encoder": ("fewer", [mean]),
+        "--decoder-momentum 0.9": ("momentum", [digits]),
+        "--no-entropic-encoder": ("encoder", [patch, digits]),
+        "--noise 0": ("noise", [patch, digits]),
+        "--overshoot 0": ("overshoot", [digits]),
+        "--no-running-statistics": ("statistics", [patch]),
     }
     table: Table = {}
     for flags, (tag, names) in rows.items():
@@ -451,6 +467,8 @@ def headline(table: Table, baseline: str, method: str, script: str) -> Table:
 
 CPU = {
     "inbiased-10": inbiased_10("fast"),
+    "inbiased-8": ordinary(),
+    "robustness": tiny_imagenet("gentle", OVERVIEW),
     "inbiased-1": inbiased_1("small"),
     "entropic-2": entropic_2("fast"),
     "entropic-3": entropic_3("fast"),

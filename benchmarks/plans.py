@@ -15,6 +15,7 @@ PATCHES = ["colored-mnist-mean", "colored-patch-cifar10", "located-patch-cifar10
 THREE_SEEDS = {  # beside every run of the papers' size
     *(f"{dataset}-fast-inbiased" for dataset in SHORTCUTS),
     *(f"{dataset}-fast-entropic" for dataset in PATCHES),
+    *(f"{dataset}-fast-plain" for dataset in [*SHORTCUTS, *PATCHES]),
     "colored-mnist-mean-fast-entropic-counter",
 }
 
@@ -52,7 +53,7 @@ def train(
     preset = "" if "--preset" in flags else f"--preset {size}"
     command = f"{script} --dataset {dataset} {preset} --method {method} {flags}"
     if seeds is None:
-        seeds = 3 if size == "paper" or name in THREE_SEEDS else 1
+        seeds = 3 if size in ("paper", "gentle") or name in THREE_SEEDS else 1
     return Run(name, " ".join(command.split()), seeds)
 
 
@@ -90,6 +91,8 @@ def evaluation(name: str, runs: list[Run], flags: str) -> Run:
 
 # Gowda et al., 2022
 
+SMALLER = "--image-size 48"  # for Table 8 on a CPU
+
 
 def adversarial(size: str, method: str, loss: str) -> Run:
     if size == "paper":
@@ -106,8 +109,12 @@ def attack(size: str, runs: list[Run], steps: int) -> Run:
 
 def tiny_imagenet(size: str) -> Run:
     """The evaluation of the baseline and of InBiaseD."""
-    runs = [train(INBIASED, "tiny-imagenet", size, method) for method in ("plain", "inbiased")]
+    flags = SMALLER if size == "gentle" else ""
+    runs = [train(INBIASED, "tiny-imagenet", size, m, "", flags) for m in ("plain", "inbiased")]
     flags = "--styles data/styles --ood corruptions --pgd-steps 10 --sample 200"
+    if size == "gentle":
+        flags = "--tests accuracy ood fourier texture pgd ece --styles data/styles"
+        flags += " --ood corruptions --pgd-steps 10 --sample 1000"
     if size == "paper":
         flags = "--tests fourier texture pgd ece --pgd-steps 10 --sample 10000"
         flags += " --styles data/styles --adain data/adain"
@@ -123,7 +130,7 @@ def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "
     if size == "fast" and not tag and method in ("lff", "jtt", "ldd"):
         flags = "--epochs 2"  # as the other rows: there is no counter-example to meet again
     run = train(script, dataset, size, method, tag, flags)
-    return ungated(run) if (size, method) == ("fast", "entropic") and tag else run
+    return ungated(run) if (size, method, tag) == ("fast", "entropic", "noise") else run
 
 
 def with_eps(dataset: str, eps: float | str, flags: str = "") -> Run:

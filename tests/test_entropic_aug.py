@@ -54,6 +54,13 @@ def test_resnet18_is_torchvisions():
     torch.testing.assert_close(head(extractor.eval()(x)), theirs(x))
 
 
+def test_resnet18_starts_from_torchvisions_distribution():
+    theirs = torchvision.models.resnet18().state_dict()
+    for name, weight in entropic_aug.resnet18(32, (64, 64), 10)[0].named_parameters():
+        if weight.ndim == 4:
+            assert weight.std().item() == pytest.approx(theirs[name].std().item(), rel=0.05)
+
+
 def test_the_unet_decoder_reads_every_encoder_output():
     step, x = build(f"{SMALL} --arch resnet18-cifar", size=32)
     codes = [code.detach().requires_grad_() for code in step.encoder(x)]
@@ -163,6 +170,16 @@ def test_generated_images_do_not_move_the_first_classifiers_batchnorm():
     assert {int(norm.num_batches_tracked) for norm in norms} == {1}
 
 
+@pytest.mark.parametrize("running", [True, False])
+def test_the_decoder_attacks_the_final_classifier_under_its_running_statistics(running):
+    step, x = build(f"{SMALL} --{'' if running else 'no-'}running-statistics")
+    entropic = step.decoder(step.encoder(x), step.first.features(x))[1]
+    logits = copy.deepcopy(step.final).train(not running)(entropic)
+    expected = 1e-3 * entropic_aug.uniform_cross_entropy(logits)
+    assert step(x, LABELS)[0]["uniform_ce"].item() == pytest.approx(expected.item(), rel=1e-5)
+    assert all(module.training for module in step.final.modules())
+
+
 def seen_by_final(step, x):
     seen = []
     step.final.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -202,6 +219,41 @@ def test_overshoot_lets_the_decoder_reach_past_black(overshoot, darkest):
     step, x = build(f"--overshoot {overshoot}")
     step.decoder[-1][-2].bias.data.fill_(-100)
     assert step.eval().figure_3(x)["entropic x1"].min() == pytest.approx(darkest)
+
+
+GATED = "--dataset cifar10 --noise 0"
+
+
+@pytest.mark.parametrize("bias, opening", [(-100, 0), (100, 1)])
+def test_the_gate_chooses_between_the_original_and_the_drawing_at_a_cost(bias, opening):
+    step, x = build(f"{GATED} --overshoot 0 --gate 0.2")
+    step.decoder[-1][-2].bias.data[3:] = torch.tensor([100, 100, 100, bias])  # it draws white
+    expected = torch.ones_like(x) if opening else x
+    torch.testing.assert_close(step.eval().figure_3(x)["entropic x1"], expected)
+    assert step(x, LABELS)[0]["gate"].item() == pytest.approx(0.2 * opening)
+
+
+def test_a_gated_image_cannot_learn_the_label_from_the_first_classifier():
+    step, x = build(GATED)
+    features = step.first.features(x)
+    assert step.entropic(x, features).equal(step.entropic(x, features.roll(1, 0)))
+
+
+def test_decoys_come_through_small_gates_only():
+    images = torch.arange(4.0).view(4, 1, 1, 1).expand(4, 3, 8, 8)
+    gate = torch.zeros(4, 1, 8, 8)
+    gate[0, :, 0, 0] = gate[1, :, 1, 1] = gate[2] = 1  # the third would paste a whole object
+    pasted = entropic_aug.with_decoys(images, gate, 2)
+    expected = images.clone()
+    expected[[1, 2], :, 0, 0] = 0
+    expected[[2, 3], :, 1, 1] = 1
+    assert pasted.equal(expected)
+
+
+def test_a_gate_needs_the_shallow_decoder():
+    assert entropic_aug.parse_args("--dataset cifar10 --arch lenet".split()).gate == 0
+    with pytest.raises(ValueError, match="--gate needs"):
+        build("--dataset cifar10 --arch lenet --gate 0.1")
 
 
 def test_decoder_momentum_leaves_the_classifiers_alone():

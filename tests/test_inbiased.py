@@ -272,6 +272,17 @@ def test_flags_override_the_preset_even_with_zero():
     assert args.out == "runs/cifar10-inbiased-0"
 
 
+def test_a_folder_gets_the_papers_weights_unless_the_strong_preset_is_named(tmp_path):
+    def alignment(flags):
+        args = settings(flags)
+        return args.decision_weights, args.feature_weights, args.edges, args.shuffle_channels
+
+    folder = f"--dataset {tmp_path}"
+    assert alignment(folder) == alignment("--dataset stl10 --preset paper")
+    assert alignment(f"{folder} --preset strong") == ([20, 0], [20, 0], "invariant", True)
+    assert alignment(f"{folder} --preset fast") == alignment(f"{folder} --preset strong")
+
+
 @pytest.mark.parametrize("preset", ["paper", "fast"])
 @pytest.mark.parametrize("dataset", ["drawn-digits", "mnist", "colored-mnist-both"])
 def test_digits_are_never_mirrored(dataset, preset):
