@@ -126,7 +126,7 @@ def samples() -> Figure:
     figure = new_figure(6.5, 2.7 * len(names))
     panels: Any = figure.subfigures(len(names), 1)
     for panel, name in zip(panels, names, strict=True):
-        rows(panel, redrawn(plans.with_eps(name, "auto")), name)
+        rows(panel, redrawn(CPU["crossed"][f"`{name}`"]["Entropic"].run), name)
     return figure
 
 

@@ -239,7 +239,11 @@ def entropic_3(size: str) -> Table:
 
 def entropic_5(size: str) -> Table:
     unbiased = ceiling(size, "lenet", "--arch lenet") if size == "paper" else ceiling(size)
-    return with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
+    table = with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
+    if size == "fast":
+        longer = train(ENTROPIC, PATCHES[2], size, "entropic", "long", "--epochs 12", seeds=3)
+        table["Entropic, `--epochs 12`"] = {PATCHES[2]: Cell(longer)}
+    return table
 
 
 def entropic_6(size: str) -> Table:
@@ -286,8 +290,9 @@ def pretrained_defaults() -> Table:
         "InBiaseD, lambda 0.2": (INBIASED, "inbiased", "gentle", resnet),
         "lambda 1": (INBIASED, "inbiased", "middle", f"{weights} 1 0"),
         "lambda and gamma 5": (INBIASED, "inbiased", "strong", strong),
-        "Entropic, 16 images a step": (ENTROPIC, "entropic", "coarse", small),
-        "`--decoder-size 0`": (ENTROPIC, "entropic", "whole", f"{small} --decoder-size 0"),
+        "Entropic": (ENTROPIC, "entropic", "all", resnet),
+        "with three more additions": (ENTROPIC, "entropic", "coarse", small),
+        "and `--decoder-size 0`": (ENTROPIC, "entropic", "whole", f"{small} --decoder-size 0"),
     }
     return {
         row: {
@@ -299,27 +304,25 @@ def pretrained_defaults() -> Table:
 
 
 def atypical() -> Table:
-    """On BAR's least typical training images, where a shortcut costs accuracy."""
-    dino = f"{DINO} --method plain"
-    rows = {  # the script, the tag and the flags
-        "ResNet-18, plain": (ENTROPIC, "resnet18-plain", f"{RESNET} --method plain"),
-        "Entropic": (ENTROPIC, "resnet18-entropic", RESNET),
-        "DINOv2, plain": (INBIASED, "dinov2", dino),
-        "126 pixels": (INBIASED, "dinov2-small", f"{dino} --image-size 126"),
-        "and `--no-attend`": (INBIASED, "dinov2-token", f"{dino} --image-size 126 --no-attend"),
+    """Frozen DINOv2 on BAR's least typical training images, where a shortcut costs accuracy."""
+    rows = {  # the tag and the flags
+        "DINOv2": ("dinov2", ""),
+        "126 pixels": ("dinov2-small", "--image-size 126"),
+        "and `--no-attend`": ("dinov2-token", "--image-size 126 --no-attend"),
     }
-    return {
-        row: {"Atypical images": Cell(as_a_user(script, plans.ATYPICAL, tag, flags))}
-        for row, (script, tag, flags) in rows.items()
-    }
+    table = {}
+    for row, (tag, flags) in rows.items():
+        run = as_a_user(INBIASED, plans.ATYPICAL, tag, f"{DINO} --method plain {flags}")
+        table[row] = {"Atypical images": Cell(run)}
+    return table
 
 
 def ablations() -> Table:
     """The entropic method's additions, left out in turn, in runs of 700 steps."""
-    patch, place, digits = *PATCHES[1:], "drawn-digits"
+    patch, place, digits, tint = *PATCHES[1:], "drawn-digits", "tinted-stl10"
     rows = {  # the flags -> the tag and the data sets
-        "": ("short", [patch, place, digits]),
-        "--gate 0": ("gate", [patch]),
+        "": ("short", [patch, place, digits, tint]),
+        "--gate 0": ("gate", [patch, tint]),
         "--decoys 0": ("decoys", [place]),
         "--no-transplant": ("transplant", [patch]),
         "--no-train-on-hybrids": ("hybrids", [digits]),
@@ -328,13 +331,33 @@ def ablations() -> Table:
         "--no-entropic-encoder": ("encoder", [patch, digits]),
         "--noise 0": ("noise", [patch, digits]),
         "--overshoot 0": ("overshoot", [digits]),
-        "--no-running-statistics": ("statistics", [patch]),
+        "--epochs 12": ("long", [place]),
     }
     table: Table = {}
     for flags, (tag, names) in rows.items():
-        runs = [train(ENTROPIC, n, "fast", "entropic", tag, f"--epochs 2 {flags}") for n in names]
-        cells = [Cell(plans.held_out(run)) for run in runs]
-        table[f"`{flags}`" if flags else "`fast`"] = dict(zip(names, cells, strict=True))
+        row = table[f"`{flags}`" if flags else "`fast`"] = {}
+        for name in names:
+            size = "--image-size 32 --epochs 10" if name == tint else "--epochs 2"
+            run = train(ENTROPIC, name, "fast", "entropic", tag, f"{size} {flags}")
+            row[name] = Cell(plans.held_out(run))
+    return table
+
+
+def one_epoch() -> Table:
+    """Can InBiaseD's three epochs on the digits be one?"""
+    rows = {
+        "small": "--batch-size 32",
+        "adam": "--batch-size 64 --optimiser adam --lr 0.01",
+        "linear": "--batch-size 64 --optimiser adam --lr 0.005 --schedule linear",
+        "decay": "--batch-size 64 --weight-decay 0.01",
+        "rate": "--batch-size 64 --lr 0.04 --weight-decay 0.002",
+        "slow": "--batch-size 48 --lr 0.003 --weight-decay 0.03",
+        "decision": "--batch-size 48 --weight-decay 0.01 --decision-weights 10 0",
+    }
+    name, table = "colored-mnist-both", {}
+    for tag, flags in rows.items():
+        run = train(INBIASED, name, "fast", "inbiased", tag, f"--epochs 1 {flags}")
+        table[f"`{flags}`"] = {name: Cell(plans.held_out(run))}
     return table
 
 
@@ -396,8 +419,11 @@ def no_shortcut() -> Table:
             "Plain (inbiased.py)": Cell(train(INBIASED, name, "fast", "plain", "sgd", inbiased)),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "", inbiased)),
             "Plain (entropic_aug.py)": Cell(train(ENTROPIC, name, "fast", "plain", "", entropic)),
-            "Fixed eps": Cell(ungated(train(ENTROPIC, name, "fast", "entropic", "", entropic))),
-            "Automatic eps": Cell(plans.with_eps(name, "auto", entropic)),
+            "Ungated, fixed eps": Cell(
+                ungated(train(ENTROPIC, name, "fast", "entropic", "", entropic))
+            ),
+            "Ungated": Cell(plans.with_eps(name, "auto", entropic)),
+            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "", entropic)),
         }
         for name, (inbiased, entropic) in flags.items()
     }
@@ -480,12 +506,14 @@ CPU = {
     "edges": edge_functions(),
     "automatic-eps": automatic_eps(),
     "no-shortcut": no_shortcut(),
+    "ten-seeds": {"Entropic": {"drawn-digits": Cell(plans.TEN_SEEDS)}},
     "cures": cures(),
 }
 TUNING = {  # every run here is scored on held-out training images
     "pretrained": pretrained_defaults(),
     "atypical": atypical(),
     "ablations": ablations(),
+    "one-epoch": one_epoch(),
 }
 PAPER = {
     "inbiased-1": with_published(inbiased_1("paper"), published.INBIASED_1),

@@ -153,6 +153,9 @@ def as_a_user(script: str, dataset: str, tag: str, flags: str = "", seeds: int =
     return Run(f"{record.short_name(dataset)}-{tag}", command, seeds)
 
 
+TEN_SEEDS = as_a_user(ENTROPIC, "drawn-digits", "entropic", seeds=10)
+
+
 # The runs behind a picture or a sentence, which are in no table
 
 SHORT_EPOCHS = "--label-noise 0.01 --limit 10000 --epochs 16 --epoch-steps 30"

@@ -248,6 +248,7 @@ def main(argv: list[str]) -> None:
     add("--compile", action="store_true", help="also time the floor under torch.compile")
     add("--bf16", action="store_true", help="also time the floor in bfloat16, on a CPU")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--tag", help="added to the record's name, for a case that you give other flags")
     add("--out", type=Path, default=RESULTS / "speed", help="the folder for the records")
     options, extra = parser.parse_known_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
@@ -259,6 +260,7 @@ def main(argv: list[str]) -> None:
     (case,) = options.cases
     result: dict[str, Any] = {"command": shlex.join(["python", "benchmarks/speed.py", *argv])}
     result |= measure(case, options, extra)
+    case = result["case"] = f"{case}-{options.tag}" if options.tag else case
     (options.out / f"{options.device}-{case}.json").write_text(json.dumps(result, indent=2) + "\n")
     median = result["median"]
     print(f"\n{case} on {result['hardware']}, peak memory {result['peak_megabytes']} MB")

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import atypical
 import planted
 import pytest
 import torch
@@ -74,3 +75,12 @@ def test_only_one_group_is_stamped_and_each_has_its_own_frame():
     assert [group for group, image in enumerate(stamps) if image.getbbox()] == [planted.HORSE]
     frames = {planted.frame(black, group, random.Random(0)).getpixel((1, 9)) for group in range(10)}
     assert len(frames) == 10
+
+
+def test_the_least_typical_image_has_another_classs_colour():
+    labels = torch.arange(20) % 2
+    images = torch.zeros(20, 3, 8, 8, dtype=torch.uint8)
+    images[torch.arange(20), labels] = 255
+    images[7] = images[0]
+    margins = atypical.typicality(images, labels)
+    assert (margins < 0).nonzero().flatten().tolist() == [7]

@@ -5,6 +5,7 @@ from functools import partial
 
 import baselines
 import pytest
+import race
 import speed
 import torch
 from tiny_runs import curve, run, weights
@@ -213,3 +214,13 @@ def test_the_benchmark_times_every_loop(case, device, tmp_path):
     assert {"ours", "floor", "baseline, 0 workers"} < record["seconds"].keys()
     assert {len(each) for each in record["seconds"].values()} == {2}
     assert ("--no-cuda-graph" in record["median"]) == (device == "cuda")
+
+
+def test_the_race_reads_a_process_and_reports_its_failure(tmp_path):
+    script = "import os, sys; os.mkdir(out := sys.argv[-1]); "
+    script += """open(out + '/result.json', 'w').write('{"test_accuracy": 7}')"""
+    (tmp_path / "job.py").write_text(script)
+    found = race.timed(tmp_path, "job.py", copies=2)
+    assert found["accuracy"] == 7 and found["megabytes"] > 1
+    with pytest.raises(ValueError, match="python missing.py"):
+        race.timed(tmp_path, "missing.py")
