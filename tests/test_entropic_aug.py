@@ -251,7 +251,7 @@ def test_decoys_come_through_small_gates_only():
 
 
 def test_a_gate_needs_the_shallow_decoder():
-    assert entropic_aug.parse_args("--dataset cifar10 --arch lenet".split()).gate == 0
+    assert entropic_aug.parse_args(["--dataset", "cifar10", "--arch", "lenet"]).gate == 0
     with pytest.raises(ValueError, match="--gate needs"):
         build("--dataset cifar10 --arch lenet --gate 0.1")
 

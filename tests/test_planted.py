@@ -2,8 +2,8 @@
 
 import random
 
-import numpy as np
 import atypical
+import numpy as np
 import planted
 import pytest
 import torch
