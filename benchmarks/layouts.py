@@ -319,17 +319,17 @@ def atypical() -> Table:
 
 def ablations() -> Table:
     """The entropic method's additions, left out in turn, in runs of 700 steps."""
-    patch, place, digits, tint = *PATCHES[1:], "drawn-digits", "tinted-stl10"
+    mean, patch, place, digits, tint = *PATCHES, "drawn-digits", "tinted-stl10"
     rows = {  # the flags -> the tag and the data sets
-        "": ("short", [patch, place, digits, tint]),
+        "": ("short", [patch, place, mean, digits, tint]),
         "--gate 0": ("gate", [patch, tint]),
         "--decoys 0": ("decoys", [place]),
         "--no-transplant": ("transplant", [patch]),
         "--no-train-on-hybrids": ("hybrids", [digits]),
         "--no-instance-norm": ("norm", [digits]),
         "--decoder-momentum 0.9": ("momentum", [digits]),
-        "--no-entropic-encoder": ("encoder", [patch, digits]),
-        "--noise 0": ("noise", [patch, digits]),
+        "--no-entropic-encoder": ("encoder", [patch, mean, digits]),
+        "--noise 0": ("noise", [patch, mean, digits]),
         "--overshoot 0": ("overshoot", [digits]),
         "--epochs 12": ("long", [place]),
     }
@@ -385,7 +385,7 @@ def crossed() -> Table:
         table[f"`{name}`"] = {
             "Plain": Cell(train(INBIASED, name, "fast", "plain")),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased")),
-            "Entropic": Cell(ungated(train(ENTROPIC, name, "fast", "entropic", "cross", smaller))),
+            "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "cross", smaller)),
         }
     for name in PATCHES:
         smaller = "--image-size 32 --epochs 4" if "cifar10" in name else ""
@@ -437,7 +437,7 @@ def planted(name: str) -> dict[str, Run]:
     return {
         "Plain": as_a_user(INBIASED, path, "plain", plain),
         "InBiaseD": as_a_user(INBIASED, path, "inbiased", "--preset fast"),
-        "Entropic": ungated(as_a_user(ENTROPIC, path, "entropic")),
+        "Entropic": as_a_user(ENTROPIC, path, "entropic"),
         "Masks (ours)": plans.masked(as_a_user(INBIASED, path, "plain", plain, seeds), found),
         "No shortcut": as_a_user(INBIASED, f"{path}-unbiased", "plain", plain),
     }

@@ -55,10 +55,10 @@ def test_the_steered_eps_weighs_the_uniform_cross_entropy():
         ("--dataset pets --preset paper", 0.001),
         ("--dataset pets --method no-disentanglement", 0.03),
         ("--dataset pets --method no-entropy", 0),
-        ("--dataset cifar10", 0.03),
+        ("--dataset cifar10", "auto"),
     ],
 )
-def test_auto_is_the_default_for_a_folder(flags, expected, tmp_path, monkeypatch):
+def test_auto_is_the_default_outside_the_papers_preset(flags, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_folders(Path("pets"))
     assert entropic_aug.parse_args(flags.split()).entropy_weight == expected

@@ -65,7 +65,7 @@ def test_the_rest_comes_from_the_neighbour_without_its_object():
 @pytest.mark.parametrize(
     "script, flags",
     [
-        (inbiased, "--no-shuffle-channels --crop-padding 0"),
+        (inbiased, "--edges invariant --crop-padding 0"),
         (entropic_aug, "--first-steps 1 --flip"),
     ],
 )
