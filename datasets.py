@@ -1878,6 +1878,7 @@ IF_ABSENT = SPEED | {  # what a run did before there was a flag for it
     "running_statistics": False,
     "gate": 0.0,
     "decoys": 0,
+    "leak": 0.0,
 }
 
 

@@ -392,6 +392,19 @@ class InstanceNorm(nn.Module):
         return F.group_norm(x, num_groups=x.shape[1])  # one group a channel, at any width
 
 
+class LeakyTanh(nn.Module):
+    """On a black ground, L1 soon drives a whole image to where a tanh is flat, and it stays blank.
+    This has the same values, but always some gradient.
+    """
+
+    def __init__(self, leak: float) -> None:
+        super().__init__()
+        self.leak = leak
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.tanh() + self.leak * (x - x.detach())
+
+
 class CoarseEncoder(Encoder):
     """A pretrained classifier needs sharp images, and a young decoder draws blurred ones. So only
     a small copy is redrawn. The fine detail goes round, as the first of the codes.
@@ -471,7 +484,8 @@ class EntropicAugmentation(Step):
     transplant: bool = False
     train_on_hybrids: bool = True
     instance_norm: bool = True
-    overshoot: float = 0.03
+    overshoot: float = 0.01
+    leak: float = 0.01
     running_statistics: bool = True
     gate: float = 0.0
     decoys: int = 0
@@ -489,6 +503,8 @@ class EntropicAugmentation(Step):
         encoder, decoder = stages(round(32 * self.width), size, channels)
         if self.instance_norm:  # after MUNIT: an image's overall look must come from F_0
             encoder[0].append(InstanceNorm())
+        if self.leak and isinstance(decoder[-1][-1], nn.Tanh):
+            decoder[-1][-1] = LeakyTanh(self.leak)
         self.final, self.first, self.encoder = classifier, first(), Encoder(encoder)
         gain = 1 + self.overshoot  # a tanh never reaches black, so L1 would push it until it died
         self.decoder = Decoder(decoder, size, gain)
@@ -505,12 +521,14 @@ class EntropicAugmentation(Step):
     def train_first(self, batches: Iterable[Any], lr: float = 2e-3) -> None:
         """Train C_0 beforehand, and freeze it. The hybrids swap only what it has learned."""
         optimiser = torch.optim.Adam(self.first.parameters(), lr)
-        device = next(self.first.parameters()).device
+        device, seen = next(self.first.parameters()).device, None
         for images, labels in batches:
             optimiser.zero_grad()
-            logits = self.first(noisy(images.to(device), self.noise))
-            F.cross_entropy(logits, labels.to(device)).backward()
+            seen = noisy(images.to(device), self.noise)
+            F.cross_entropy(self.first(seen), labels.to(device)).backward()
             optimiser.step()
+        if seen is not None and self.running_statistics:  # BatchNorm's averages lag the weights
+            torch.optim.swa_utils.update_bn([seen], self.first)
         self.first.requires_grad_(False).eval().zero_grad()
 
     def train(self, mode: bool = True) -> "EntropicAugmentation":
@@ -719,7 +737,7 @@ def train(
             with datasets.replacing(run.out / "shortcuts.pt") as file:
                 torch.save(run.record | shortcuts(step.eval(), run), file)
         advice = "Look at samples.png: raise --entropy-weight if the last row has the shortcut, "
-        advice += "and --overshoot if it is blank."
+        advice += "and --leak if it is blank."
         return run.finish(final, "" if args.method == "plain" else advice)
 
 
@@ -783,7 +801,7 @@ PAPER = {  # supplement, sections C and D
     "running_statistics": True,
     "decoys": 0,
     **dict.fromkeys(["first_steps", "decoder_batch", "decoder_size", "crop_padding"], 0),
-    **dict.fromkeys(["noise", "overshoot", "gate"], 0.0),
+    **dict.fromkeys(["noise", "overshoot", "leak", "gate"], 0.0),
     **dict.fromkeys(["entropic_encoder", "transplant", "instance_norm", "train_on_hybrids"], False),
     "flip": False,
 }
@@ -816,6 +834,8 @@ FAST_DIGITS = {
     "epochs": 4,
     "batch_size": 48,
     "lr": 3e-3,
+    "overshoot": 0.01,
+    "leak": 0.01,
     "instance_norm": True,
     "train_on_hybrids": True,
 }
@@ -881,6 +901,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--decoder-momentum", type=number, help="Adam's beta_1 for encoder and decoder")
     add("--decoder-lr", type=number, help="Adam's for all but the final classifier (default: --lr)")
     add("--overshoot", type=number, help="let the decoder reach past black and white")
+    add("--leak", type=number, help="keep this slope in the decoder's tanh; at most --overshoot")
     add("--noise", type=number, help="std of the noise on the classifiers' inputs")
     add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")

@@ -1825,7 +1825,8 @@ def verdict(report: Report, result: dict[str, Any], key: str, where: str) -> str
 
 
 ADDITIONS = ["masks", "adversarial", "balance_classes", "shuffle_channels", "noise", "clip"]
-METHOD_ADDITIONS = "transplant train_on_hybrids instance_norm entropic_encoder overshoot edges"
+METHOD_ADDITIONS = ["transplant", "train_on_hybrids", "instance_norm", "entropic_encoder"]
+METHOD_ADDITIONS += ["gate", "decoys", "overshoot", "leak", "edges"]
 
 
 def runs_table(runs: dict[str, list[dict[str, Any]]]) -> str:
@@ -1838,7 +1839,7 @@ def runs_table(runs: dict[str, list[dict[str, Any]]]) -> str:
     for name, run in firsts.items():
         config = datasets.settings(run["config"])
         method, arch, flags = config["method"], config["arch"], []
-        ours = ADDITIONS + (METHOD_ADDITIONS.split() if method != "plain" else [])
+        ours = ADDITIONS + (METHOD_ADDITIONS if method != "plain" else [])
         for key, value in config.items():
             has_column = key in ("seed", "arch", "weights", "freeze", "image_size", "epochs")
             varies = len(values[run["script"], method, key]) > 1

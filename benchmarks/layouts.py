@@ -330,7 +330,8 @@ def ablations() -> Table:
         "--decoder-momentum 0.9": ("momentum", [digits]),
         "--no-entropic-encoder": ("encoder", [patch, mean, digits]),
         "--noise 0": ("noise", [patch, mean, digits]),
-        "--overshoot 0": ("overshoot", [digits]),
+        "--leak 0": ("leak", [digits]),
+        "--leak 0 --overshoot 0": ("overshoot", [digits]),
         "--epochs 12": ("long", [place]),
     }
     table: Table = {}
@@ -437,7 +438,7 @@ def planted(name: str) -> dict[str, Run]:
     return {
         "Plain": as_a_user(INBIASED, path, "plain", plain),
         "InBiaseD": as_a_user(INBIASED, path, "inbiased", "--preset fast"),
-        "Entropic": as_a_user(ENTROPIC, path, "entropic"),
+        "Entropic": ungated(as_a_user(ENTROPIC, path, "entropic")),
         "Masks (ours)": plans.masked(as_a_user(INBIASED, path, "plain", plain, seeds), found),
         "No shortcut": as_a_user(INBIASED, f"{path}-unbiased", "plain", plain),
     }

@@ -66,7 +66,7 @@ def ungated(run: Run) -> Run:
     """A run of entropic_aug.py with the plainer decoder: no gate, and by default a fixed eps."""
     name = run.command.split()[2]
     flags = "--no-running-statistics --gate 0 --decoys 0"
-    flags += f" --overshoot {0.01 if 'mnist' in name else 0}"
+    flags += " --leak 0" if "mnist" in name else " --overshoot 0"
     if "/" not in name and not re.search("no-entropy|--entropy-weight", run.command):
         flags += f" --entropy-weight {0.001 if 'mnist' in name else 0.03}"
     return replace(run, name=f"{run.name}-ungated", command=f"{run.command} {flags}")

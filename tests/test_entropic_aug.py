@@ -310,3 +310,21 @@ def test_plain_training_gets_the_noise_too():
 def test_presets(flags, expected):
     settings = {f"{k}={v}" for k, v in vars(entropic_aug.parse_args(flags.split())).items()}
     assert set(expected.split()) <= settings
+
+
+@pytest.mark.parametrize("leak", [0, 0.01])
+def test_a_blank_decoder_still_learns_through_the_leak(leak):
+    step, x = build(f"--leak {leak}")
+    last = step.decoder[-1][-2]
+    last.bias.data.fill_(-100)
+    drawn = step.decoder(step.encoder(x), step.first.features(x))[0]
+    assert drawn.max().item() == pytest.approx(-0.005, abs=1e-6)  # the leak changes no value
+    drawn.mean().backward()
+    assert last.bias.grad.sum().item() == pytest.approx(leak * 1.01 / 2, rel=1e-3)
+
+
+def test_the_frozen_first_classifier_is_the_one_that_was_trained():
+    step, x = build("--noise 0")
+    step.train_first([(x, torch.arange(len(x)) % 2)] * 3)
+    frozen = step.first(x)
+    torch.testing.assert_close(frozen, step.first.train()(x), rtol=0.05, atol=0.05)

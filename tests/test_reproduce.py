@@ -139,7 +139,7 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
                     keys -= {"decision_weights"}
                 if run.script == plans.BASELINES or recorded["method"] == "plain":  # no decoder
                     keys -= {"entropy_weight", "overshoot", "gate", "decoys", "transplant"}
-                    keys -= {"running_statistics", "decoder_batch", "entropic_encoder"}
+                    keys -= {"running_statistics", "decoder_batch", "entropic_encoder", "leak"}
                 if recorded["arch"] == "lenet":  # no BatchNorm
                     keys -= {"running_statistics"}
                 steps = found["data"]["train"] / recorded["batch_size"]
