@@ -394,7 +394,7 @@ class InstanceNorm(nn.Module):
 
 class LeakyTanh(nn.Module):
     """On a black ground, L1 soon drives a whole image to where a tanh is flat, and it stays blank.
-    This has the same values, but always some gradient.
+    This has the same values, but always some gradient back towards 0.
     """
 
     def __init__(self, leak: float) -> None:
@@ -402,7 +402,10 @@ class LeakyTanh(nn.Module):
         self.leak = leak
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.tanh() + self.leak * (x - x.detach())
+        still, through = x.detach(), x.view_as(x)
+        if through.requires_grad:  # a gradient away from 0 would make x grow without bound
+            through.register_hook(lambda gradient: gradient * (gradient * still > 0))
+        return x.tanh() + self.leak * (through - still)
 
 
 class CoarseEncoder(Encoder):
@@ -901,7 +904,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--decoder-momentum", type=number, help="Adam's beta_1 for encoder and decoder")
     add("--decoder-lr", type=number, help="Adam's for all but the final classifier (default: --lr)")
     add("--overshoot", type=number, help="let the decoder reach past black and white")
-    add("--leak", type=number, help="keep this slope in the decoder's tanh; at most --overshoot")
+    add("--leak", type=number, help="the slope that leads a saturated decoder back to grey")
     add("--noise", type=number, help="std of the noise on the classifiers' inputs")
     add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")

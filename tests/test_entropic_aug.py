@@ -319,8 +319,10 @@ def test_a_blank_decoder_still_learns_through_the_leak(leak):
     last.bias.data.fill_(-100)
     drawn = step.decoder(step.encoder(x), step.first.features(x))[0]
     assert drawn.max().item() == pytest.approx(-0.005, abs=1e-6)  # the leak changes no value
-    drawn.mean().backward()
-    assert last.bias.grad.sum().item() == pytest.approx(leak * 1.01 / 2, rel=1e-3)
+    (darker,) = torch.autograd.grad(drawn.mean(), last.bias, retain_graph=True)
+    (lighter,) = torch.autograd.grad(-drawn.mean(), last.bias)
+    assert darker.abs().sum().item() == 0  # it is black already
+    assert lighter.sum().item() == pytest.approx(-leak * 1.01 / 2, rel=1e-3)
 
 
 def test_the_frozen_first_classifier_is_the_one_that_was_trained():
