@@ -531,7 +531,10 @@ class EntropicAugmentation(Step):
             F.cross_entropy(self.first(seen), labels.to(device)).backward()
             optimiser.step()
         if seen is not None and self.running_statistics:  # BatchNorm's averages lag the weights
-            torch.optim.swa_utils.update_bn([seen], self.first)
+            for layer in self.first.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.momentum = 1.0
+            self.first.train()(seen)
         self.first.requires_grad_(False).eval().zero_grad()
 
     def train(self, mode: bool = True) -> "EntropicAugmentation":

@@ -47,7 +47,8 @@ def test_the_first_classifier_trains_alongside_or_is_frozen(tmp_path, steps, mov
         run(entropic_aug, tmp_path, flags)
         states.append({k: v for k, v in weights(tmp_path).items() if k.startswith("first")})
     assert {not torch.equal(states[0][k], states[1][k]) for k in states[0]} == {moved}
-    assert states[1]["first.extractor.1.num_batches_tracked"] == (steps or 6)
+    batches = steps + 1 if steps else 6  # one more to measure the statistics before freezing
+    assert states[1]["first.extractor.1.num_batches_tracked"] == batches
 
 
 def test_a_small_folder_gets_more_epochs_unless_they_are_given(tmp_path, monkeypatch):
