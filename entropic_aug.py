@@ -533,7 +533,7 @@ class EntropicAugmentation(Step):
         if seen is not None and self.running_statistics:  # BatchNorm's averages lag the weights
             for layer in self.first.modules():
                 if isinstance(layer, nn.BatchNorm2d):
-                    layer.momentum = 1.0
+                    layer.momentum = 1.0  # as torch's update_bn, which waits for the device
             self.first.train()(seen)
         self.first.requires_grad_(False).eval().zero_grad()
 
