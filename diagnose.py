@@ -39,8 +39,13 @@ from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
     import datasets
+    import support
+    from support import cues
+    from support.report import escape, new_figure, show, table
 else:
-    from . import datasets
+    from . import datasets, support
+    from .support import cues
+    from .support.report import escape, new_figure, show, table
 
 __all__ = ["diagnose", "parse_args"]
 
@@ -79,9 +84,6 @@ def sample(split: datasets.Split) -> Tensor:
     return torch.cat(chosen)
 
 
-def resized(images: Tensor, indices: Tensor, size: int) -> Tensor:
-    parts = (images[part] for part in indices.split(64))
-    return torch.cat([F.interpolate(p, size, mode="bilinear", antialias=True) for p in parts])
 
 
 def threshold(values: Tensor, truth: Tensor, caution: float) -> Tensor:
@@ -129,84 +131,6 @@ def margin(scores: Tensor, tries: int = 1) -> Tensor:
 
 def above(scores: Tensor, bar: float | Tensor, tries: int = 1) -> Tensor:
     return scores[..., 0] - margin(scores, tries) > bar
-
-
-# Features that keep one cue and lose the object. Images are N x 3 x H x W, in [0, 1].
-
-
-def colours(images: Tensor) -> Tensor:
-    """How much there is of each of 6 x 6 x 6 colours, wherever it is."""
-    red, green, blue = (images * 5.999).long().flatten(2).unbind(1)
-    bins = 36 * red + 6 * green + blue
-    counts = torch.zeros(len(images), 216).scatter_add_(1, bins, torch.ones(bins.shape))
-    return (counts / bins.shape[1]).sqrt()
-
-
-def spectrum(images: Tensor) -> Tensor:
-    """The log amplitude of each band of frequencies."""
-    grey = F.instance_norm(images.mean(1, keepdim=True))
-    window = torch.hann_window(grey.shape[-1])
-    amplitude = torch.fft.rfft2(grey * window * window[:, None], norm="ortho").abs()
-    return F.adaptive_avg_pool2d((amplitude + 1e-3).log(), (12, 6)).flatten(1)
-
-
-def fine_texture(images: Tensor) -> Tensor:
-    """The spectrum shows blur and compression. Noise shows best in the smoothest blocks."""
-    roughness = F.adaptive_avg_pool2d(images.diff(dim=2).diff(dim=3).abs(), 8).flatten(2)
-    smoothest = roughness.sort().values[..., :32:4].flatten(1)
-    return torch.cat([spectrum(images), (smoothest + 1e-3).log()], dim=1)
-
-
-def corner_pattern(images: Tensor) -> Tensor:
-    """The spectrum of the corners, which a tint or a plain wall does not change."""
-    side = images.shape[-1] // 4
-    ends = slice(side), slice(-side, None)
-    return torch.stack([spectrum(images[..., y, x]) for y in ends for x in ends]).mean(0)
-
-
-def cells(images: Tensor) -> Tensor:
-    """The response to 32 random filters, most of them edge filters, on an 8 x 8 grid."""
-    filters = torch.randn(32, 3, 3, 3, generator=datasets.seeded(0))
-    filters[8:] -= filters[8:].mean((2, 3), keepdim=True)
-    images = F.interpolate(images, 48, mode="bilinear", antialias=True)
-    images = F.pad(images - 0.5, [1] * 4, "replicate").to(memory_format=torch.channels_last)
-    return F.avg_pool2d(F.conv2d(images, filters).relu_(), 6).sqrt()
-
-
-def border(grid: Tensor) -> Tensor:
-    """The outer ring of cells, pooled along each edge so that no outline is left."""
-    top, bottom, sides = grid[:, :, 0], grid[:, :, -1], (grid[..., 0] + grid[..., -1]) / 2
-    return torch.cat([top, bottom, sides], dim=1).mean(2)
-
-
-def corners(grid: Tensor) -> Tensor:
-    return grid[:, :, ::7, ::7].mean(3).flatten(1)
-
-
-def middle(grid: Tensor) -> Tensor:
-    """Where the object most often is: the yardstick for cues that may be a glimpse of it."""
-    return F.avg_pool2d(grid[:, :, 1:7, 1:7], 2).flatten(1)
-
-
-def file_facts(names: np.ndarray) -> Tensor:
-    """Size, shape, format, colour mode and JPEG quality. Bytes would depend on the object."""
-    facts = []
-    for name in names:
-        with Image.open(name) as image:
-            coarseness = sum(map(sum, getattr(image, "quantization", {}).values()))
-            width, height = image.size
-            facts.append(
-                (width, height, width / height, coarseness, f"{image.format} {image.mode}")
-            )
-    columns = []
-    for values in map(np.array, zip(*facts, strict=True)):
-        columns += [values == value for value, _ in Counter(values).most_common(16)]
-        columns += [values > value for value in np.sort(values)[:: len(values) // 8]]
-    return torch.from_numpy(np.stack(columns, axis=1)).float()
-
-
-def extract(features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    return torch.cat([features(part / 255) for part in images.split(32)])
 
 
 # Marks. Objects and scenes vary, but a mark is the same pixels in image after image. We look for

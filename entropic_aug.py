@@ -29,13 +29,19 @@ if __name__ == "__main__":  # before torch loads: idle threads that spin would s
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or not __package__:
+# The method needs torch alone. Only the loop and the flags need the rest of the project.
+ALONE = not Path(__file__).with_name("support").joinpath("run.py").exists()
+if TYPE_CHECKING or not (ALONE or __package__):
     import datasets
-else:
-    from . import datasets
+    import support
+elif not ALONE:
+    from . import datasets, support
+elif __name__ == "__main__":
+    raise SystemExit("error: to train, copy datasets.py and support/ beside this script")
 
 __all__ = [
     "EntropicAugmentation",
@@ -89,6 +95,19 @@ def resnet18(w: int, size: Size, class_count: int, cifar: bool = False) -> Class
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16 * w, class_count))
     return extractor, 16 * w, head
+
+
+class Normalise(nn.Module):
+    """To the paper's [-1, 1], or as ImageNet's weights expect."""
+
+    def __init__(self, imagenet: bool) -> None:
+        super().__init__()
+        pair = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]] if imagenet else [[0.5], [0.5]]
+        self.pair = nn.Buffer(torch.tensor(pair)[:, :, None, None], persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        mean, std = self.pair
+        return (images - mean) / std
 
 
 class Classifier(nn.Module):
@@ -238,12 +257,23 @@ def equation_2(
 
 # The training step
 
-Batch = tuple[Tensor, Tensor]  # images and labels
-Drawn = tuple[Terms, Terms, Tensor, Any]  # losses, what to watch, entropic images, hybrids
-Erased = tuple[Terms, Terms, Tensor]  # the first three of those
+
+def whole_batch(share: Tensor) -> Tensor:
+    """Under torchrun, each process has only a share. No gradient passes."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return share
+    shares = [share.new_empty(share.shape) for _ in range(dist.get_world_size())]
+    dist.all_gather(shares, share.contiguous())
+    return torch.stack(shares, dim=1).flatten(0, 1)
 
 
-def fixed(network: nn.Module, images: Tensor, running: bool = False) -> Any:
+def neighbours(share: Tensor) -> Tensor:
+    """x_2: for each image, the one before it in the batch, which comes shuffled."""
+    rolled = whole_batch(share.detach()).roll(1, 0)
+    return rolled[dist.get_rank() :: dist.get_world_size()] if len(rolled) > len(share) else rolled
+
+
+def fixed(network: nn.Module, images: Tensor, running: bool = True) -> Any:
     """Run a network so that gradients reach the images only, and BatchNorm keeps no statistics.
 
     With `running`, it uses those of its training batches: the decoder must attack that function.
@@ -259,81 +289,37 @@ def fixed(network: nn.Module, images: Tensor, running: bool = False) -> Any:
     return output
 
 
-class Step(nn.Module):
-    """Figure 2, as published. The short methods at its end are where our additions come in."""
+def figure_2(
+    C0: Classifier,
+    E: Encoder,
+    D: Decoder,
+    Cf: nn.Module,
+    x1: Tensor,
+    y: Tensor,
+    weights_1: tuple[float, float, float] = (1.0, 0.1, 0.1),  # alpha, beta, gamma
+    weights_2: tuple[float, float, float] = (0.001, 1.0, 0.1),  # eps, mu, nu
+) -> tuple[Terms, Terms]:
+    """One step, as published: every weighted loss, and the entropy to watch."""
+    # The first classifier learns as any classifier would, and so learns the shortcut.
+    features = C0.features(x1)
+    first_logits = C0.head(features).float()
+    losses = {"first_ce": F.cross_entropy(first_logits, y)}
 
-    first: Classifier  # C_0
-    encoder: Encoder
-    decoder: Decoder
-    final: nn.Module  # C_f
-    alpha = mu = 1.0
-    beta = gamma = nu = 0.1
-    entropy_weight: Any = 1e-3  # eps
-    running_statistics = True
+    # Eq. 1 trains the encoder and the decoder to swap that shortcut, and nothing else.
+    codes, f1, x2_logits = E(x1), features.detach(), neighbours(first_logits)
+    reconstructed, hybrids = D(codes, f1)[0], D(codes, neighbours(f1))[0]
+    logits = fixed(C0, hybrids).float()
+    losses |= equation_1(x1, codes, reconstructed, E(hybrids), logits, x2_logits, *weights_1)
 
-    def forward(self, images: Tensor, labels: Tensor) -> tuple[Terms, Terms]:
-        """Every weighted loss, and what to watch. Each loss reaches only its own networks."""
-        # The first classifier learns as any classifier would, and so learns the shortcut.
-        features = self.first.features(images)
-        first_logits = self.first.head(features).float()
-        first_ce = F.cross_entropy(first_logits, labels)
+    # Eq. 2 trains the decoder alone, to take the shortcut away.
+    entropic = D([code.detach() for code in codes], f1)[1]
+    entropic_codes, logits = fixed(E, entropic), fixed(Cf, entropic).float()
+    losses |= equation_2(entropic, hybrids, codes, entropic_codes, logits, *weights_2)
 
-        losses, measures, entropic, hybrids = self.draw(images, features.detach(), first_logits)
-
-        with torch.no_grad():
-            seen, targets = self.final_batch(images, labels, features, entropic, hybrids)
-        final_ce = F.cross_entropy(self.final(seen).float(), targets)
-        return {"first_ce": first_ce} | losses | {"final_ce": final_ce}, measures
-
-    def draw(self, x1: Tensor, f1: Tensor, x1_logits: Tensor) -> Drawn:
-        E, D = self.encoder, self.decoder
-        f2, x2_logits = datasets.neighbours(f1), datasets.neighbours(x1_logits.detach())
-
-        codes = E(x1)
-        reconstructed, entropic, *_ = D(codes, f1)
-        hybrids = D(codes, f2)[0]
-        logits, weights = self.judge(self.first, hybrids), (self.alpha, self.beta, self.gamma)
-        eq_1 = equation_1(x1, codes, reconstructed, E(hybrids), logits, x2_logits, *weights)
-
-        eq_2, measures, entropic = self.erase(x1, codes, f1, entropic, hybrids)
-        return eq_1 | eq_2, measures, entropic, hybrids
-
-    def erase(self, x1: Tensor, codes: Any, f1: Tensor, drawn: Tensor, hybrids: Tensor) -> Erased:
-        """Eq. 2 trains the decoder alone, so draw the entropic images again, cut off from E."""
-        entropic = self.decoder([code.detach() for code in codes], f1)[1]
-        return self.puzzle(entropic, codes, hybrids, self.eps(entropic, x1, hybrids))
-
-    def puzzle(self, entropic: Tensor, codes: Any, hybrids: Tensor, eps: Any) -> Erased:
-        judged = entropic.view_as(entropic)  # fixes the order in which its gradients are summed
-        entropic_codes, logits = fixed(self.encoder, judged), self.judge(self.final, judged)
-        eq_2 = equation_2(entropic, hybrids, codes, entropic_codes, logits, eps, self.mu, self.nu)
-        watched = {"eps": eps} if isinstance(eps, Tensor) else {}
-        return eq_2, {"entropy": entropy(logits.detach())} | watched, entropic
-
-    @torch.no_grad()
-    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
-        """Images, their hybrids and their entropic images, to look at. Call `eval()` first."""
-        E, D, x2, f1 = self.encoder, self.decoder, x1.roll(1, 0), self.first.features(x1)
-        return {
-            "x1": x1,
-            "x2": x2,
-            "x1 with x2's shortcut": D(E(x1), f1.roll(1, 0))[0],
-            "x2 with x1's shortcut": D(E(x2), f1)[0],
-            "entropic x1": self.entropic(x1, f1),
-        }
-
-    def entropic(self, x: Tensor, f: Tensor) -> Tensor:
-        return self.decoder(self.encoder(x), f)[1]
-
-    def final_batch(self, x: Tensor, y: Tensor, f: Tensor, entropic: Tensor, hybrids: Any) -> Batch:
-        """The final classifier learns from the originals and the entropic images."""
-        return torch.cat([x, entropic]), torch.cat([y, y])
-
-    def judge(self, classifier: nn.Module, images: Tensor) -> Tensor:
-        return fixed(classifier, images, self.running_statistics).float()
-
-    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> Any:
-        return self.entropy_weight
+    # The final classifier learns from the originals and the entropic images.
+    final_logits = Cf(torch.cat([x1, entropic.detach()])).float()
+    losses["final_ce"] = F.cross_entropy(final_logits, torch.cat([y, y]))
+    return losses, {"entropy": entropy(logits.detach())}
 
 
 # Our additions
@@ -382,9 +368,8 @@ ARCHS: dict[str, tuple[Callable[..., ClassifierParts], Callable[..., Stages]]] =
 
 def own_classifier(arch: str, width: float, size: Size, classes: int, weights: Any) -> Classifier:
     """One of ARCHS. Pretrained weights come in one width, and with ImageNet's normalisation."""
-    normalise = datasets.Normalise(*datasets.IMAGENET if weights else ([0.5], [0.5]))
     w = 32 if weights else round(32 * width)
-    return Classifier(ARCHS[arch][0](w, size, classes), normalise)
+    return Classifier(ARCHS[arch][0](w, size, classes), Normalise(imagenet=bool(weights)))
 
 
 class InstanceNorm(nn.Module):
@@ -392,20 +377,9 @@ class InstanceNorm(nn.Module):
         return F.group_norm(x, num_groups=x.shape[1])  # one group a channel, at any width
 
 
-class LeakyTanh(nn.Module):
-    """On a black ground, L1 soon drives a whole image to where a tanh is flat, and it stays blank.
-    This has the same values, but always some gradient back towards 0.
-    """
-
-    def __init__(self, leak: float) -> None:
-        super().__init__()
-        self.leak = leak
-
-    def forward(self, x: Tensor) -> Tensor:
-        still, through = x.detach(), x.view_as(x)
-        if through.requires_grad:  # a gradient away from 0 would make x grow without bound
-            through.register_hook(lambda gradient: gradient * (gradient * still > 0))
-        return x.tanh() + self.leak * (through - still)
+class Shrink(nn.AdaptiveAvgPool2d):
+    def forward(self, images: Tensor) -> Tensor:  # a Mac's GPU pools by whole factors only
+        return super().forward(images.cpu() if images.is_mps else images).to(images.device)
 
 
 class CoarseEncoder(Encoder):
@@ -416,7 +390,7 @@ class CoarseEncoder(Encoder):
     size: Size
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        small = F.adaptive_avg_pool2d(images, self.size)
+        small = Shrink(self.size)(images)
         detail = images - F.interpolate(small, images.shape[2:], mode="bilinear")
         return [detail, *super().forward(small)]
 
@@ -427,17 +401,12 @@ class CoarseDecoder(Decoder):
         return tuple(detail + F.interpolate(x, detail.shape[2:], mode="bilinear") for x in drawn)
 
 
-def noisy(images: Tensor, noise: float) -> Tensor:
-    """Noise drowns faint traces of a shortcut, which a classifier would find at once."""
-    return images + noise * torch.randn(images.shape, device=images.device) if noise else images
-
-
 def with_decoys(images: Tensor, gate: Tensor, count: int) -> Tensor:
     """Paste in what is behind the gates of `count` other images, where that is a small part."""
     gate = (gate > 0.5) * (gate.mean((1, 2, 3), keepdim=True) < 0.1)
     others = torch.cat([images, gate], dim=1)
     for _ in range(count):
-        others = datasets.neighbours(others)
+        others = neighbours(others)
         images = images.lerp(others[:, :3], others[:, 3:])
     return images
 
@@ -454,17 +423,17 @@ def steer(
     them than the originals are, and shrinks when they are not.
     """
     distances = torch.stack([image_distance(entropic, hybrids), image_distance(x, hybrids)])
-    drifted, original = datasets.average(distances)
+    drifted, original = whole_batch(distances[None]).mean(0)
     error = (DRIFT - drifted / (original + 1e-8)).clamp(min=-1)
     return eps.copy_((eps * (EPS_RATE * error).exp()).clamp(EPS_RANGE[0], top)).clone()
 
 
 @dataclass(eq=False, repr=False)
-class EntropicAugmentation(Step):
-    """The method with our additions, around any `classifier` from RGB in [0, 1] to logits.
+class EntropicAugmentation(nn.Module):
+    """The method around any `classifier` from RGB in [0, 1] to logits. See examples/.
 
     It brings its own first classifier, encoder and decoder. The keywords are the flags of the
-    same names, and their defaults suit a colour shortcut. See examples/.
+    same names, and their defaults are those of `--preset fast` on digits.
     """
 
     classifier: InitVar[nn.Module]
@@ -474,21 +443,18 @@ class EntropicAugmentation(Step):
     arch: str = "stridenet"
     width: float = 1.0
     weights: str | None = None  # sizes the first classifier for them
-    entropy_weight: float | str = "auto"
+    entropy_weight: Any = "auto"  # or a number
     alpha: float = 1.0
     beta: float = 0.1
     gamma: float = 0.03
     mu: float = 1.0
     nu: float = 0.1
-    noise: float = 0.025
     decoder_batch: int = 16
     decoder_size: int = 0
-    entropic_encoder: bool = True
     transplant: bool = False
     train_on_hybrids: bool = True
     instance_norm: bool = True
     overshoot: float = 0.01
-    leak: float = 0.01
     running_statistics: bool = True
     gate: float = 0.0
     decoys: int = 0
@@ -506,35 +472,29 @@ class EntropicAugmentation(Step):
         encoder, decoder = stages(round(32 * self.width), size, channels)
         if self.instance_norm:  # after MUNIT: an image's overall look must come from F_0
             encoder[0].append(InstanceNorm())
-        if self.leak and isinstance(decoder[-1][-1], nn.Tanh):
-            decoder[-1][-1] = LeakyTanh(self.leak)
         self.final, self.first, self.encoder = classifier, first(), Encoder(encoder)
         gain = 1 + self.overshoot  # a tanh never reaches black, so L1 would push it until it died
         self.decoder = Decoder(decoder, size, gain)
         if self.decoder_size:
-            self.first.normalise = nn.Sequential(nn.AdaptiveAvgPool2d(size), self.first.normalise)
+            self.first.normalise = nn.Sequential(Shrink(size), self.first.normalise)
             self.encoder, self.decoder = CoarseEncoder(encoder), CoarseDecoder(decoder, size, gain)
             self.encoder.size = size
         if self.entropy_weight == "auto":
             self.decoder.register_buffer("eps", torch.tensor(EPS_RANGE[0]))
-        if self.arch == "stridenet":  # thin layers are much faster in this layout
-            for network in (self.first, self.encoder, self.decoder):
-                network.to(memory_format=torch.channels_last)
 
-    def train_first(self, batches: Iterable[Any], lr: float = 2e-3) -> None:
+    def train_first(self, batches: Iterable[Any], lr: float = 3e-3) -> None:
         """Train C_0 beforehand, and freeze it. The hybrids swap only what it has learned."""
         optimiser = torch.optim.Adam(self.first.parameters(), lr)
-        device, seen = next(self.first.parameters()).device, None
+        device, images = next(self.first.parameters()).device, None
         for images, labels in batches:
             optimiser.zero_grad()
-            seen = noisy(images.to(device), self.noise)
-            F.cross_entropy(self.first(seen), labels.to(device)).backward()
+            F.cross_entropy(self.first(images.to(device)), labels.to(device)).backward()
             optimiser.step()
-        if seen is not None and self.running_statistics:  # BatchNorm's averages lag the weights
+        if images is not None and self.running_statistics:  # BatchNorm's averages lag the weights
             for layer in self.first.modules():
                 if isinstance(layer, nn.BatchNorm2d):
                     layer.momentum = 1.0  # as torch's update_bn, which waits for the device
-            self.first.train()(seen)
+            self.first.train()(images.to(device))
         self.first.requires_grad_(False).eval().zero_grad()
 
     def train(self, mode: bool = True) -> "EntropicAugmentation":
@@ -543,7 +503,7 @@ class EntropicAugmentation(Step):
         return self
 
     def optimiser(
-        self, lr: float = 2e-3, decoder_lr: float = 0, decoder_momentum: float = 0.5, **options: Any
+        self, lr: float = 3e-3, decoder_lr: float = 0, decoder_momentum: float = 0.5, **options: Any
     ) -> torch.optim.Adam:
         """Adam for all four networks. A `decoder_lr` is for all but the final classifier."""
         rate, betas = decoder_lr or lr, (decoder_momentum, 0.999)  # quick to answer a new trace
@@ -555,92 +515,116 @@ class EntropicAugmentation(Step):
         ]
         return torch.optim.Adam(groups, lr, **options)
 
-    def draw(self, x1: Tensor, f1: Tensor, x1_logits: Tensor) -> Drawn:
-        """Only n images go through Eq. 1 and Eq. 2, which saves most of a step's time."""
-        n = math.ceil(self.decoder_batch / datasets.world_size()) or len(x1)
-        return super().draw(x1[:n], f1[:n], x1_logits[:n])
+    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
+        """Every weighted loss, and what to watch. Each loss reaches only its own networks."""
+        ours = self.decoder_batch or self.gate or self.transplant or self.train_on_hybrids
+        ours = ours or self.entropy_weight == "auto" or not self.running_statistics
+        if ours or offsets is not None or not isinstance(self.final, Classifier):
+            return our_step(self, x, y, offsets)
+        weights = (self.alpha, self.beta, self.gamma), (self.entropy_weight, self.mu, self.nu)
+        return figure_2(self.first, self.encoder, self.decoder, self.final, x, y, *weights)
 
-    def final_batch(self, x: Tensor, y: Tensor, f: Tensor, entropic: Tensor, hybrids: Any) -> Batch:
-        n = len(entropic)
-        if self.gate:
-            entropic, _, gate = self.gated(x, self.encoder(x), f)
-        elif n < len(x):  # draw the rest too
-            entropic = torch.cat([entropic, self.entropic(x[n:], f[n:])])
-        removed = x - entropic  # mostly the shortcut
-        if self.gate and self.decoys:  # with several scars, an image's own tells nothing
-            entropic = self.entropic(with_decoys(x, gate, self.decoys), f)
-        if self.transplant:  # add a random share of another image's
-            share = torch.rand(len(x), 1, 1, 1, device=x.device)
-            entropic = entropic + share * datasets.neighbours(removed)
-        images, labels = [x[:n], entropic], [y[:n], y]
-        if self.train_on_hybrids:  # a hybrid keeps x_1's label
-            images, labels = [*images, hybrids], [*labels, y[:n]]
-        return self.shown(torch.cat(images)), torch.cat(labels)
-
-    def judge(self, classifier: nn.Module, images: Tensor) -> Tensor:
-        return super().judge(classifier, self.shown(images))
-
-    def shown(self, images: Tensor) -> Tensor:
-        """With noise, and in the usual memory layout for a foreign network, which may need it."""
-        images = noisy(images, self.noise)
-        return images if isinstance(self.final, Classifier) else images.contiguous()
-
-    def gated(self, x: Tensor, codes: list[Tensor], f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The decoder's drawing replaces x only where a seventh channel, the gate, is open. F_0
-        knows the label, which the drawing would leak, so zeros stand in for it.
-        """
+    def redraw(self, x: Tensor, codes: list[Tensor], f: Tensor) -> tuple[Tensor, Tensor, Any]:
+        """The entropic images, what the decoder drew for them, and any gate."""
+        if not self.gate:
+            drawn = self.decoder(codes, f)[1]
+            return drawn, drawn, None
+        # The drawing replaces x only where a seventh channel, the gate, is open. F_0 knows the
+        # label, which the drawing would leak, so zeros stand in for it.
         _, drawn, gate = self.decoder(codes, torch.zeros_like(f))
         return x.lerp(drawn, gate), drawn, gate
 
-    def entropic(self, x: Tensor, f: Tensor) -> Tensor:
-        return self.gated(x, self.encoder(x), f)[0] if self.gate else super().entropic(x, f)
+    @torch.no_grad()
+    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
+        """Images, their hybrids and their entropic images, to look at. Call `eval()` first."""
+        E, D, x2, f1 = self.encoder, self.decoder, x1.roll(1, 0), self.first.features(x1)
+        return {
+            "x1": x1,
+            "x2": x2,
+            "x1 with x2's shortcut": D(E(x1), f1.roll(1, 0))[0],
+            "x2 with x1's shortcut": D(E(x2), f1)[0],
+            "entropic x1": self.redraw(x1, E(x1), f1)[0],
+        }
 
-    def erase(self, x1: Tensor, codes: Any, f1: Tensor, drawn: Tensor, hybrids: Tensor) -> Erased:
-        if not self.gate and not self.entropic_encoder:
-            return super().erase(x1, codes, f1, drawn, hybrids)
-        entropic, own = drawn, {}
-        if self.gate:  # an open gate costs, and the drawing goes on learning behind a closed one
-            inputs = codes if self.entropic_encoder else [code.detach() for code in codes]
-            entropic, drawn, gate = self.gated(x1, inputs, f1)
-            own = {"gate": self.gate * gate.abs().mean(), "drawn": image_distance(drawn, hybrids)}
-        eq_2, measures, _ = self.puzzle(entropic, codes, hybrids, self.eps(drawn, x1, hybrids))
-        return eq_2 | own, measures, entropic
 
-    def eps(self, entropic: Tensor, x1: Tensor, hybrids: Tensor) -> Any:
-        if self.entropy_weight != "auto":
-            return self.entropy_weight
-        top = self.gate / 5 or EPS_RANGE[1]  # with more, the gate would open on the object
-        return steer(self.decoder.get_buffer("eps"), entropic, x1, hybrids, top)
+def our_step(
+    m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Tensor | None = None, swap: bool = True
+) -> tuple[Terms, Terms]:
+    """Figure 2 with our additions. Without `swap`, it is the first ablation of Table II."""
+    C0, E, D, Cf = m.first, m.encoder, m.decoder, m.final
+    features = C0.features(x)
+    first_logits = C0.head(features).float()
+    losses, watched = {"first_ce": F.cross_entropy(first_logits, y)}, {}
+
+    def laid_out(images: Tensor) -> Tensor:  # a network that is not ours may call `view`
+        return images if isinstance(Cf, Classifier) else images.contiguous()
+
+    def judge(classifier: nn.Module, images: Tensor) -> Tensor:
+        return fixed(classifier, laid_out(images), m.running_statistics).float()
+
+    # Only n images go through Eq. 1 and Eq. 2, which saves most of a step's time.
+    n = math.ceil(m.decoder_batch / (dist.get_world_size() if dist.is_initialized() else 1))
+    n, f, eps = n or len(x), features.detach(), m.entropy_weight
+    x1, f1, codes = x[:n], f[:n], E(x[:n])
+    if swap:
+        reconstructed, hybrids = D(codes, f1)[0], D(codes, neighbours(f1))[0]
+        logits, x2_logits = judge(C0, hybrids), neighbours(first_logits[:n])
+        weights = m.alpha, m.beta, m.gamma
+        losses |= equation_1(x1, codes, reconstructed, E(hybrids), logits, x2_logits, *weights)
+
+        entropic, drawn, gate = m.redraw(x1, [code.detach() for code in codes], f1)
+        if eps == "auto":  # above a fifth of the gate's cost, the gate would open on the object
+            top = m.gate / 5 or EPS_RANGE[1]
+            eps = watched["eps"] = steer(D.get_buffer("eps"), drawn, x1, hybrids, top)
+        entropic_codes, logits = fixed(E, entropic), judge(Cf, entropic)
+        losses |= equation_2(entropic, hybrids, codes, entropic_codes, logits, eps, m.mu, m.nu)
+        if m.gate:  # an open gate costs, and the drawing goes on learning behind a closed one
+            losses |= {"gate": m.gate * gate.abs().mean(), "drawn": image_distance(drawn, hybrids)}
+    else:  # with no hybrids, the entropic image is held near the original
+        entropic = m.redraw(x1, codes, f1)[0]
+        losses["identity"], logits = m.alpha * image_distance(entropic, x1), judge(Cf, entropic)
+        losses["uniform_ce"] = eps * uniform_cross_entropy(logits)
+
+    with torch.no_grad():  # what the final classifier sees
+        if m.gate:
+            entropic, _, gate = m.redraw(x, E(x), f)
+        elif n < len(x):  # draw the rest too
+            entropic = torch.cat([entropic, m.redraw(x[n:], E(x[n:]), f[n:])[0]])
+        removed = x - entropic  # mostly the shortcut
+        if m.gate and m.decoys:  # with several scars, an image's own tells nothing
+            pasted = with_decoys(x, gate, m.decoys)
+            entropic = m.redraw(pasted, E(pasted), f)[0]
+        if m.transplant:  # add a random share of another image's
+            entropic = entropic + torch.rand(len(x), 1, 1, 1, device=x.device) * neighbours(removed)
+        parts = [x1, entropic, hybrids] if m.train_on_hybrids else [x1, entropic]
+        seen = laid_out(torch.cat(parts))
+    rows = torch.cat([torch.arange(len(part), device=y.device) for part in parts])  # of x and y
+    final_logits = Cf(seen).float() + (0 if offsets is None else offsets[rows])
+    losses["final_ce"] = F.cross_entropy(final_logits, y[rows])
+    return losses, {"entropy": entropy(logits.detach())} | watched
 
 
 # Comparisons
 
 
 class NoDisentanglement(EntropicAugmentation):
-    """Table II, 1: with no hybrids, the entropic image is held near the original."""
-
-    def draw(self, x1: Tensor, f1: Tensor, x1_logits: Tensor) -> Drawn:
-        n = math.ceil(self.decoder_batch / datasets.world_size()) or len(x1)
-        entropic = self.entropic(x1[:n], f1[:n])
-        losses = {"identity": self.alpha * image_distance(entropic, x1[:n])}
-        logits = self.judge(self.final, entropic)
-        losses["uniform_ce"] = float(self.entropy_weight) * uniform_cross_entropy(logits)
-        return losses, {"entropy": entropy(logits.detach())}, entropic, None
+    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
+        return our_step(self, x, y, offsets, swap=False)
 
     def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
         return {"x1": x1, "entropic x1": super().figure_3(x1)["entropic x1"]}
 
 
 class Plain(nn.Module):
-    """The final classifier alone, on the originals, with the same noise."""
+    """The final classifier alone, on the originals."""
 
-    def __init__(self, final: nn.Module, noise: float) -> None:
+    def __init__(self, final: nn.Module) -> None:
         super().__init__()
-        self.final, self.noise = final, noise
+        self.final = final
 
-    def forward(self, images: Tensor, labels: Tensor) -> tuple[Terms, Terms]:
-        logits = self.final(noisy(images, self.noise)).float()
-        return {"final_ce": F.cross_entropy(logits, labels)}, {}
+    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
+        logits = self.final(x).float() + (0 if offsets is None else offsets)
+        return {"final_ce": F.cross_entropy(logits, y)}, {}
 
     def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
         return {"x1": x1}
@@ -650,25 +634,24 @@ class Plain(nn.Module):
 
 
 def build_classifier(
-    args: argparse.Namespace, size: int, class_count: int, arch: datasets.Arch, download: bool
+    args: argparse.Namespace, size: int, class_count: int, arch: str | nn.Module, download: bool
 ) -> Classifier:
     """The final classifier that the flags describe. With `download`, it is ready to train."""
     if arch in ARCHS:
         model = own_classifier(str(arch), args.width, (size, size), class_count, args.weights)
     else:
-        attend = getattr(args, "attend", False)
-        encoder, last = datasets.backbone(arch, size, class_count, download, attend)
+        encoder, last = support.backbones.backbone(arch, size, class_count, download, args.attend)
         extractor = nn.Sequential(encoder, nn.Unflatten(1, (-1, 1, 1)))  # a map of one place
         parts = extractor, last.in_features, nn.Sequential(nn.Flatten(), last)
         model = Classifier(parts, nn.Identity())
     if download and args.weights:
-        datasets.load_weights(args.weights, [model.extractor])
+        support.backbones.load_weights(args.weights, model.extractor)
     return model
 
 
 def build_step(args: argparse.Namespace, final: nn.Module, size: int, class_count: int) -> Any:
     if args.method not in ("entropic", "no-disentanglement", "no-entropy"):
-        return Plain(final, args.noise)
+        return Plain(final)
     options = {f.name: getattr(args, f.name) for f in fields(EntropicAugmentation) if f.kw_only}
     if args.arch not in ARCHS:  # beside a backbone, the other networks are the small ones
         options["arch"] = "stridenet"
@@ -684,70 +667,61 @@ def build_optimiser(step: nn.Module, args: argparse.Namespace) -> torch.optim.Op
     return torch.optim.Adam(step.parameters(), args.lr, fused=args.fused)
 
 
-def prepare_first(step: EntropicAugmentation, run: datasets.Run) -> None:
-    """Give the first classifier its weights and its --first-steps, unless the run has had them."""
-    args = run.args
-    if args.weights and not run.saved:
-        datasets.load_weights(args.weights, [step.first.extractor])
-    if args.first_steps:
-        steps, lr = range(0 if run.saved else args.first_steps), args.decoder_lr or args.lr
-        step.train_first((run.floats(run.random_batch()) for _ in steps), lr)
-
-
 def train(
     args: argparse.Namespace,
     *,
     arch: nn.Module | None = None,
-    data: datasets.Data | None = None,
-    on_epoch: datasets.OnEpoch | None = None,
+    data: "datasets.Data | None" = None,
+    on_epoch: Callable[[dict[str, float]], Any] | None = None,
 ) -> dict[str, Any] | None:
     """Train as `parse_args` describes, but with any final classifier or data that you pass.
 
     `on_epoch` is called with each epoch's metrics. Returns the content of result.json, or None if
     the time limit came first.
     """
-    with datasets.Run("entropic_aug", args, data, on_epoch, arch=arch) as run:
+    with support.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
+        args, is_new = run.args, not run.saved
+        if run.needs_data:
+            run.start(data or datasets.load(args.dataset, **run.data_options))
         if run.result:  # it had finished already
             return run.result
-        args, shape = run.args, (run.size, run.class_count)
-        final = build_classifier(args, *shape, args.arch if arch is None else arch, not run.saved)
-        datasets.freeze(final.extractor, args.freeze)
-        step = build_step(args, final, *shape).to(run.device, memory_format=run.layout)
+
+        shape = run.size, run.class_count
+        final = build_classifier(args, *shape, args.arch if arch is None else arch, is_new)
+        run.freeze(final.extractor)
+        step = run.place(build_step(args, final, *shape))
         optimiser = build_optimiser(step, args)
         run.track(step, optimiser)
-        if args.method != "plain":
-            prepare_first(step, run)
+        if args.method != "plain" and args.weights and is_new:
+            support.backbones.load_weights(args.weights, step.first.extractor)
+        if args.method != "plain" and args.first_steps:  # a resumed run has had them
+            batches = (run.random_batch() for _ in range(args.first_steps if is_new else 0))
+            step.train_first(map(run.floats, batches), args.decoder_lr or args.lr)
 
-        def update(batch: Tensor) -> Terms:
-            images, labels = run.floats(batch, augment=True)
-            with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
-                losses, measures = forward(images, labels)
-            optimiser.zero_grad()
-            torch.stack([*losses.values()]).sum().backward()
-            optimiser.step()
-            return losses | measures
-
-        steps = len(run.batches()[: args.epoch_steps])
+        forward, steps = run.accelerate(step), len(run.batches()[: args.epoch_steps])
         epochs = args.epochs or min(math.ceil(FAST_STEPS / steps), 100)  # more for a small set
-        forward, learn = run.accelerate(step), run.replaying(update)
-        for epoch in run.epochs(epochs, steps):
-            for i, batch in enumerate(run.batches()[:steps]):
-                run.schedule((epoch + i / steps) / epochs)
-                run.log(learn(batch))
+        for _ in run.epochs(epochs, steps):
+            for batch in run.steps(run.batches()[:steps]):
+                images, labels = run.floats(batch, augment=True)
+                with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
+                    losses, watched = forward(images, labels, run.offsets(batch))
+                optimiser.zero_grad()
+                torch.stack([*losses.values()]).sum().backward()
+                optimiser.step()
+                run.log(losses | watched)
             run.score(final)
-            datasets.save_samples(run.out, step.eval().figure_3(run.floats(run.shown)[0]))
+            run.save_samples(step.eval().figure_3(run.floats(run.shown)[0]))
             run.save()
         if run.out_of_time:
             return None
-        if args.method != "plain":
-            with datasets.replacing(run.out / "shortcuts.pt") as file:
-                torch.save(run.record | shortcuts(step.eval(), run), file)
-        advice = "Look at samples.png: raise --entropy-weight if the last row has the shortcut, "
-        advice += "and --leak if it is blank."
-        return run.finish(final, "" if args.method == "plain" else advice)
+        if args.method == "plain":
+            return run.finish(final)
+        with support.saved.replacing(run.out / "shortcuts.pt") as file:
+            torch.save(run.record | shortcuts(step.eval(), run), file)
+        return run.finish(final, "Raise --entropy-weight if samples.png ends with the shortcut.")
 
 
-def shortcuts(step: Step, run: datasets.Run) -> dict[str, Tensor]:
+def shortcuts(step: EntropicAugmentation, run: "support.run.Run") -> dict[str, Tensor]:
     """Ours. Averaged over a class, what the decoder removes is a picture of the shortcut."""
     rows, labels = [], run.data.train.labels
     for label in labels.unique():
@@ -764,25 +738,24 @@ def shortcuts(step: Step, run: datasets.Run) -> dict[str, Tensor]:
     return {"labels": labels.unique().cpu()} | pictures
 
 
-def load_networks(run_or_file: str | Path, arch: datasets.Arch | None = None) -> Any:
+def load_networks(run_or_file: str | Path, arch: str | nn.Module | None = None) -> Any:
     """A run's step, with all its networks, on the CPU and in eval mode."""
-    saved = datasets.read_saved(Path(run_or_file), "entropic_aug")
-    args = argparse.Namespace(**datasets.settings(saved["config"]))
-    classes = saved["data"]["classes"]
-    shape = saved["data"]["image_size"], len(classes)
-    final = build_classifier(args, *shape, datasets.saved_arch(vars(args), arch), False)
-    final.classes, final.image_size = classes, shape[0]
-    step = build_step(args, final, *shape)
-    if not datasets.is_own(args.arch):
-        step.to(memory_format=torch.channels_last)
+    saved = support.saved.read_saved(Path(run_or_file), "entropic_aug")
+    args, classes = argparse.Namespace(**saved["config"]), saved["data"]["classes"]
     if args.method == "ldd":
         flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
         raise ValueError(f"LDD has two encoders, which only its own script can build: give {flag}")
-    datasets.restore(step, saved["networks"])
+    shape = saved["data"]["image_size"], len(classes)
+    final = build_classifier(
+        args, *shape, support.backbones.saved_arch(args.arch, arch), download=False
+    )
+    final.classes, final.image_size = classes, shape[0]
+    step = build_step(args, final, *shape)
+    support.saved.restore(step, saved["networks"])
     return step.eval()
 
 
-def load_model(run_or_file: str | Path, arch: datasets.Arch | None = None) -> Classifier:
+def load_model(run_or_file: str | Path, arch: str | nn.Module | None = None) -> Classifier:
     """A run's final classifier. If that was a network of your own, pass it again as `arch`."""
     return load_networks(run_or_file, arch).final
 
@@ -797,19 +770,17 @@ PAPER = {  # supplement, sections C and D
     "optimiser": "adam",
     "lr": 1e-4,
     "schedule": "constant",
-    "alpha": Step.alpha,
-    "beta": Step.beta,
-    "gamma": Step.gamma,
-    "entropy_weight": Step.entropy_weight,
-    "mu": Step.mu,
-    "nu": Step.nu,
+    "alpha": 1.0,
+    "beta": 0.1,
+    "gamma": 0.1,
+    "entropy_weight": 0.001,
+    "mu": 1.0,
+    "nu": 0.1,
     "decoder_momentum": 0.9,
     "running_statistics": True,
-    "decoys": 0,
-    **dict.fromkeys(["first_steps", "decoder_batch", "decoder_size", "crop_padding"], 0),
-    **dict.fromkeys(["noise", "overshoot", "leak", "gate"], 0.0),
-    **dict.fromkeys(["entropic_encoder", "transplant", "instance_norm", "train_on_hybrids"], False),
-    "flip": False,
+    **dict.fromkeys(["first_steps", "decoder_batch", "decoder_size", "decoys", "crop_padding"], 0),
+    **dict.fromkeys(["overshoot", "gate"], 0.0),
+    **dict.fromkeys(["transplant", "instance_norm", "train_on_hybrids", "flip"], False),
 }
 PAPER_DATASETS: dict[str, dict[str, Any]] = {  # as changes to PAPER
     "colored-mnist-mean": {"arch": "lenet"},
@@ -832,8 +803,6 @@ FAST = {
     "first_steps": 100,
     "decoder_batch": 16,
     "decoder_momentum": 0.5,
-    "entropic_encoder": True,
-    "noise": 0.025,
     "overshoot": 0.03,
 }
 FAST_DIGITS = {
@@ -841,14 +810,13 @@ FAST_DIGITS = {
     "batch_size": 48,
     "lr": 3e-3,
     "overshoot": 0.01,
-    "leak": 0.01,
     "instance_norm": True,
     "train_on_hybrids": True,
 }
 FAST_PHOTOS = {"epochs": 5, "batch_size": 64, "lr": 2e-3, "transplant": True}
 GATED = {"gate": 0.15, "decoys": 8}  # on photographs, where the decoder is shallow_unet's
 FAST_STEPS = 1750  # of a run on your own images, whose number the preset cannot know
-PRETRAINED = {"noise": 0.0, "epoch_steps": None, "decoder_batch": 0, "entropic_encoder": False}
+PRETRAINED = {"epoch_steps": None, "decoder_batch": 0}
 COARSE = {"decoder_size": 32, "decoder_lr": 2e-3}
 ABLATIONS = {  # Table II
     "no-disentanglement": {"train_on_hybrids": False, "gate": 0.0, "decoys": 0},
@@ -857,11 +825,17 @@ ABLATIONS = {  # Table II
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
-    name, row = datasets.preset_row(args, in_paper=args.dataset in PAPER_DATASETS)
+    name, row = support.flags.preset_row(
+        args, args.dataset in PAPER_DATASETS, datasets.has_digits(args.dataset)
+    )
     if row == "paper":
         changes = PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
     elif row == "pretrained":  # --weights starts the paper's networks, which have no coarse copy
-        changes = FAST | datasets.pretrained_preset(args) | PRETRAINED
+        changes = (
+            FAST
+            | support.flags.pretrained_preset(args, datasets.has_digits(args.dataset))
+            | PRETRAINED
+        )
         changes |= {} if args.weights else COARSE
     elif row == "digits":
         changes = FAST | FAST_DIGITS | ({"epochs": 2} if args.dataset == "drawn-digits" else {})
@@ -877,13 +851,13 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def number_or_auto(text: str) -> float | str:
-    return text if text == "auto" else datasets.at_least(0)(text)
+    return text if text == "auto" else support.flags.at_least(0)(text)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    number, count = datasets.at_least(0), datasets.at_least(0, int)
+    number, count = support.flags.at_least(0), support.flags.at_least(0, int)
     add = parser.add_argument_group("method").add_argument
     add("--method", choices=PAPER_METHODS, default="entropic", help="the method, or a comparison")
     add("--entropy-weight", type=number_or_auto, help="eps in Eq. 2; or auto, which is ours")
@@ -903,19 +877,20 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--train-on-hybrids", action=switch, help="show the final classifier the hybrids too")
     add("--transplant", action=switch, help="add to an entropic image what another one lost")
     add("--instance-norm", action=switch, help="normalise the encoder's first stage per image")
-    add("--entropic-encoder", action=switch, help="let Eq. 2 train the encoder too")
     add("--decoder-momentum", type=number, help="Adam's beta_1 for encoder and decoder")
     add("--decoder-lr", type=number, help="Adam's for all but the final classifier (default: --lr)")
     add("--overshoot", type=number, help="let the decoder reach past black and white")
-    add("--leak", type=number, help="the slope that leads a saturated decoder back to grey")
-    add("--noise", type=number, help="std of the noise on the classifiers' inputs")
     add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
-    add("--width", type=datasets.at_least(1 / 32), help="scales all but pretrained layers")
-    add("--epoch-steps", type=datasets.at_least(1, int), help="end each epoch after these steps")
+    add("--width", type=support.flags.at_least(1 / 32), help="scales all but pretrained layers")
+    add(
+        "--epoch-steps",
+        type=support.flags.at_least(1, int),
+        help="end each epoch after these steps",
+    )
 
-    datasets.add_run_flags(parser, ARCHS)
-    args = datasets.parse_run_flags(parser, argv, preset)
+    support.flags.add_run_flags(parser, datasets.DATASETS, ARCHS)
+    args = support.flags.parse_run_flags(parser, argv, preset, datasets.locate)
     if args.method == "no-entropy" and args.entropy_weight:
         parser.error("--method no-entropy has no --entropy-weight")
     if args.method == "no-disentanglement" and args.train_on_hybrids:
@@ -932,7 +907,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    datasets.main(parse_args, train)
+    support.flags.train_command(parse_args, train)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or not __package__:
+# The method needs torch alone. Only the loop and the flags need the rest of the project.
+ALONE = not Path(__file__).with_name("support").joinpath("run.py").exists()
+if TYPE_CHECKING or not (ALONE or __package__):
     import datasets
-else:
-    from . import datasets
+    import support
+elif not ALONE:
+    from . import datasets, support
+elif __name__ == "__main__":
+    raise SystemExit("error: to train, copy datasets.py and support/ beside this script")
 
 __all__ = [
     "attack",
@@ -109,10 +114,9 @@ def resnet18_cifar(size: int) -> tuple[nn.Module, int]:
 class Network(nn.Module):
     """An encoder f and a linear classifier g. Returns the logits g(z) and the features z."""
 
-    def __init__(self, encoder: nn.Module, head: nn.Module, imagenet: bool = False) -> None:
+    def __init__(self, encoder: nn.Module, head: nn.Module, normalise: nn.Module) -> None:
         super().__init__()
-        self.normalise = datasets.Normalise(*datasets.IMAGENET) if imagenet else nn.Identity()
-        self.encoder, self.head = encoder, head
+        self.normalise, self.encoder, self.head = normalise, encoder, head
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.encoder(self.normalise(images))
@@ -223,13 +227,15 @@ class Step(nn.Module):
             logits, features = self.networks[name](images)
         return logits.float(), features.float()
 
-    def forward(self, views: dict[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
-        args = self.args
+    def forward(
+        self, views: dict[str, Tensor], labels: Tensor, offsets: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        args, offset = self.args, 0 if offsets is None else offsets  # ours: see --balance-cues
         logits, features, losses = {}, {}, {}
         for name in self.networks:
             madry = name == "rgb" and args.adversarial == "madry"  # Algorithm 3, line 7
             logits[name], features[name] = self.run(name, views["adversarial" if madry else name])
-            losses[f"{name}_ce"] = F.cross_entropy(logits[name], labels)
+            losses[f"{name}_ce"] = F.cross_entropy(logits[name] + offset, labels)
 
         if args.adversarial == "trades":
             # Line 10, but with the cross-entropy on clean images, as in standard TRADES.
@@ -270,9 +276,7 @@ def convnet(size: int) -> tuple[nn.Module, int]:
         layers += [nn.BatchNorm2d(width), nn.ReLU()]
         size, inputs, width = size // 2, width, min(2 * width, 128)
     layers += [nn.Conv2d(inputs, inputs, 3, padding=1, bias=False), nn.BatchNorm2d(inputs)]
-    encoder = nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    # Thin layers run much faster on a CPU in this memory layout.
-    return encoder.to(memory_format=torch.channels_last), inputs
+    return nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()), inputs
 
 
 def shuffle_channels(images: Tensor) -> Tensor:
@@ -294,7 +298,7 @@ METHODS = {
 }
 
 
-def build_networks(record: dict[str, Any], arch: datasets.Arch, download: bool) -> nn.ModuleDict:
+def build_networks(record: dict[str, Any], arch: str | nn.Module, download: bool) -> nn.ModuleDict:
     config, networks = record["config"], nn.ModuleDict()
     size, class_count = record["data"]["image_size"], len(record["data"]["classes"])
     for name in METHODS[config["method"]]:
@@ -302,13 +306,15 @@ def build_networks(record: dict[str, Any], arch: datasets.Arch, download: bool) 
             encoder, features = ENCODERS[str(arch)](size)
             head = nn.Linear(features, class_count)
         else:
-            attend = config.get("attend", False)
-            encoder, head = datasets.backbone(arch, size, class_count, download, attend)
+            encoder, head = support.backbones.backbone(
+                arch, size, class_count, download, config["attend"]
+            )
             if name == "twin":  # or it would be the same network, and teach nothing
                 head.reset_parameters()
         if download and config["weights"]:
-            datasets.load_weights(config["weights"], [encoder])
-        networks[name] = Network(encoder, head, imagenet=bool(config["weights"]))
+            support.backbones.load_weights(config["weights"], encoder)
+        normalise = support.backbones.Normalise() if config["weights"] else nn.Identity()
+        networks[name] = Network(encoder, head, normalise)
     return networks
 
 
@@ -324,18 +330,18 @@ def stack_edges(images: Tensor, edges: EdgeFunction, batch_size: int = 128) -> T
 
 
 def make_views(
-    pairs: Tensor, labels: Tensor, rgb: nn.Module, args: argparse.Namespace
-) -> dict[str, Tensor]:
-    """What each network sees of a uint8 batch of images stacked on their edges."""
-    # Six channels take one crop and flip, so the two views stay aligned.
-    pairs = datasets.crop_and_flip(pairs, args.crop_padding, args.flip) / 255
-    images, edges = pairs[:, :3], pairs[:, 3:]
-    if args.shuffle_channels:
-        images = shuffle_channels(images)
-    views = {name: edges if name == "shape" else images for name in METHODS[args.method]}
+    run: "support.run.Run", batch: Tensor, edges: EdgeFunction, rgb: nn.Module
+) -> tuple[dict[str, Tensor], Tensor]:
+    """What each network sees of a batch, and its labels."""
+    args, (pairs, labels) = run.args, run.take(batch)
+    if "shape" in METHODS[args.method] and pairs.shape[1] == 3:
+        pairs = stack_edges(pairs, edges)
+    pairs = run.augment(pairs) / 255  # one crop and flip for six channels keeps the views aligned
+    images = shuffle_channels(pairs[:, :3]) if args.shuffle_channels else pairs[:, :3]
+    views = {name: pairs[:, 3:] if name == "shape" else images for name in METHODS[args.method]}
     if args.adversarial:
         views["adversarial"] = attack(rgb, images, labels, args.eps / 255, args.adversarial)
-    return views
+    return views, labels
 
 
 def build_optimiser(networks: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -350,67 +356,57 @@ def train(
     edges: EdgeFunction | None = None,
     *,
     arch: nn.Module | None = None,
-    data: datasets.Data | None = None,
-    on_epoch: datasets.OnEpoch | None = None,
+    data: "datasets.Data | None" = None,
+    on_epoch: Callable[[dict[str, float]], Any] | None = None,
 ) -> dict[str, Any] | None:
     """Train as `parse_args` describes, but with any edge function, network or data that you pass.
 
     `on_epoch` is called with each epoch's metrics. Returns the content of result.json, or None if
     the time limit came first.
     """
-    with datasets.Run("inbiased", args, data, on_epoch, edges=edges, arch=arch) as run:
+    with support.run.Run("inbiased", args, on_epoch, dataset=data, edges=edges, arch=arch) as run:
+        args = run.args
+        if run.needs_data:
+            run.start(data or datasets.load(args.dataset, **run.data_options))
         if run.result:  # it had finished already
             return run.result
-        args = run.args
+
         edges = edges or EDGES[args.edges]
-        if args.adversarial and 0 < args.eps < 0.25:
-            run.warn(f"--eps is out of 255: did you mean {255 * args.eps:.0f}, not {args.eps}?")
         networks = build_networks(run.record, args.arch if arch is None else arch, not run.saved)
         for name in networks:
-            datasets.freeze(networks.get_submodule(f"{name}.encoder"), args.freeze)
-        step = Step(networks, args).to(run.device).to(memory_format=run.layout)
-        models = classifiers(networks, edges)
+            run.freeze(networks.get_submodule(f"{name}.encoder"))
+        step, models = run.place(Step(networks, args)), classifiers(networks, edges)
         model = models[METHODS[args.method][0]]  # the one to keep
         optimiser = build_optimiser(networks, args)
         run.track(networks, optimiser)
-
         if "shape" in networks and run.resident and not args.masks:
             # Once for the whole run: a filter in each step would outweigh a small network.
             run.images = stack_edges(run.images, edges, args.batch_size)
+        run.save_samples(make_views(run, run.shown, edges, model)[0])
 
-        def take(batch: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-            x, y = run.take(batch)
-            if "shape" in networks and x.shape[1] == 3:
-                x = stack_edges(x, edges)
-            return make_views(x, y, model, args), y
-
-        def update(batch: Tensor) -> dict[str, Tensor]:
-            losses = forward(*take(batch))
-            optimiser.zero_grad()
-            torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
-            if args.clip:
-                for network in networks.values():
-                    nn.utils.clip_grad_norm_(network.parameters(), args.clip)
-            optimiser.step()
-            return losses
-
-        datasets.save_samples(run.out, take(run.shown)[0])
-        forward, learn, steps = run.accelerate(step), run.replaying(update), len(run.batches())
-        for epoch in run.epochs(args.epochs, steps):
-            for i, batch in enumerate(run.batches()):
-                run.schedule((epoch + i / steps) / args.epochs)
-                run.log(learn(batch))
+        forward = run.accelerate(step)
+        for _ in run.epochs(args.epochs, len(run.batches())):
+            for batch in run.steps(run.batches()):
+                views, labels = make_views(run, batch, edges, model)
+                losses = forward(views, labels, run.offsets(batch))
+                optimiser.zero_grad()
+                torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
+                if args.clip:
+                    for network in networks.values():
+                        nn.utils.clip_grad_norm_(network.parameters(), args.clip)
+                optimiser.step()
+                run.log(losses)
             run.score(model)
             run.save()
         return None if run.out_of_time else finish(run, models)
 
 
-def finish(run: datasets.Run, models: dict[str, Classifier]) -> dict[str, Any]:
+def finish(run: "support.run.Run", models: dict[str, Classifier]) -> dict[str, Any]:
     """Score the peer and the ensemble too, and say what to try if the main network is poor."""
     main, *others = models
     scores = {main: run.history[-1]["test_accuracy"]}
-    scores |= {name: run.accuracy(models[name], run.data.test) for name in others}
-    if scores.get("shape", 0) > scores[main] + 10:
+    scores |= {name: run.accuracy(models[name]) for name in others}
+    if scores.get("shape") and scores["shape"] > scores[main] + 10:
         run.warn(
             f"the RGB network ({scores[main]:.1f}%) is far below its peer ({scores['shape']:.1f}%),"
             " so it still leans on colour: try --preset strong, or raise --decision-weights"
@@ -425,22 +421,24 @@ def load_model(
     run_or_file: str | Path,
     network: str | None = None,
     edges: EdgeFunction | None = None,
-    arch: datasets.Arch | None = None,
+    arch: str | nn.Module | None = None,
 ) -> Classifier:
     """A saved model on the CPU, in eval mode: the run's main network, unless you name another.
 
     A run that had your own `edges` function or network (`arch`) needs it again here.
     """
-    saved = datasets.read_saved(Path(run_or_file), "inbiased")
+    saved = support.saved.read_saved(Path(run_or_file), "inbiased")
     config = saved["config"]
-    networks = build_networks(saved, datasets.saved_arch(config, arch), download=False)
-    datasets.restore(networks, saved["networks"])
+    networks = build_networks(
+        saved, support.backbones.saved_arch(config["arch"], arch), download=False
+    )
+    support.saved.restore(networks, saved["networks"])
     models = classifiers(networks, edges or EDGES.get(config["edges"], sobel))
     network = network or next(iter(networks))
     if network not in models:
         raise ValueError(f"{run_or_file} has no {network!r} network, only {', '.join(models)}")
     model = models[network]
-    if "shape" in model.networks and config["edges"] == datasets.CUSTOM and not edges:
+    if "shape" in model.networks and config["edges"] not in EDGES and not edges:
         raise ValueError(f"{run_or_file} had a custom edge function: pass it as `edges`")
     model.classes, model.image_size = saved["data"]["classes"], saved["data"]["image_size"]
     return model.eval()
@@ -501,7 +499,7 @@ FAST_PHOTOS = GENTLE | {  # strong: for a colour that gives the label away
     "edges": "invariant",
     "shuffle_channels": True,
 }
-PRETRAINED = {  # with datasets.pretrained_preset. Such a peer is poor on edges, so it pulls gently.
+PRETRAINED = {  # A pretrained peer is poor on edges, so it pulls gently.
     "optimiser": "adam",
     "decision_weights": [0.2, 0.0],
     "feature_weights": [0.0, 0.0],
@@ -510,24 +508,25 @@ PRETRAINED = {  # with datasets.pretrained_preset. Such a peer is poor on edges,
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
-    name, row = datasets.preset_row(args, in_paper=args.dataset in TABLE_4)
+    digits = datasets.has_digits(args.dataset)
+    name, row = support.flags.preset_row(args, args.dataset in TABLE_4, digits)
     if row == "photos" and not args.preset:  # nothing says that these images have a shortcut
         name = "gentle"
     if row == "paper":  # adversarial training has 100 epochs (section A.4)
         changes = TABLE_4.get(args.dataset, {}) | ({"epochs": 100} if args.adversarial else {})
     elif row == "pretrained":
-        changes = datasets.pretrained_preset(args) | PRETRAINED
+        changes = support.flags.pretrained_preset(args, digits) | PRETRAINED
     elif name == "gentle":
         changes = GENTLE
     else:  # "strong" and "fast" are the same
         changes = FAST_DIGITS if row == "digits" else FAST_PHOTOS
-    return PAPER | {"preset": name, "flip": not datasets.is_digits(args)} | changes
+    return PAPER | {"preset": name, "flip": not digits} | changes
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    number, switch = datasets.at_least(0), argparse.BooleanOptionalAction
+    number, switch = support.flags.at_least(0), argparse.BooleanOptionalAction
     add = parser.add_argument_group("method").add_argument
     add("--method", choices=METHODS, default="inbiased", help="the method, or a comparison")
     weights: dict[str, Any] = {"type": number, "nargs": 2, "metavar": ("RGB", "PEER")}
@@ -542,17 +541,17 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--shuffle-channels", action=switch, help="reorder each training image's channels")
     add("--clip", type=number, help="each network's largest gradient norm; 0 is off")
 
-    datasets.add_run_flags(parser, ENCODERS, "gentle", "strong")
-    args = datasets.parse_run_flags(parser, argv, preset)
+    support.flags.add_run_flags(parser, datasets.DATASETS, ENCODERS, "gentle", "strong")
+    args = support.flags.parse_run_flags(parser, argv, preset, datasets.locate)
     if args.adversarial and args.method == "shape":
         parser.error("--adversarial trains the RGB network, and --method shape has none")
-    if args.adversarial and args.eps > 255:
-        parser.error("--eps must be from 0 to 255")
+    if args.adversarial and (0 < args.eps < 0.25 or args.eps > 255):
+        parser.error("--eps is out of 255, from 0.25 up: for 8 / 255 or 0.031, give 8")
     return args
 
 
 def main() -> None:
-    datasets.main(parse_args, train)
+    support.flags.train_command(parse_args, train)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
+import support
 
 __all__ = ["load_model", "parse_args", "train"]
 
@@ -46,7 +47,7 @@ class Standard(nn.Module):
         self.args, self.final = args, build()
         self.repeats = nn.Buffer(torch.ones_like(data.train.labels))  # of each image, in an epoch
 
-    def prepare(self, run: datasets.Run) -> None:
+    def prepare(self, run: support.run.Run) -> None:
         """Whatever comes before the first epoch."""
 
     def start_epoch(self, steps_done: int) -> None:
@@ -201,15 +202,17 @@ class LfF(Standard):
 class JTT(Standard):
     """Just Train Twice, Liu et al., 2021: repeat the images that a short first run gets wrong."""
 
-    def prepare(self, run: datasets.Run) -> None:
+    def prepare(self, run: support.run.Run) -> None:
         args, first = self.args, copy.deepcopy(self.final)
         good_batches, next_look = torch.zeros((), device=run.device), 10
-        datasets.start_training(first)
+        support.backbones.start_training(first)
         optimiser = build_optimiser(first, args)
-        epochs = (datasets.batches(run.labels, args.batch_size) for _ in range(args.first_epochs))
+        epochs = (
+            support.devices.batches(run.labels, args.batch_size) for _ in range(args.first_epochs)
+        )
         for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
             x, y = run.floats(batch)
-            logits = first(noisy(x, args))
+            logits = first(x)
             optimiser.zero_grad()
             cross_entropy(logits, y).backward()
             optimiser.step()
@@ -252,7 +255,7 @@ class LDD(Standard):
         super().__init__(args, data, build)
         self.final, self.difficulty = TwoEncoders(build), Difficulty(data)
         self.swapping = False
-        steps = datasets.batches(data.train.labels, args.batch_size)[: args.epoch_steps]
+        steps = support.devices.batches(data.train.labels, args.batch_size)[: args.epoch_steps]
         if (args.epochs - 1) * len(steps) < args.swap_after:
             print("warning: LDD will never swap: lower --swap-after, or add --epochs")
 
@@ -294,13 +297,6 @@ METHODS: dict[str, type[Standard]] = {
 # The loop
 
 
-def noisy(images: Tensor, args: argparse.Namespace) -> Tensor:
-    """The noise that the entropic method's classifier gets, so that the comparison is fair."""
-    if not args.noise:
-        return images
-    return images + args.noise * torch.randn(images.shape, device=images.device)
-
-
 def build_optimiser(module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
     if args.optimiser == "sgd":
         return torch.optim.SGD(module.parameters(), args.lr, momentum=0.9, fused=args.fused)
@@ -312,10 +308,12 @@ def train(
     *,
     arch: nn.Module | None = None,
     data: datasets.Data | None = None,
-    on_epoch: datasets.OnEpoch | None = None,
+    on_epoch: Callable[[dict[str, float]], Any] | None = None,
 ) -> dict[str, Any] | None:
     """As `entropic_aug.train`: the content of result.json, or None if time ran out."""
-    with datasets.Run("entropic_aug", args, data, on_epoch, arch=arch) as run:
+    with support.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
+        if run.needs_data:
+            run.start(data or datasets.load(run.args.dataset, **run.data_options))
         if run.result:
             return run.result
         args = run.args
@@ -323,25 +321,24 @@ def train(
         def build() -> nn.Module:
             network, shape = args.arch if arch is None else arch, (run.size, run.class_count)
             model = entropic_aug.build_classifier(args, *shape, network, not run.saved)
-            datasets.freeze(model.extractor, args.freeze)
+            run.freeze(model.extractor)
             return model
 
-        method: Any = METHODS[args.method](args, run.data, build)
-        method.to(run.device, memory_format=run.layout)
+        method = run.place(METHODS[args.method](args, run.data, build))
         optimiser = build_optimiser(method, args)
         run.track(method, optimiser, key="method")
         if not run.saved:
             method.prepare(run)
-        datasets.save_samples(run.out, {"images": run.floats(run.shown)[0]})
+        run.save_samples({"images": run.floats(run.shown)[0]})
 
         def kept() -> dict[str, Any]:  # max returns the first of equals
-            if args.keep == "best" and run.data.val:
+            if args.keep == "best" and "val_accuracy" in run.history[-1]:
                 return max(run.history, key=lambda line: line["val_accuracy"])
             return run.history[-1]
 
         pool = torch.repeat_interleave(method.repeats.to(run.labels.device))
         shuffled = partial(
-            datasets.batches, run.labels[pool], args.batch_size, args.balance_classes
+            support.devices.batches, run.labels[pool], args.batch_size, args.balance_classes
         )
         forward, steps = run.accelerate(method), len(shuffled()[: args.epoch_steps])
         weights = run.saved and run.saved["networks"]  # the kept epoch's, for model.pt
@@ -349,12 +346,11 @@ def train(
             if epoch and run.history[-1].get("val_accuracy", 0) >= (args.stop_at or math.inf):
                 break
             method.start_epoch(epoch * steps)
-            for i, batch in enumerate(shuffled()[:steps]):
+            for batch in run.steps(shuffled()[:steps]):
                 x, y = run.floats(pool[batch], augment=True)
-                x, index = noisy(x, args), datasets.send(pool[batch], run.device)
+                index = support.devices.send(pool[batch], run.device)
                 with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
                     losses = forward(x, y, index)
-                run.schedule((epoch + i / steps) / args.epochs)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()
                 optimiser.step()
@@ -369,17 +365,17 @@ def train(
         return run.finish(method.final, "", kept_epoch=kept()["epoch"], **scores)
 
 
-def load_model(run: str | Path, arch: datasets.Arch | None = None) -> nn.Module:
+def load_model(run: str | Path, arch: str | nn.Module | None = None) -> nn.Module:
     """A run's model, on the CPU and in eval mode. Only LDD's needs this function."""
-    saved = datasets.read_saved(Path(run), "entropic_aug")
+    saved = support.saved.read_saved(Path(run), "entropic_aug")
     if saved["config"]["method"] != "ldd":
         return entropic_aug.load_model(run, arch)
     classes, size = saved["data"]["classes"], saved["data"]["image_size"]
     args = argparse.Namespace(**saved["config"])
-    arch = datasets.saved_arch(saved["config"], arch)
+    arch = support.backbones.saved_arch(args.arch, arch)
     build = partial(entropic_aug.build_classifier, args, size, len(classes), arch, download=False)
     model = TwoEncoders(build)
-    datasets.restore(nn.ModuleDict({"final": model}), saved["networks"])
+    support.saved.restore(nn.ModuleDict({"final": model}), saved["networks"])
     model.classes, model.image_size = classes, size
     return model.eval()
 
@@ -400,12 +396,14 @@ FAST = {"epoch_steps": 1000, "batch_size": 128, "lr": 1e-3}
 def preset(args: argparse.Namespace) -> dict[str, Any]:
     """Each method's changes to the settings of entropic_aug.py --method plain."""
     method, bar = args.method, args.dataset == "bar"
-    _, row = datasets.preset_row(args, in_paper=args.preset == "paper")
+    _, row = support.flags.preset_row(
+        args, args.preset == "paper", datasets.has_digits(args.dataset)
+    )
     small = args.arch in ("lenet", "stridenet")
     column = 2 if bar else 1 if small else 0
     waits = row == "paper" and not bar and not args.counter_examples
     values = {
-        "out": datasets.default_out(args),
+        "out": support.flags.default_out(args),
         "strength": STRENGTHS[method][column] if method in STRENGTHS else None,
         "first_epochs": 1 if bar else 10,
         "swap_after": 10_000 if waits else 1,
@@ -432,7 +430,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         epilog="For all other flags, see: python entropic_aug.py --help",
         allow_abbrev=False,
     )
-    add, at_least = parser.add_argument, datasets.at_least
+    add, at_least = parser.add_argument, support.flags.at_least
     add("--method", choices=METHODS, default="standard", help="default: standard")
     add("--strength", type=at_least(0), help="the penalty's weight, or how often JTT repeats")
     add("--first-epochs", type=at_least(1, int), help="JTT: the first run's greatest length")
@@ -443,6 +441,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         parser.error("a baseline runs in one process; reproduce.py shares runs among several")
     args = entropic_aug.parse_args(["--method", "plain", *rest])
+    if args.balance_cues or args.balance_groups or args.cuda_graph:
+        parser.error("--balance-cues, --balance-groups and --cuda-graph are for the two scripts")
     vars(args).update(vars(own))
     args.left_open |= {key: None for key, given in vars(own).items() if given is None}
     for key, value in preset(args).items():
@@ -452,7 +452,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    datasets.main(parse_args, train)
+    support.flags.train_command(parse_args, train)
 
 
 if __name__ == "__main__":

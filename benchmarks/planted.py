@@ -8,6 +8,9 @@ backdrop        MNIST digits off the centre, each class in front of its own phot
 frame           MNIST digits in a thin frame, whose brightness is the class.
 pets-on-scenes  Oxford-IIIT pets, cut out, each breed in front of its own kind of scene. It is a
                 list, list.csv, whose groups are the scenes. It needs --pets and --scenes.
+styles          PACS's animals, each class in one style but for 2 images of each other style. Its
+                test images are biased too. styles-shifted and styles-tuning have every pair of a
+                class and a style equally often. It needs DATA_DIR/pacs/<style>/<class>/.
 
 A test image has a random class's shortcut; a test pet stands once before each kind of scene.
 In a folder named *-unbiased, the training images have a random class's shortcut too.
@@ -31,8 +34,9 @@ from torchvision.transforms.functional import to_pil_image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
+import support
 
-NAMES = ["watermark", "stamp", "backdrop", "frame", "pets-on-scenes"]
+NAMES = ["watermark", "stamp", "backdrop", "frame", "pets-on-scenes", "styles"]
 SIZE = 64
 INITIALS = ["AK", "BW", "CT", "DX", "EO", "FS", "GY", "HZ", "JM", "NR"]
 HORSE = 6  # its label in STL-10
@@ -130,15 +134,17 @@ def list_pets(pets: Path, breeds: list[str]) -> dict[str, list[str]]:
     if breeds == ["all"]:
         return found
     if unknown := [breed for breed in breeds if breed not in found]:
-        raise ValueError(f"{pets} has no {datasets.some(unknown)}, only {datasets.some(found)}")
+        raise ValueError(
+            f"{pets} has no {support.images.some(unknown)}, only {support.images.some(found)}"
+        )
     return {breed: found[breed] for breed in breeds}
 
 
 def list_scenes(scenes: Path, count: int) -> dict[str, list[str]]:
     """The files of at most `count` kinds of scene: FIRST_SCENES, then others in order of name."""
-    folders = datasets.subfolders(scenes) if scenes.is_dir() else []
+    folders = support.folders.subfolders(scenes) if scenes.is_dir() else []
     folders.sort(key=lambda folder: folder.name not in FIRST_SCENES)
-    found = {folder.name: datasets.image_files(folder) for folder in folders[:count]}
+    found = {folder.name: support.folders.image_files(folder) for folder in folders[:count]}
     if len(found) < 2 or min(map(len, found.values())) < 2:
         raise ValueError(
             f"{scenes} needs a folder of two or more images for each of two or more kinds of "
@@ -212,8 +218,30 @@ def write_pets(root: Path, pets: Path, scenes: Path, breeds: list[str], biased: 
         csv.writer(table).writerows(rows)
 
 
+STYLES = {"dog": "photo", "elephant": "art_painting", "giraffe": "cartoon", "horse": "sketch"}
+
+
+def write_styles(root: Path, pacs: Path) -> None:
+    shifted, tuning = (root.with_name(f"styles-{name}") for name in ("shifted", "tuning"))
+    clear(root, shifted, tuning)
+    for label, own in STYLES.items():
+        for style in STYLES.values():
+            files = support.folders.image_files(pacs / style / label)
+            random.Random(0).shuffle(files)
+            parts = {shifted: files[:25], root / "train": files[25:27], root / "test": files[27:28]}
+            parts[tuning] = files[-25:]
+            if style == own:  # too few are left to keep the tuning images out of the biased test
+                parts |= {root / "train": files[25:139], root / "test": files[139:180]}
+            for folder, chosen in parts.items():
+                (folder / label).mkdir(parents=True, exist_ok=True)
+                for file in chosen:
+                    shutil.copy(file, folder / label / f"{style}-{Path(file).name}")
+
+
 def plant(name: str, args: argparse.Namespace) -> None:
     """Write one set and its unbiased twin."""
+    if name == "styles":
+        return write_styles(args.data_dir / "planted" / name, args.data_dir / "pacs")
     load = partial(datasets.load, data_dir=args.data_dir, limit=args.limit)
     writer: Callable[..., None]
     if name == "watermark":
@@ -250,8 +278,11 @@ def main(argv: list[str] | None = None) -> None:
     args.pets = args.pets or args.data_dir / "oxford-iiit-pet"
     args.scenes = args.scenes or args.data_dir / "scenes"
     if not pets_asked_for and not (args.pets.is_dir() and args.scenes.is_dir()):
-        datasets.note(f"skipped pets-on-scenes, which needs {args.pets} and {args.scenes}")
+        support.images.note(f"skipped pets-on-scenes, which needs {args.pets} and {args.scenes}")
         names = [name for name in NAMES if name != "pets-on-scenes"]
+    if not args.names and not (args.data_dir / "pacs").is_dir():
+        support.images.note(f"skipped styles, which needs {args.data_dir / 'pacs'}")
+        names = [name for name in names if name != "styles"]
     for name in names:
         plant(name, args)
 

@@ -1,0 +1,209 @@
+"""Saved files: writing them whole, and reading those of any release."""
+
+import hashlib
+import io
+import itertools
+import json
+import os
+import platform
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor, nn
+
+from .devices import rank, world_size
+from .images import one_line, scratch
+
+FORMAT_VERSION = 1  # of each file in a run folder, of results.json, and of a folder of masks
+OWN_KEY = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy", "shortcuts.pt": "removed"}
+SPEED = "bf16", "compile", "channels_last", "fused", "on_device", "cuda_graph"
+PLACES = "dataset", "data_dir", "images_dir", "out", "device"
+DATA_OPTIONS = "holdout", "counter_examples", "label_noise", "columns", "images_dir"
+
+ABSENT: dict[str, dict[str, Any]] = {  # what a run did before there was a setting for it
+    "both": dict.fromkeys(["balance_classes", "balance_cues", "balance_groups", "attend"], False)
+    | dict.fromkeys(["columns", "images_dir", "masks"])
+    | {"grey_bits": 16, "freeze": 0.0, "optimiser": "sgd", "crop_padding": 0},
+    "inbiased": {},
+    "entropic_aug": dict.fromkeys(["decoder_size", "gate", "decoys"], 0)
+    | {"decoder_lr": None, "running_statistics": False},
+}
+RETIRED = {"config": ["noise", "entropic_encoder", "leak"], "data": ["test_sha256", "identical"]}
+
+
+def migrate(saved: dict[str, Any]) -> dict[str, Any]:
+    """Make an earlier release's file read as today's. No other code knows that there were any."""
+    config = ABSENT["both"] | ABSENT[saved["script"]] | saved["config"]
+    if "keep_together" not in config:  # then, too, each deep grey image had a scale of its own
+        config |= {"keep_together": False, "grey_bits": config["grey_bits"] or 0}
+    saved = saved | {"config": config}
+    if retired := [key for key in RETIRED["config"] if config.get(key)]:
+        saved["retired"] = retired
+    for part, keys in RETIRED.items():
+        saved[part] = {key: value for key, value in saved[part].items() if key not in keys}
+    return {"trained": None} | saved if "networks" in saved else saved
+
+
+def settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Those that decide what a run learns from its images. The others may change on --resume."""
+    return {k: v for k, v in config.items() if k not in (*SPEED, *PLACES, "time_limit", "resume")}
+
+
+def data_options(config: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `load` that give a run's own images."""
+    return {key: config[key] for key in (*DATA_OPTIONS, "keep_together", "limit", "grey_bits")}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file whole or not at all, whenever the run is killed or the disk fills."""
+    content, temporary = io.BytesIO(), path.with_name(f"{path.name}.tmp")
+    yield content
+    if rank() > 0:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        with suppress(OSError):
+            temporary.unlink()
+        raise OSError(
+            f"cannot write {path} ({error.strerror}): fix that, and run again; "
+            "a training run goes on with --resume"
+        ) from error
+
+
+def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
+    """The checkpoint, and then the two files that are cut from it."""
+    with replacing(out / "checkpoint.pt") as file:
+        torch.save(checkpoint, file)
+    with replacing(out / "metrics.jsonl") as file:
+        file.write("".join(f"{json.dumps(line)}\n" for line in checkpoint["history"]).encode())
+    model = {key: checkpoint[key] for key in ("format_version", "script", "config", "data")}
+    model["trained"] = checkpoint["trained"]
+    weights = {key: tensor.cpu() for key, tensor in checkpoint["networks"].items()}
+    with replacing(out / "model.pt") as file:
+        torch.save(model | {"networks": weights}, file)
+
+
+def read_saved(path: Path, script: str | None = None) -> dict[str, Any]:
+    """The content of a .pt file or result.json that a method script wrote. A folder's model.pt."""
+    path = path / "model.pt" if path.is_dir() else path
+    content, scripts = path.read_bytes(), [script] if script else ["inbiased", "entropic_aug"]
+    foreign = "was not written by " + " or ".join(f"{name}.py" for name in scripts)
+    try:
+        if path.suffix == ".json":
+            saved = json.loads(content)
+        elif broken := zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch skips the checksums
+            raise zipfile.BadZipFile(broken)
+        else:
+            saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in many ways
+        raise ValueError(f"{path} is damaged, or {foreign}") from error
+    if not isinstance(saved, dict) or saved.get("script") not in scripts:
+        raise ValueError(f"{path} {foreign}")
+    if saved.get("format_version", 0) > FORMAT_VERSION:
+        raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
+    if missing := {"config", "data", OWN_KEY.get(path.name, "networks")} - saved.keys():
+        raise ValueError(f"{path} is damaged: it has no {' or '.join(sorted(missing))}")
+    return migrate(saved)
+
+
+def restore(networks: nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        networks.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(f"the saved weights are another network's: {one_line(error)}") from error
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    import torchvision
+
+    return {
+        "versions": {
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "torchvision": str(torchvision.__version__),
+        },
+        "hardware": {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "threads": torch.get_num_threads(),
+            "processes": world_size(),
+        },
+    }
+
+
+class Outputs:
+    """The files of one `job`, such as a command on a data set. It replaces no others.
+
+    The folder's .written.json has, for each file that we wrote, its job and its checksum.
+    """
+
+    def __init__(self, folder: Path, job: str, *names: str) -> None:
+        self.folder, self.job, self.fresh = folder, job, set[str]()
+        for name in names:
+            self.check(name)
+
+    def written(self) -> dict[str, list[str]]:
+        path = self.folder / ".written.json"
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def signature(self, path: Path) -> list[str]:
+        checksum = hashlib.sha256()
+        for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
+            checksum.update(file.read_bytes() if file.is_file() else b"")
+        return [self.job, checksum.hexdigest()]
+
+    def check(self, name: str) -> None:
+        path, (job, *checksums) = self.folder / name, self.written().get(name, [self.job])
+        if path.exists() and (job != self.job or self.signature(path)[1] not in checksums):
+            whose = (
+                "was not written, as it is now, by" if job == self.job else f"is from {job}, not"
+            )
+            raise ValueError(f"{path} {whose} {self.job}: move it, or choose another --out")
+
+    @contextmanager
+    def write(self, name: str) -> Iterator[Path]:
+        """A place to write a file or a folder, which takes this name when it is whole."""
+        self.check(name)
+        with scratch(self.folder) as work:
+            yield work / name
+            path, entry = self.folder / name, self.signature(work / name)
+            entry += self.signature(path)[1:] if path.exists() else []  # in case we are killed now
+            with replacing(self.folder / ".written.json") as file:
+                file.write(json.dumps(self.written() | {name: entry}).encode())
+            if path.is_dir():
+                os.replace(path, work / "old")
+            os.replace(work / name, path)
+        self.fresh.add(name)
+
+    def write_text(self, name: str, text: str, encoding: str = "utf-8") -> None:
+        with self.write(name) as path:
+            path.write_bytes(text.encode(encoding, "replace"))
+
+    def clear_stale(self) -> None:
+        """Delete what this job wrote before, and has not written again."""
+        for path in self.folder.glob("*"):
+            if path.name in self.written().keys() - self.fresh:
+                with suppress(ValueError):
+                    self.check(path.name)
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def free_folder(usual: str, job: str, *names: str) -> Path:
+    """The usual folder for some output or, if others' files are in the way, the next with a number."""
+    for number in itertools.count(1):
+        with suppress(ValueError):
+            Outputs(folder := Path(f"{usual}-{number}" if number > 1 else usual), job, *names)
+            break
+    return folder
