@@ -382,6 +382,20 @@ class Shrink(nn.AdaptiveAvgPool2d):
         return super().forward(images.cpu() if images.is_mps else images).to(images.device)
 
 
+class LeakyTanh(nn.Module):
+    """A tanh that passes some gradient where it is flat, so that a blank decoder can recover."""
+
+    def __init__(self, leak: float) -> None:
+        super().__init__()
+        self.leak = leak
+
+    def forward(self, x: Tensor) -> Tensor:
+        still, through = x.detach(), x.view_as(x)
+        if through.requires_grad:  # a gradient away from 0 would make x grow without bound
+            through.register_hook(lambda gradient: gradient * (gradient * still > 0))
+        return x.tanh() + self.leak * (through - still)
+
+
 class CoarseEncoder(Encoder):
     """A pretrained classifier needs sharp images, and a young decoder draws blurred ones. So only
     a small copy is redrawn. The fine detail goes round, as the first of the codes.
@@ -455,6 +469,7 @@ class EntropicAugmentation(nn.Module):
     train_on_hybrids: bool = True
     instance_norm: bool = True
     overshoot: float = 0.01
+    leak: float = 0.01
     running_statistics: bool = True
     gate: float = 0.0
     decoys: int = 0
@@ -472,6 +487,8 @@ class EntropicAugmentation(nn.Module):
         encoder, decoder = stages(round(32 * self.width), size, channels)
         if self.instance_norm:  # after MUNIT: an image's overall look must come from F_0
             encoder[0].append(InstanceNorm())
+        if self.leak and isinstance(decoder[-1][-1], nn.Tanh):
+            decoder[-1][-1] = LeakyTanh(self.leak)
         self.final, self.first, self.encoder = classifier, first(), Encoder(encoder)
         gain = 1 + self.overshoot  # a tanh never reaches black, so L1 would push it until it died
         self.decoder = Decoder(decoder, size, gain)
@@ -779,7 +796,7 @@ PAPER = {  # supplement, sections C and D
     "decoder_momentum": 0.9,
     "running_statistics": True,
     **dict.fromkeys(["first_steps", "decoder_batch", "decoder_size", "decoys", "crop_padding"], 0),
-    **dict.fromkeys(["overshoot", "gate"], 0.0),
+    **dict.fromkeys(["overshoot", "leak", "gate"], 0.0),
     **dict.fromkeys(["transplant", "instance_norm", "train_on_hybrids", "flip"], False),
 }
 PAPER_DATASETS: dict[str, dict[str, Any]] = {  # as changes to PAPER
@@ -810,6 +827,7 @@ FAST_DIGITS = {
     "batch_size": 48,
     "lr": 3e-3,
     "overshoot": 0.01,
+    "leak": 0.01,
     "instance_norm": True,
     "train_on_hybrids": True,
 }
@@ -880,6 +898,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--decoder-momentum", type=number, help="Adam's beta_1 for encoder and decoder")
     add("--decoder-lr", type=number, help="Adam's for all but the final classifier (default: --lr)")
     add("--overshoot", type=number, help="let the decoder reach past black and white")
+    add("--leak", type=number, help="the slope that leads a saturated decoder back to grey")
     add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
     add("--width", type=support.flags.at_least(1 / 32), help="scales all but pretrained layers")

@@ -30,10 +30,10 @@ ABSENT: dict[str, dict[str, Any]] = {  # what a run did before there was a setti
     | dict.fromkeys(["columns", "images_dir", "masks"])
     | {"grey_bits": 16, "freeze": 0.0, "optimiser": "sgd", "crop_padding": 0},
     "inbiased": {},
-    "entropic_aug": dict.fromkeys(["decoder_size", "gate", "decoys"], 0)
+    "entropic_aug": dict.fromkeys(["decoder_size", "gate", "decoys", "leak"], 0)
     | {"decoder_lr": None, "running_statistics": False},
 }
-RETIRED = {"config": ["noise", "entropic_encoder", "leak"], "data": ["test_sha256", "identical"]}
+RETIRED = {"config": ["noise", "entropic_encoder"], "data": ["test_sha256", "identical"]}
 
 
 def migrate(saved: dict[str, Any]) -> dict[str, Any]:
