@@ -25,13 +25,15 @@ from torch import Tensor
 if TYPE_CHECKING or not __package__:
     import support
     from support.folders import Rows, assemble, class_folders, image_files, innermost, subfolders
-    from support.images import Data, Split, View, decode, read_image, seeded, some, stratified
+    from support.images import Data, Split, View, decode, read_image, seeded, stratified
     from support.masks import redraw_unkept
+    from support.messages import blaming, some
 else:
     from . import support
     from .support.folders import Rows, assemble, class_folders, image_files, innermost, subfolders
-    from .support.images import Data, Split, View, decode, read_image, seeded, some, stratified
+    from .support.images import Data, Split, View, decode, read_image, seeded, stratified
     from .support.masks import redraw_unkept
+    from .support.messages import blaming, some
 
 __all__ = ["Data", "Split", "load", "read_image", "redraw_unkept"]
 
@@ -84,12 +86,8 @@ def fetch(data_dir: Path, name: str) -> Path:
         for url, md5 in ARCHIVES[name].items():
             archive = data_dir / url.rpartition("/")[2]
             if not archive.exists():
-                try:
+                with blaming(f"cannot download {url}", f"put a copy at {archive}"):
                     download_url(url, work, archive.name, md5)
-                except Exception as error:  # a connection fails in many ways
-                    raise ValueError(
-                        f"cannot download {url} ({error}): put a copy at {archive}"
-                    ) from error
                 os.replace(work / archive.name, archive)
             elif not check_integrity(archive, md5):
                 raise ValueError(f"{archive} does not have the MD5 of {url}: replace or delete it")
@@ -107,17 +105,12 @@ def official(name: str, data_dir: Path, **split: Any) -> Any:
     import torchvision
 
     dataset = getattr(torchvision.datasets, name)
-    try:
+    files = {
+        "MNIST": f"the four unzipped *-ubyte files in {data_dir / 'MNIST/raw'}",
+        "CelebA": f"img_align_celeba/ and two lists in {data_dir / 'celeba'}, or pip install gdown",
+    }.get(name) or f"{dataset.url} at {data_dir / dataset.filename}"
+    with blaming(f"cannot get {name}", f"put {files}, or choose another --data-dir"):
         return dataset(data_dir, download=True, **split)
-    except Exception as error:
-        files = {
-            "MNIST": f"the four unzipped *-ubyte files in {data_dir / 'MNIST/raw'}",
-            "CelebA": "img_align_celeba/, list_attr_celeba.txt and list_eval_partition.txt "
-            f"(or Kaggle's two .csv files) in {data_dir / 'celeba'}, or pip install gdown",
-        }.get(name) or f"{dataset.url} at {data_dir / dataset.filename}"
-        raise ValueError(
-            f"cannot get {name} ({error}): put {files}, or choose another --data-dir"
-        ) from error
 
 
 # Sources: each takes the data folder and returns images with no planted shortcut
@@ -127,9 +120,10 @@ CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 ACTIONS = ["climbing", "diving", "fishing", "pole vaulting", "racing", "throwing"]
 
 
-def decoded(data: Data, size: int, data_dir: Path, key: Any) -> Data:
+def decoded(data: Data, size: int, data_dir: Path, key: Any, zoom: bool = False) -> Data:
     for name, split in data.splits().items():
-        setattr(data, name, decode(split, View(size, data.grey_bits), data_dir, (key, name)))
+        view = View(size, data.grey_bits, crop=0.5 if zoom and name == "train" else 1.0)
+        setattr(data, name, decode(split, view, data_dir, (key, name)))
     return data
 
 
@@ -177,9 +171,8 @@ def bar(data_dir: Path) -> Data:
             raise ValueError(f"{file} is not named <action>_<number>, with one of {ACTIONS}")
     data = assemble(rows, "official files")
     held = stratified(data.train.labels, min(300, len(data.train) // 5))
-    return decoded(
-        replace(data, train=data.train[~held], val=data.train[held]), 128, data_dir, "bar"
-    )
+    data.train, data.val = data.train[~held], data.train[held]
+    return decoded(data, 128, data_dir, "bar")
 
 
 def tiny_imagenet(data_dir: Path) -> Data:
@@ -188,9 +181,7 @@ def tiny_imagenet(data_dir: Path) -> Data:
     flat = root / "val" / "images"
     if flat.is_dir() and image_files(flat):
         lines = (root / "val" / "val_annotations.txt").read_text().splitlines()
-        val = [
-            (str(flat / name), wnid, "") for name, wnid, *_ in filter(None, map(str.split, lines))
-        ]
+        val = [(str(flat / cells[0]), cells[1], "") for cells in map(str.split, lines) if cells]
     else:  # re-sorted into val/<wnid>/
         val = class_folders(root / "val", may_be_empty=True)
     return assemble({"train": class_folders(root / "train"), "val": val}, "official files")
@@ -235,9 +226,7 @@ def skewed_celeba(data_dir: Path) -> Data:
         hair = "blond" if cells[blond] == "1" else "not blond"
         rows[list(rows)[int(partition[cells[0]])]].append((str(images / cells[0]), sex, hair))
     pairs = [("female", "blond"), ("male", "not blond")]
-    rows["train"] = [
-        r for pair in pairs for r in [r for r in rows["train"] if r[1:] == pair][:1000]
-    ]
+    rows["train"] = sum(([r for r in rows["train"] if r[1:] == pair][:1000] for pair in pairs), [])
     return assemble(rows, "official files")
 
 
@@ -283,10 +272,8 @@ def cue_conflict(data_dir: Path) -> Data:
     """Read <shape>/<shape><i>-<texture><j>.png. The shape is the label, the texture the group."""
     root = fetch(data_dir, "cue-conflict")
     folder = next(root.glob("**/style-transfer-preprocessed-512"), root)
-    rows = [
-        (file, shape, Path(file).stem.partition("-")[2].rstrip("0123456789"))
-        for file, shape, _ in class_folders(folder)
-    ]
+    shapes = {file: shape for file, shape, _ in class_folders(folder)}
+    rows = [(f, shapes[f], Path(f).stem.partition("-")[2].rstrip("0123456789")) for f in shapes]
     if unnamed := [file for file, _, texture in rows if not texture]:
         raise ValueError(f"not named <shape><i>-<texture><j>: {some(unnamed)}")
     return assemble({"test": rows}, "official files")
@@ -331,55 +318,31 @@ def drawn_digits(data_dir: Path) -> Data:
 # None, makes the test-time shift. First InBiaseD's benchmarks.
 
 BLACK = torch.zeros(10, 3, dtype=torch.uint8)
-COLOURS = torch.tensor(
-    [
-        (255, 0, 0),  # red
-        (0, 255, 0),  # green
-        (255, 255, 0),  # yellow
-        (0, 0, 255),  # blue
-        (255, 165, 0),  # orange
-        (160, 32, 240),  # purple
-        (0, 255, 255),  # cyan
-        (255, 192, 203),  # pink
-        (173, 255, 47),  # green-yellow
-        (255, 0, 255),  # magenta
-    ],
-    dtype=torch.uint8,
-)
-TINTS = torch.tensor(
-    [
-        (2, 1, 0),  # airplane
-        (1, 2, 0),  # bird
-        (1, 1, 0),  # car
-        (0, 2, 1),  # cat
-        (0, 1, 2),  # deer
-        (0, 1, 1),  # dog
-        (1, 0, 2),  # horse
-        (2, 0, 1),  # monkey
-        (1, 0, 1),  # ship
-        (1, 1, 1),  # truck
-    ]
+COLOURS = torch.tensor(  # red, green, yellow, blue, orange, purple, cyan, pink, lime, magenta
+    [(255, 0, 0), (0, 255, 0), (255, 255, 0), (0, 0, 255), (255, 165, 0), (160, 32, 240)]
+    + [(0, 255, 255), (255, 192, 203), (173, 255, 47), (255, 0, 255)]
+).byte()
+TINTS = torch.tensor(  # of airplane, bird, car, cat, deer; dog, horse, monkey, ship, truck
+    [(2, 1, 0), (1, 2, 0), (1, 1, 0), (0, 2, 1), (0, 1, 2)]
+    + [(0, 1, 1), (1, 0, 2), (2, 0, 1), (1, 0, 1), (1, 1, 1)]
 )
 
 
-def colour(
-    split: Split, groups: Tensor | None, *, digit: Tensor, ground: Tensor, threshold: int
-) -> Split:
+def colour(split: Split, groups: Tensor | None, digit: Tensor, ground: Tensor, ink: int) -> Split:
     """Paint each digit and its background. At test, in the colours of a random class."""
     if groups is None:
         groups = torch.randint(10, (len(split),), generator=seeded(2))
-    ink = split.images >= threshold
-    images = torch.where(ink, digit[groups, :, None, None], ground[groups, :, None, None])
-    return Split(images, split.labels, groups)
+    colours = digit[groups, :, None, None], ground[groups, :, None, None]
+    return Split(torch.where(split.images >= ink, *colours), split.labels, groups)
 
 
-colour_foreground = partial(colour, digit=COLOURS, ground=BLACK, threshold=75)
-colour_background = partial(colour, digit=BLACK, ground=COLOURS, threshold=75)
+colour_foreground = partial(colour, digit=COLOURS, ground=BLACK, ink=75)
+colour_background = partial(colour, digit=BLACK, ground=COLOURS, ink=75)
 colour_both = partial(  # classes 2 and 6 share a pair, as they do in the authors' benchmark
     colour,
     digit=COLOURS[[1, 3, 5, 5, 9, 6, 5, 7, 3, 2]],
     ground=COLOURS[[0, 2, 4, 6, 8, 0, 4, 1, 7, 9]],
-    threshold=50,
+    ink=50,
 )
 
 
@@ -395,12 +358,9 @@ def tint(split: Split, groups: Tensor | None) -> Split:
 # The entropic paper's benchmarks. A test image has the average of the ten shortcuts.
 
 PALETTE = torch.tensor(
-    [
-        *[(255, 127, 127), (0, 127, 127), (127, 255, 127), (127, 0, 127), (127, 127, 255)],
-        *[(127, 127, 0), (0, 255, 255), (255, 0, 0), (255, 0, 255), (0, 255, 0)],
-    ],
-    dtype=torch.float,
-)[:, :, None, None]
+    [(255, 127, 127), (0, 127, 127), (127, 255, 127), (127, 0, 127), (127, 127, 255)]
+    + [(127, 127, 0), (0, 255, 255), (255, 0, 0), (255, 0, 255), (0, 255, 0)]
+).float()[:, :, None, None]
 PATCH = 5  # pixels a side
 PLACES = [  # the top row and left column of each class's patch
     *[(0, 0), (9, 0), (18, 0), (27, 0), (0, 27)],
@@ -518,32 +478,25 @@ def own_images(
         found = f"only one class, {some(classes)}" if classes else f"only {some(rows)} images"
         raise ValueError(f"{path} needs two or more classes to train on, and has {found}")
     data = assemble(rows, source)
-    data.warnings += (
-        support.folders.doubts(rows.get("train") or rows["test"]) if path.is_dir() else []
-    )
+    if path.is_dir():
+        data.warnings += support.folders.doubts(rows.get("train") or rows["test"])
     if not data.test:
         data.source += "; the test set is a seeded, stratified split: a fifth of each class"
         set_aside(data, lambda labels: support.images.positions(labels) < 0.2, data_dir, together)
     return data
 
 
-def set_aside(
-    data: Data, choose: Callable[[Tensor], Tensor], data_dir: Path, together: bool
-) -> None:
+def set_aside(data: Data, choose: Callable[..., Tensor], data_dir: Path, together: bool) -> None:
     """Test on some training images. `together`, an image's copies and subject go where it goes."""
-    family = (
-        support.copies.families(data.train, data_dir) if together else torch.arange(len(data.train))
-    )
+    train = data.train
+    family = support.copies.families(train, data_dir) if together else torch.arange(len(train))
     firsts, family = family.unique(return_inverse=True)
-    held = choose(data.train.labels[firsts])[family]
-    data.train, data.test, data.random_split = data.train[~held], data.train[held], True
-    kept = data.train.labels.bincount(minlength=len(data.classes)).tolist()
-    small = [name for name, count in zip(data.classes, kept, strict=True) if not count]
+    held = choose(train.labels[firsts])[family]
+    data.train, data.test, data.random_split = train[~held], train[held], True
+    small = [name for k, name in enumerate(data.classes) if k not in data.train.labels]
     if small or not data.test:
-        raise ValueError(
-            f"too few images to split for training and test: {some(small or data.classes)}. "
-            "A picture's copies, and a subject's images, count as one"
-        )
+        cause = f"too few images to split for training and test: {some(small or data.classes)}"
+        raise ValueError(f"{cause}. A picture's copies, and a subject's images, count as one")
 
 
 def randomise(labels: Tensor, probability: float, class_count: int, seed: int) -> Tensor:
@@ -590,14 +543,10 @@ def plan(
         return replace(split, labels=randomise(split.labels, label_noise, class_count, seed + 1))
 
     val = data.test if recipe.biased_val else data.val
-    return replace(
-        data,
-        train=plant(data.train, biased=True, seed=10),
-        val=plant(val, biased=True, seed=20) if val else None,
-        test=plant(data.test, biased=biased_test or label_noise > 0, seed=30),
-        groups=data.classes if recipe.shortcut else data.groups,
-        planted=bool(recipe.shortcut),
-    )
+    data.train = plant(data.train, biased=True, seed=10)
+    data.val = plant(val, biased=True, seed=20) if val else None
+    data.test = plant(data.test, biased=biased_test or label_noise > 0, seed=30)
+    return replace(data, groups=data.classes, planted=True) if recipe.shortcut else data
 
 
 def load(
@@ -613,23 +562,18 @@ def load(
     images_dir: str | Path | None = None,
     grey_bits: int | None = None,
     keep_together: bool = True,
+    zoom: bool = False,
 ) -> Data:
     """Load a built-in set, at its own size, or a folder or CSV list, at 64 pixels a side.
 
-    `holdout` is for tuning: a fifth of the training images are set aside, get the test-time
-    shift and take the test set's place. `limit` keeps at most that many images in each split.
-    `counter_examples` is the chance that a biased image has the shortcut of a random class.
-    `label_noise` is the chance of a random label, in every split. As in the entropic paper's
-    Table III, the test set is then biased like the training set.
-    `columns`, such as ["path=image_id", "label=dx"], and `images_dir` say how to read a list.
-    `grey_bits` fixes the range of deep grey images, which is otherwise that of the whole set.
-    With `keep_together`, a split that we make parts neither copies nor a subject's images.
+    The keywords are the scripts' flags. With `holdout`, a fifth of the training images get the
+    test-time shift and take the test set's place. With `label_noise`, the test set is biased like
+    the training set, as in the entropic paper's Table III. With `keep_together`, a split that we
+    make parts neither copies nor a subject's images.
     """
     data_dir, source = Path(data_dir).expanduser(), source if source in SETS else locate(source)
-    if image_size is not None and not 1 <= image_size <= support.images.MAX_IMAGE_SIZE:
-        raise ValueError(
-            f"--image-size must be from 1 to {support.images.MAX_IMAGE_SIZE}, not {image_size}"
-        )
+    if image_size is not None and not 1 <= image_size <= (most := support.images.MAX_IMAGE_SIZE):
+        raise ValueError(f"--image-size must be from 1 to {most}, not {image_size}")
     noise = counter_examples, label_noise
     data = plan(str(source), data_dir, holdout, *noise, columns, images_dir, keep_together)
     if limit is not None and limit < len(data.classes):
@@ -640,7 +584,7 @@ def load(
         found = support.copies.depth(data.splits().values(), data_dir)
         data.grey_bits = found if grey_bits is None else grey_bits
     key = source, holdout, limit, label_noise
-    return decoded(data, image_size or usual_size(str(source), data), data_dir, key)
+    return decoded(data, image_size or usual_size(str(source), data), data_dir, key, zoom)
 
 
 def usual_size(source: str, data: Data) -> int:

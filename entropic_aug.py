@@ -372,11 +372,6 @@ def own_classifier(arch: str, width: float, size: Size, classes: int, weights: A
     return Classifier(ARCHS[arch][0](w, size, classes), Normalise(imagenet=bool(weights)))
 
 
-class InstanceNorm(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.group_norm(x, num_groups=x.shape[1])  # one group a channel, at any width
-
-
 class Shrink(nn.AdaptiveAvgPool2d):
     def forward(self, images: Tensor) -> Tensor:  # a Mac's GPU pools by whole factors only
         return super().forward(images.cpu() if images.is_mps else images).to(images.device)
@@ -473,6 +468,7 @@ class EntropicAugmentation(nn.Module):
     running_statistics: bool = True
     gate: float = 0.0
     decoys: int = 0
+    swap = True  # without the hybrids, it is the first ablation of Table II
 
     def __post_init__(self, classifier: nn.Module) -> None:
         super().__init__()
@@ -486,7 +482,8 @@ class EntropicAugmentation(nn.Module):
         stages = partial(shallow_unet, outputs=7) if self.gate else ARCHS[self.arch][1]
         encoder, decoder = stages(round(32 * self.width), size, channels)
         if self.instance_norm:  # after MUNIT: an image's overall look must come from F_0
-            encoder[0].append(InstanceNorm())
+            *_, last = (m for m in encoder[0].modules() if isinstance(m, nn.Conv2d))
+            encoder[0].append(nn.GroupNorm(last.out_channels, last.out_channels, affine=False))
         if self.leak and isinstance(decoder[-1][-1], nn.Tanh):
             decoder[-1][-1] = LeakyTanh(self.leak)
         self.final, self.first, self.encoder = classifier, first(), Encoder(encoder)
@@ -535,7 +532,7 @@ class EntropicAugmentation(nn.Module):
     def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
         """Every weighted loss, and what to watch. Each loss reaches only its own networks."""
         ours = self.decoder_batch or self.gate or self.transplant or self.train_on_hybrids
-        ours = ours or self.entropy_weight == "auto" or not self.running_statistics
+        ours = ours or self.entropy_weight == "auto" or not (self.running_statistics and self.swap)
         if ours or offsets is not None or not isinstance(self.final, Classifier):
             return our_step(self, x, y, offsets)
         weights = (self.alpha, self.beta, self.gamma), (self.entropy_weight, self.mu, self.nu)
@@ -555,19 +552,14 @@ class EntropicAugmentation(nn.Module):
     def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
         """Images, their hybrids and their entropic images, to look at. Call `eval()` first."""
         E, D, x2, f1 = self.encoder, self.decoder, x1.roll(1, 0), self.first.features(x1)
-        return {
-            "x1": x1,
-            "x2": x2,
-            "x1 with x2's shortcut": D(E(x1), f1.roll(1, 0))[0],
-            "x2 with x1's shortcut": D(E(x2), f1)[0],
-            "entropic x1": self.redraw(x1, E(x1), f1)[0],
-        }
+        hybrids = {"x2": x2, "x1 with x2's shortcut": D(E(x1), f1.roll(1, 0))[0]}
+        hybrids["x2 with x1's shortcut"] = D(E(x2), f1)[0]
+        entropic = self.redraw(x1, E(x1), f1)[0]
+        return {"x1": x1, **(hybrids if self.swap else {}), "entropic x1": entropic}
 
 
-def our_step(
-    m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Tensor | None = None, swap: bool = True
-) -> tuple[Terms, Terms]:
-    """Figure 2 with our additions. Without `swap`, it is the first ablation of Table II."""
+def our_step(m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Any) -> tuple[Terms, Terms]:
+    """Figure 2 with our additions. Any `offsets` are those of --balance-cues."""
     C0, E, D, Cf = m.first, m.encoder, m.decoder, m.final
     features = C0.features(x)
     first_logits = C0.head(features).float()
@@ -583,7 +575,7 @@ def our_step(
     n = math.ceil(m.decoder_batch / (dist.get_world_size() if dist.is_initialized() else 1))
     n, f, eps = n or len(x), features.detach(), m.entropy_weight
     x1, f1, codes = x[:n], f[:n], E(x[:n])
-    if swap:
+    if m.swap:
         reconstructed, hybrids = D(codes, f1)[0], D(codes, neighbours(f1))[0]
         logits, x2_logits = judge(C0, hybrids), neighbours(first_logits[:n])
         weights = m.alpha, m.beta, m.gamma
@@ -619,17 +611,6 @@ def our_step(
     final_logits = Cf(seen).float() + (0 if offsets is None else offsets[rows])
     losses["final_ce"] = F.cross_entropy(final_logits, y[rows])
     return losses, {"entropy": entropy(logits.detach())} | watched
-
-
-# Comparisons
-
-
-class NoDisentanglement(EntropicAugmentation):
-    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
-        return our_step(self, x, y, offsets, swap=False)
-
-    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
-        return {"x1": x1, "entropic x1": super().figure_3(x1)["entropic x1"]}
 
 
 class Plain(nn.Module):
@@ -672,8 +653,9 @@ def build_step(args: argparse.Namespace, final: nn.Module, size: int, class_coun
     options = {f.name: getattr(args, f.name) for f in fields(EntropicAugmentation) if f.kw_only}
     if args.arch not in ARCHS:  # beside a backbone, the other networks are the small ones
         options["arch"] = "stridenet"
-    kind = NoDisentanglement if args.method == "no-disentanglement" else EntropicAugmentation
-    return kind(final, class_count, size, **options)
+    step = EntropicAugmentation(final, class_count, size, **options)
+    step.swap = args.method != "no-disentanglement"
+    return step
 
 
 def build_optimiser(step: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -763,9 +745,8 @@ def load_networks(run_or_file: str | Path, arch: str | nn.Module | None = None) 
         flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
         raise ValueError(f"LDD has two encoders, which only its own script can build: give {flag}")
     shape = saved["data"]["image_size"], len(classes)
-    final = build_classifier(
-        args, *shape, support.backbones.saved_arch(args.arch, arch), download=False
-    )
+    arch = support.backbones.saved_arch(args.arch, arch)
+    final = build_classifier(args, *shape, arch, download=False)
     final.classes, final.image_size = classes, shape[0]
     step = build_step(args, final, *shape)
     support.saved.restore(step, saved["networks"])
@@ -787,24 +768,17 @@ PAPER = {  # supplement, sections C and D
     "optimiser": "adam",
     "lr": 1e-4,
     "schedule": "constant",
-    "alpha": 1.0,
-    "beta": 0.1,
-    "gamma": 0.1,
-    "entropy_weight": 0.001,
-    "mu": 1.0,
-    "nu": 0.1,
+    **{"alpha": 1.0, "beta": 0.1, "gamma": 0.1},  # Eq. 1
+    **{"entropy_weight": 0.001, "mu": 1.0, "nu": 0.1},  # Eq. 2
     "decoder_momentum": 0.9,
     "running_statistics": True,
     **dict.fromkeys(["first_steps", "decoder_batch", "decoder_size", "decoys", "crop_padding"], 0),
     **dict.fromkeys(["overshoot", "leak", "gate"], 0.0),
     **dict.fromkeys(["transplant", "instance_norm", "train_on_hybrids", "flip"], False),
 }
-PAPER_DATASETS: dict[str, dict[str, Any]] = {  # as changes to PAPER
-    "colored-mnist-mean": {"arch": "lenet"},
-    "colored-patch-cifar10": {"arch": "lenet"},
-    "located-patch-cifar10": {"arch": "lenet"},
-    "bar": {"arch": "resnet18", "weights": "imagenet"},
-}
+PLANTED = "colored-mnist-mean", "colored-patch-cifar10", "located-patch-cifar10"
+PAPER_DATASETS = {name: {"arch": "lenet"} for name in PLANTED}  # as changes to PAPER
+PAPER_DATASETS["bar"] = {"arch": "resnet18", "weights": "imagenet"}
 PAPER_METHODS: dict[str, dict[str, Any]] = {
     "entropic": {},
     "plain": {"optimiser": "sgd", "lr": 1e-3},
@@ -843,17 +817,12 @@ ABLATIONS = {  # Table II
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
-    name, row = support.flags.preset_row(
-        args, args.dataset in PAPER_DATASETS, datasets.has_digits(args.dataset)
-    )
+    digits = datasets.has_digits(args.dataset)
+    name, row = support.flags.preset_row(args, args.dataset in PAPER_DATASETS, digits)
     if row == "paper":
         changes = PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
     elif row == "pretrained":  # --weights starts the paper's networks, which have no coarse copy
-        changes = (
-            FAST
-            | support.flags.pretrained_preset(args, datasets.has_digits(args.dataset))
-            | PRETRAINED
-        )
+        changes = FAST | support.flags.pretrained_preset(args, digits) | PRETRAINED
         changes |= {} if args.weights else COARSE
     elif row == "digits":
         changes = FAST | FAST_DIGITS | ({"epochs": 2} if args.dataset == "drawn-digits" else {})
@@ -902,11 +871,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
     add("--width", type=support.flags.at_least(1 / 32), help="scales all but pretrained layers")
-    add(
-        "--epoch-steps",
-        type=support.flags.at_least(1, int),
-        help="end each epoch after these steps",
-    )
+    add("--epoch-steps", type=support.flags.at_least(1, int), help="end each epoch after these")
 
     support.flags.add_run_flags(parser, datasets.DATASETS, ARCHS)
     args = support.flags.parse_run_flags(parser, argv, preset, datasets.locate)

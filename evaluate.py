@@ -17,8 +17,6 @@ import json
 import math
 import os
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,14 +35,18 @@ if TYPE_CHECKING or not __package__:
     import entropic_aug
     import inbiased
     import support
+    from support.images import seeded
+    from support.messages import blaming
     from support.models import Model, NotApplicable, call, evaluating, floats, predict
     from support.scores import accuracy, percent
-    from support.study import Change, Finding, Study
+    from support.study import Change, Finding, Study, progress
 else:
     from . import datasets, entropic_aug, inbiased, support
+    from .support.images import seeded
+    from .support.messages import blaming
     from .support.models import Model, NotApplicable, call, evaluating, floats, predict
     from .support.scores import accuracy, percent
-    from .support.study import Change, Finding, Study
+    from .support.study import Change, Finding, Study, progress
 
 __all__ = [
     "AdaIN",
@@ -97,13 +99,13 @@ def reliance(
     The cue is "border", "colours", or masks that are white on what stays. Returns the 2 x N
     "donors" and "answers". The drop in accuracy from the first row to the second is the reliance.
     """
-    order = torch.randperm(len(labels), generator=support.images.seeded(0))
+    order = torch.randperm(len(labels), generator=seeded(0))
     donors = torch.empty(2, len(labels), dtype=torch.long)
     for label in labels.unique():
         own, others = order[labels[order] == label], order[labels[order] != label]
         if not len(others):
             raise NotApplicable("it needs test images of two classes or more")
-        draw = torch.randint(len(others), own.shape, generator=support.images.seeded(int(label)))
+        draw = torch.randint(len(others), own.shape, generator=seeded(int(label)))
         donors[0, own], donors[1, own] = own.roll(1), others[draw]
     parts = torch.arange(len(labels)).split(batch_size)
     swapped = (swap(images, part, row[part], cue) for row in donors for part in parts)
@@ -189,7 +191,7 @@ def textures(size: int) -> dict[str, Tensor]:
         "streaks": 1 / (1 + torch.hypot(4 * down, across)),
         "spots": (1 + radius) ** -1.5 + 0.1 * torch.exp(-((radius - 8) ** 2) / 4),
     }
-    generator, styles = support.images.seeded(0), {}
+    generator, styles = seeded(0), {}
     for name, weights in filters.items():
         dark, light = 0.45 * torch.rand(2, 3, 1, 1, generator=generator)
         noise = torch.fft.fft2(torch.randn(size, size, generator=generator))
@@ -223,13 +225,9 @@ class AdaIN(nn.Module):
         self.encoder = nn.Sequential(nn.Conv2d(3, 3, 1), *vgg)  # the first layer normalises
         self.decoder = nn.Sequential(*mirror[:-1])
         for network, name in ((self.encoder, "vgg_normalised.pth"), (self.decoder, "decoder.pth")):
-            try:
+            with blaming(f"cannot load {Path(folder, name)}", f"get it from {ADAIN_RELEASE}"):
                 weights = torch.load(Path(folder, name), map_location="cpu", weights_only=True)
                 network.load_state_dict({key: weights[key] for key in network.state_dict()})
-            except Exception as error:  # an absent, damaged or foreign file fails in many ways
-                raise ValueError(
-                    f"cannot load {Path(folder, name)}: get it from {ADAIN_RELEASE}"
-                ) from error
 
     @torch.no_grad()
     def forward(self, images: Tensor, style: Tensor, strength: float) -> Tensor:
@@ -245,9 +243,7 @@ class AdaIN(nn.Module):
         return self.decoder(content.lerp(target, strength))[..., :height, :width].clamp(0, 1)
 
 
-def shape_bias(
-    answers: Sequence[str], shapes: Sequence[str], textures: Sequence[str]
-) -> dict[str, Any]:
+def shape_bias(answers: list[str], shapes: list[str], textures: list[str]) -> dict[str, Any]:
     """Geirhos et al.: of the answers that name one of two conflicting cues, the share for shape."""
     conflicts = [(a, s, t) for a, s, t in zip(answers, shapes, textures, strict=True) if s != t]
     shape, texture = (sum(row[0] == row[cue] for row in conflicts) for cue in (1, 2))
@@ -372,12 +368,8 @@ def evidence(model: nn.Module, images: Tensor, layer: Any = None, targets: Any =
         outputs.append(output.detach().requires_grad_())  # even if the weights are frozen
         return outputs[-1].clone()  # an in-place ReLU may follow
 
-    with (
-        evaluating(model),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        layer.register_forward_hook(keep),
-    ):
+    hook = layer.register_forward_hook(keep)
+    with hook, evaluating(model), torch.inference_mode(False), torch.enable_grad():
         logits = call(model, images.clone())
         if not outputs or not logits.requires_grad:
             raise NotApplicable("the layer gives no feature map with a gradient")
@@ -395,15 +387,10 @@ def enlarge(maps: Tensor, images: Tensor) -> Tensor:
     return stretch(F.interpolate(maps[:, None], images.shape[-2:], mode="bilinear"))[:, 0]
 
 
-def grad_cam(
-    model: nn.Module,
-    images: Tensor,
-    layer: nn.Module | str | None = None,
-    targets: Tensor | Sequence[int] | None = None,
-) -> Tensor:
+def grad_cam(model: nn.Module, images: Tensor, layer: Any = None, targets: Any = None) -> Tensor:
     """Selvaraju et al.: where the evidence for each target class is -> N x H x W in [0, 1].
 
-    By default the layer is the last feature map, and the targets are the model's own answers.
+    The layer, a module or its name, is by default the last map; the targets, the model's answers.
     """
     return enlarge(evidence(model, images, layer, targets), images)
 
@@ -423,9 +410,8 @@ def test_reliance(study: Study, cue: str) -> Finding:
     for view, images in test.images.items() if cue == "masks" else ():
         path = args.masks or next(filter(None, (m.config.get("masks") for m in study.models())))
         try:
-            cues[view] = support.masks.load_masks(
-                Path(path), replace(test.split, images=images), args.data_dir
-            )
+            split = replace(test.split, images=images)
+            cues[view] = support.masks.load_masks(Path(path), split, args.data_dir)
         except ValueError as error:
             raise NotApplicable(f"the test images need masks too: {error}") from error
     found, hits = {}, {}
@@ -449,18 +435,18 @@ def test_reliance(study: Study, cue: str) -> Finding:
     model, labels = study.rows[name][0], test.split.labels
     images, donors = test.images[model.view], found[model]["donors"][1]
     followed = hits[model][0] & (found[model]["answers"][1] == test.targets(model)[donors])
-    shown = (
-        support.images.positions(labels)
-        .masked_fill(~followed, 2)
-        .argsort()[: min(6, int(followed.sum()))]
-    )
-    titles = [[test.classes[labels[j]] for j in (i, donors[i], donors[i])] for i in shown]
-    triples = [
-        [images[i], images[donors[i]], swap(images, i[None], donors[i, None], cues[model.view])[0]]
-        for i in shown
-    ]
-    about = {"cue": cue, "biased": test.planted, "models": rows}
-    return test.size() | about, (name, triples, titles)
+    shown = blind_choice(labels, followed, 6)
+    pictures = images[shown], images[donors[shown]]
+    swapped = swap(images, shown, donors[shown], cues[model.view]) if len(shown) else None
+    classes = [[test.classes[label] for label in labels[i]] for i in (shown, donors[shown])]
+    about = {"biased": test.planted, "models": rows}
+    return test.size() | about, (name, (*pictures, swapped), classes)
+
+
+def blind_choice(labels: Tensor, among: Tensor, count: int) -> Tensor:
+    """Some examples to show, from the classes in turn."""
+    order = support.images.positions(labels).argsort(stable=True)
+    return order[among[order]][:count]
 
 
 def test_fourier(study: Study) -> Finding:
@@ -545,9 +531,7 @@ def test_shape_bias(study: Study) -> Finding:
     args, members = study.args, {model: categories(model.classes) for model in study.models()}
     names = [name for name in CATEGORIES if all(name in known for known in members.values())]
     if len(names) < 2:
-        raise NotApplicable(
-            "it needs ImageNet models, or classes named bird, cat, dog and the like"
-        )
+        raise NotApplicable("it needs ImageNet models, or classes such as bird, cat and dog")
     if not datasets.present(args.data_dir, "cue-conflict"):
         command = f"{datasets.BY_HAND['cue-conflict']} {args.data_dir / 'cue-conflict'}"
         raise NotApplicable(f"the cue-conflict images are absent: {command}")
@@ -581,13 +565,10 @@ def test_pgd(study: Study) -> Finding:
     args, test = study.args, study.test_set(sample=study.args.sample)
     radii = sorted({0.0, *args.eps})
     if radii[1:] and (radii[1] < 0.2 or radii[-1] < 1):
-        study.warn(
-            f"--eps is out of 255, so {radii[1]:g} is less than one grey level: for {radii[1]:g} "
-            f"on the scale 0 to 1, give {255 * radii[1]:.3g}"
-        )
+        study.warn(f"--eps is out of 255: for {radii[1]:g} of white, give {255 * radii[1]:.3g}")
 
     def survivors(model: Model, eps: float, count: int | None = None) -> Tensor:
-        options: Any = {"restarts": args.restarts, "generator": support.images.seeded(0)}
+        options: Any = {"restarts": args.restarts, "generator": seeded(0)}
         images, targets, hits = test.images[model.view][:count], test.targets(model), []
         for batch in torch.arange(len(images)).split(study.batch_size(model.view)):
             x, labels = images[batch].to(args.device), targets[batch]
@@ -596,29 +577,22 @@ def test_pgd(study: Study) -> Finding:
         return torch.cat(hits)
 
     def score(model: Model) -> dict[str, Any]:
-        hits, flat = (
-            [survivors(model, eps / 255) for eps in support.study.progress(radii, "pgd")],
-            [],
-        )
+        hits, flat = [survivors(model, eps / 255) for eps in progress(radii, "pgd")], []
         with evaluating(model.network) as device:
             for i in hits[0].nonzero()[:32]:
                 image, label = test.images[model.view][i] / 255, test.targets(model)[i]
                 gradient = loss_gradient(model.network, image.to(device), label.to(device))
                 flat.append(not gradient.nan_to_num().any())
-        return {
-            "accuracy": [percent(each) for each in hits],
-            "zero_gradients": percent(torch.tensor(flat)),
-            "at_eps_128": percent(survivors(model, 128 / 255, 50)),
-        }
+        signs = {"zero_gradients": torch.tensor(flat), "at_eps_128": survivors(model, 0.5, 50)}
+        return {"accuracy": [*map(percent, hits)]} | {k: percent(v) for k, v in signs.items()}
 
     rows = study.measure(score)
-    suspects = defaultdict(list)
-    for name, row in rows.items():
-        if seen := "; ".join(sign for sign, on in MASKING.items() if any(map(on, row["runs"]))):
-            suspects[seen].append(name)
-    for seen, names in suspects.items():
-        who = support.images.some(names)
-        study.warn(f"{who} may mask its gradients, and be weaker than it looks: {seen}")
+    study.warn_all(
+        (name, f"it may mask its gradients, and be weaker than it looks: {sign}")
+        for name, row in rows.items()
+        for sign, seen in MASKING.items()
+        if any(map(seen, row["runs"]))
+    )
     settings = {"eps_out_of_255": radii, "steps": args.pgd_steps, "restarts": args.restarts}
     return test.size() | settings | {"models": rows}, None
 
@@ -635,9 +609,7 @@ def test_calibration(study: Study, shift: str | None = None) -> Finding:
 
 def test_grad_cam(study: Study) -> Finding:
     args, test = study.args, study.test_set(sample=study.args.sample)
-    shown = support.images.positions(test.split.labels).argsort(stable=True)[
-        :8
-    ]  # blind, across classes
+    shown = blind_choice(test.split.labels, test.split.labels >= 0, 8)
     result: dict[str, Any] = {"answers": {}, "correct": {}, "map_size": {}}
     pictures = {}
     for name, (model, *_) in study.rows.items():
@@ -704,9 +676,7 @@ def plan_tests(study: Study) -> dict[str, dict[str, Any]]:
 # The command: compare models, predict with one, or export one
 
 
-def load_model(
-    run_or_file: str | Path, network: str | None = None, arch: nn.Module | str | None = None
-) -> nn.Module:
+def load_model(run_or_file: str | Path, network: str | None = None, arch: Any = None) -> nn.Module:
     """A run's main network, on the CPU and in eval mode, with its `.classes` and `.image_size`.
 
     A run of inbiased.py may also have a "shape" network, and the "ensemble" of the two.
@@ -722,11 +692,9 @@ def load_model(
 def predictions(study: Study, model: Model) -> str:
     """A CSV row for each image under --predict. One that cannot be read has no class."""
     args, step = study.args, study.batch_size(model.view)
-    rows = {
-        file: [support.report.as_text(os.path.normpath(file)), "", ""]
-        for file in support.folders.image_files(args.predict)
-    }
-    for start in support.study.progress(range(0, len(files := [*rows]), step), "images"):
+    files, as_text = support.folders.image_files(args.predict), support.report.as_text
+    rows = {file: [as_text(os.path.normpath(file)), "", ""] for file in files}
+    for start in progress(range(0, len(files), step), "images"):
         images = {}
         for file in files[start : start + step]:
             try:
@@ -736,7 +704,7 @@ def predictions(study: Study, model: Model) -> str:
         if images:
             logits = predict(model.network.to(args.device), torch.stack([*images.values()]), step)
             for file, confidence, guess in zip(images, *logits.softmax(1).max(1), strict=True):
-                rows[file][1:] = support.report.as_text(model.classes[guess]), f"{confidence:.4f}"
+                rows[file][1:] = as_text(model.classes[guess]), f"{confidence:.4f}"
     if not any(confidence for _, _, confidence in rows.values()):
         raise ValueError(f"there is no image in {args.predict} that can be read")
     csv.writer(text := io.StringIO()).writerows([["path", "class", "confidence"], *rows.values()])
@@ -746,45 +714,38 @@ def predictions(study: Study, model: Model) -> str:
 def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Do what `parse_args` describes. Returns the content of results.json."""
     study = Study(args, datasets, partial(load_model, arch=args.arch))
-    model, *others = study.models()
-
-    def claim(job: str, *names: str) -> support.saved.Outputs:
-        study.args.out = args.out or support.saved.free_folder("runs/evaluation", job, *names)
-        return support.saved.Outputs(study.args.out, job, *names)
-
+    (model, *others), results = study.models(), study.results
+    claim = partial(support.saved.Outputs, args.out, "runs/evaluation")
     if others and (args.predict or args.export):
         raise ValueError("--predict and --export take one run, or one --model")
     if args.export:
-        with claim(f"the export of {model.run or args.model[0]}", "model.pt2").write(
-            "model.pt2"
-        ) as path:
+        outputs = claim(f"the export of {model.run or args.model[0]}", "model.pt2")
+        with outputs.write("model.pt2") as path:
             export(model.network, path)
-        print(f"The model is {study.args.out / 'model.pt2'}")
+        print(f"The model is {outputs.folder / 'model.pt2'}")
     if args.predict:
         outputs = claim(f"the predictions for {args.predict.resolve()}", "predictions.csv")
         text = predictions(study, model)  # Excel reads UTF-8 only after a byte-order mark
         outputs.write_text("predictions.csv", text, "ascii" if text.isascii() else "utf-8-sig")
-        print(f"The predictions are in {study.args.out / 'predictions.csv'}")
+        print(f"The predictions are in {outputs.folder / 'predictions.csv'}")
     if args.predict or args.export:
-        return study.results
+        return results
 
     data = study.args.dataset or ", ".join(args.ood) or "cue-conflict"
     outputs = claim(f"the evaluation on {data}", "report.md", "results.json")
+    study.args.out = outputs.folder
     try:
         for _ in study.run(plan_tests(study)):
-            outputs.write_text("results.json", json.dumps(study.results, indent=1))
+            outputs.write_text("results.json", json.dumps(results, indent=1))
     finally:  # after an interruption too, with the tests that had finished
-        support.sections.write_report(study, outputs)
-        outputs.write_text("results.json", json.dumps(study.results, indent=1))
+        report = support.sections.write_report(study, outputs)
+        outputs.write_text("results.json", json.dumps(results, indent=1))
         outputs.clear_stale()
-    if found := study.results.get("accuracy"):
-        print(
-            support.sections.accuracy_table({name: found["models"][name] for name in study.rows}),
-            end="\n\n",
-        )
-    print(*support.report.headlines(support.report.Report(study.results, outputs)), sep="\n\n")
-    print(f"\nThe report is {study.args.out / 'report.md'}")
-    return study.results
+    if found := results.get("accuracy"):
+        print(support.sections.accuracy_table({n: found["models"][n] for n in study.rows}) + "\n")
+    print(*support.report.headlines(report), sep="\n\n")
+    print(f"\nThe report is {outputs.folder / 'report.md'}")
+    return results
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -837,13 +798,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    support.flags.set_up_command()
-    try:
-        with support.flags.plain_errors():
-            results = compare(parse_args())
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. Any tests that had finished are in the report.")
-    sys.exit(1 if results["failed"] else 0)
+    with support.flags.command_line("Any tests that had finished are in the report."):
+        sys.exit(1 if compare(parse_args())["failed"] else 0)
 
 
 if __name__ == "__main__":

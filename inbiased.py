@@ -171,12 +171,7 @@ def feature_alignment(features: Tensor, peer_features: Tensor) -> Tensor:
 
 
 def attack(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: float,
-    scheme: str = "madry",
-    steps: int = 10,
+    model: Any, images: Tensor, labels: Tensor, eps: float, scheme: str = "madry", steps: int = 10
 ) -> Tensor:
     """Algorithm 3, lines 4 to 9: the images within eps that `model` (images -> logits) finds worst.
 
@@ -306,9 +301,8 @@ def build_networks(record: dict[str, Any], arch: str | nn.Module, download: bool
             encoder, features = ENCODERS[str(arch)](size)
             head = nn.Linear(features, class_count)
         else:
-            encoder, head = support.backbones.backbone(
-                arch, size, class_count, download, config["attend"]
-            )
+            options = size, class_count, download, config["attend"]
+            encoder, head = support.backbones.backbone(arch, *options)
             if name == "twin":  # or it would be the same network, and teach nothing
                 head.reset_parameters()
         if download and config["weights"]:
@@ -407,10 +401,8 @@ def finish(run: "support.run.Run", models: dict[str, Classifier]) -> dict[str, A
     scores = {main: run.history[-1]["test_accuracy"]}
     scores |= {name: run.accuracy(models[name]) for name in others}
     if scores.get("shape") and scores["shape"] > scores[main] + 10:
-        run.warn(
-            f"the RGB network ({scores[main]:.1f}%) is far below its peer ({scores['shape']:.1f}%),"
-            " so it still leans on colour: try --preset strong, or raise --decision-weights"
-        )
+        gap = f"the RGB network is far below its peer ({scores[main]:.1f} to {scores['shape']:.1f})"
+        run.warn(f"{gap}, and leans on colour: try --preset strong, or raise --decision-weights")
     advice = "If it fell, a shortcut has won: diagnose.py names it, and its cure."
     if others:
         advice = f"Or lower --decision-weights and --feature-weights. {advice}"
@@ -429,9 +421,8 @@ def load_model(
     """
     saved = support.saved.read_saved(Path(run_or_file), "inbiased")
     config = saved["config"]
-    networks = build_networks(
-        saved, support.backbones.saved_arch(config["arch"], arch), download=False
-    )
+    arch = support.backbones.saved_arch(config["arch"], arch)
+    networks = build_networks(saved, arch, download=False)
     support.saved.restore(networks, saved["networks"])
     models = classifiers(networks, edges or EDGES.get(config["edges"], sobel))
     network = network or next(iter(networks))

@@ -21,7 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .images import cache_folder, one_line, seeded
+from .images import cache_folder, seeded
+from .messages import blaming
 
 CUSTOM = "custom"  # in a run's settings: something that the caller passed to `train`
 Arch = str | nn.Module  # "timm/NAME", "FILE.py:FUNCTION" or a module; or a script's own name
@@ -67,21 +68,17 @@ def timm_model(arch: str, size: int, pretrained: bool = True, **options: Any) ->
         options["img_size"] = size
     import timm
 
-    try:
+    with blaming(f"cannot get {arch} for {size} pixels"):
         return timm.create_model(arch.removeprefix("timm/"), pretrained=pretrained, **options)
-    except Exception as error:  # a download, or a size that does not suit, fails in many ways
-        raise ValueError(f"cannot get {arch} for {size} pixels: {one_line(error)}") from error
 
 
 def find_function(name: str) -> Callable[..., Any]:
     """Import FILE.py:FUNCTION or MODULE:FUNCTION. The name must come from the user, not a file."""
     module, _, function = name.rpartition(":")
     sys.path.append(os.path.dirname(os.path.abspath(module)))
-    try:
+    with blaming(f"{name} failed"):
         is_file = module.endswith(".py")
         scope = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-    except Exception as error:  # the user's code fails in many ways
-        raise ValueError(f"{name} failed with {type(error).__name__}: {error}") from error
     if function not in scope:
         raise ValueError(f"{module} has no {function}")
     return scope[function]
@@ -92,15 +89,10 @@ def own_network(arch: Arch, class_count: int) -> nn.Module:
     if isinstance(arch, nn.Module):
         return copy.deepcopy(arch)
     function = find_function(arch)
-    try:  # only a parameter without a default, or one named for classes, gets their number
-        wanted = [
-            name
-            for name, each in inspect.signature(function).parameters.items()
-            if "class" in name or each.default is each.empty and "*" not in str(each)
-        ]
+    with blaming(f"{arch} failed"):  # a parameter named for classes, or with no default, gets them
+        named = [p for p in inspect.signature(function).parameters.values() if "*" not in str(p)]
+        wanted = [p.name for p in named if "class" in p.name or p.default is p.empty]
         network = function(**dict.fromkeys(wanted[:1], class_count))
-    except Exception as error:
-        raise ValueError(f"{arch} failed with {type(error).__name__}: {error}") from error
     if not isinstance(network, nn.Module):
         raise ValueError(f"{arch} must return an nn.Module, not {type(network).__name__}")
     return network
@@ -158,14 +150,11 @@ def backbone(
             if isinstance(layer, nn.Linear) and not is_timm(arch):
                 keep = partial(lambda name, _, x, y: made_by.append((name, y.clone())), name)
                 hooks.enter_context(layer.register_forward_hook(keep))
-        try:
-            output = encoder(torch.rand(2, 3, size, size, generator=seeded(0)))
-            _, width = output.shape
-        except Exception as error:
-            raise ValueError(
-                f"--arch {encoder.arch} must map N x 3 x {size} x {size} images to a tensor of "
-                f"logits or features: try another --image-size ({one_line(error)})"
-            ) from error
+        need = (
+            f"--arch {encoder.arch} must map N x 3 x {size} x {size} images to logits or features"
+        )
+        with blaming(need, "try another --image-size"):
+            _, width = (output := encoder(torch.rand(2, 3, size, size, generator=seeded(0)))).shape
     encoder.train()
     if width > 1 and any(each.sum(1).allclose(torch.ones(2)) for each in (output, output.exp())):
         raise ValueError(f"--arch {encoder.arch} must give logits: drop its last (log_)softmax")
@@ -184,10 +173,8 @@ def backbone(
 def saved_arch(arch: str, given: Arch | None) -> Arch:
     """The network to rebuild a run with. A saved file never makes us run code that it names."""
     if is_own(arch) and given is None:
-        raise ValueError(
-            f"this run has a network of your own ({arch}): pass it again, as `arch` in Python or "
-            "as --arch FILE.py:FUNCTION"
-        )
+        remedy = "pass it again, as `arch` in Python or as --arch FILE.py:FUNCTION"
+        raise ValueError(f"this run has a network of your own ({arch}): {remedy}")
     return given if is_own(arch) and given is not None else arch
 
 
@@ -195,40 +182,29 @@ def load_weights(source: str, resnet: nn.Module) -> None:
     """Start a ResNet-18 from "imagenet" or a file with torchvision's names, less its last layer."""
     import torchvision
 
-    try:
+    with blaming(f"cannot load --weights {source}", "give a state dict of torchvision's ResNet-18"):
         if source == "imagenet":
             weights = torchvision.models.ResNet18_Weights.DEFAULT.get_state_dict(check_hash=True)
         elif source.endswith(".safetensors"):
-            from safetensors.torch import load_file
-
-            weights = load_file(source)
+            weights = importlib.import_module("safetensors.torch").load_file(source)
         else:
             with torch.serialization.safe_globals([argparse.Namespace]):  # as trainers save flags
                 weights = torch.load(source, map_location="cpu", weights_only=True)
         for key in ("state_dict", "model_state_dict", "model_state", "model", "net", "network"):
             weights = weights.get(key, weights)
-        # Wrappers put the same prefix, such as "module." or "_orig_mod.", on every name.
-        block = "layer1.0.conv1.weight"
+        block = "layer1.0.conv1.weight"  # a wrapper puts a prefix, such as "module.", on each name
         prefix = next((key.removesuffix(block) for key in weights if key.endswith(block)), "")
         weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         resnet.load_state_dict({k: v for k, v in weights.items() if not k.startswith("fc.")})
-    except ImportError as error:
-        raise ValueError(f"to read {source}, run: pip install safetensors") from error
-    except Exception as error:  # a download, or a damaged or foreign file, fails in many ways
-        raise ValueError(
-            f"cannot load --weights {source}: give a file with the state dict of torchvision's "
-            f"ResNet-18 ({one_line(error)})"
-        ) from error
 
 
 def freeze(encoder: nn.Module, share: float) -> None:
     """Fix this share of an encoder's weight tensors, from the input up, in whole layers."""
     left = share * len([*encoder.parameters()])
     for layer in encoder.modules():
-        if left > 0:
-            for weight in layer.parameters(recurse=False):
-                weight.requires_grad_(False)
-                left -= 1
+        for weight in layer.parameters(recurse=False) if left > 0 else ():
+            weight.requires_grad_(False)
+            left -= 1
 
 
 def remember(encoder: nn.Module, data_dir: Path) -> None:
@@ -256,18 +232,15 @@ def remember(encoder: nn.Module, data_dir: Path) -> None:
         if images.requires_grad or not images.is_cpu:  # on a GPU, looking up would stall it
             return encode(images)
         keys, path = [*map(digest, images)], store(torch.is_autocast_enabled("cpu"))
-        try:
-            with closing(sqlite3.connect(path, timeout=600)) as db, db:
-                db.execute("CREATE TABLE IF NOT EXISTS seen (image BLOB PRIMARY KEY, features)")
-                ask = "SELECT image, features FROM seen WHERE image = ?"
-                known = dict(row for key in keys for row in db.execute(ask, [key]).fetchall())
-                if new := [i for i, key in enumerate(keys) if key not in known]:
-                    features = encode(images[new]).float().numpy()
-                    rows = [(keys[i], row.tobytes()) for i, row in zip(new, features, strict=True)]
-                    db.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows)
-                    known.update(rows)
-        except sqlite3.Error as error:
-            raise OSError(f"cannot keep features in {path} ({error}): delete it") from error
+        with blaming(f"cannot fill {path}"), closing(sqlite3.connect(path, timeout=600)) as db, db:
+            db.execute("CREATE TABLE IF NOT EXISTS seen (image BLOB PRIMARY KEY, features)")
+            ask = "SELECT image, features FROM seen WHERE image = ?"
+            known = dict(row for key in keys for row in db.execute(ask, [key]).fetchall())
+            if new := [i for i, key in enumerate(keys) if key not in known]:
+                features = encode(images[new]).float().numpy()
+                rows = [(keys[i], row.tobytes()) for i, row in zip(new, features, strict=True)]
+                db.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows)
+                known.update(rows)
         features = np.frombuffer(bytearray().join(known[key] for key in keys), np.float32)
         return torch.from_numpy(features).view(len(keys), -1)
 

@@ -11,16 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .images import LARGE, note, one_line
-
-
-def works(device: str) -> bool:
-    """A GPU that is listed may still have too old a driver, or be too old itself."""
-    try:
-        return bool(torch.ones(1, device=device).add(1).item())
-    except (RuntimeError, AssertionError) as error:
-        note(f"{device} does not work here: {one_line(error)}")
-        return False
+from .images import LARGE
+from .messages import blaming, note
 
 
 def choose_device(name: str | None) -> str:
@@ -34,9 +26,15 @@ def choose_device(name: str | None) -> str:
         device = f"cuda:{local_rank}"
     if device not in listed:
         raise ValueError(f"there is no device {device!r} here, only {', '.join(listed)}")
-    if not (usable := works(device)) and name:
-        raise ValueError(f"{device} does not work here: give --device cpu")
-    return device if usable else "cpu"
+    try:  # a GPU that is listed may still have too old a driver, or be too old itself
+        with blaming(f"{device} does not work here"):
+            torch.ones(1, device=device).add(1).item()
+    except ValueError as error:
+        if name:
+            raise
+        note(f"{error}, so the CPU is used")
+        return "cpu"
+    return device
 
 
 def place(network: nn.Module, device: Any, channels_last: bool) -> Any:
@@ -72,10 +70,8 @@ def batches(labels: Tensor, batch_size: int, balance: bool = False) -> list[Tens
     """
     count, processes = len(labels), world_size()
     if batch_size % processes or min(batch_size, count) < 2 * processes > 2:
-        raise ValueError(
-            f"{processes} processes need equal shares of a batch, of 2 images or more: "
-            f"--batch-size is {batch_size}, and there are {count} training images"
-        )
+        need = f"{processes} processes need equal shares of a batch, of 2 images or more"
+        raise ValueError(f"{need}: --batch-size is {batch_size}, for {count} training images")
     if balance:  # draw with replacement, each class as often as any other
         classes = labels.cpu()
         order = torch.multinomial(1 / classes.bincount()[classes].double(), count, True)
@@ -179,9 +175,8 @@ def from_rank_0(value: Any) -> Any:
 
 def share_buffers(network: nn.Module) -> None:
     """Give every process the BatchNorm statistics of rank 0, which are the ones saved."""
-    if world_size() > 1:
-        for buffer in network.buffers():
-            dist.broadcast(buffer, 0)
+    for buffer in network.buffers() if world_size() > 1 else ():
+        dist.broadcast(buffer, 0)
 
 
 def wait() -> None:

@@ -6,8 +6,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,14 @@ import torch.distributed as dist
 
 from .backbones import CUSTOM, is_timm, timm_config
 from .devices import choose_device, rank, world_size
+from .messages import plain_errors
 from .run import SCHEDULES
 
 
 def at_least(low: float, kind: type = float) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not low <= kind(text):
-            raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
-        if kind(text) > (9e13 if kind is int else 3e38):  # torch's seeds and floats would overflow
-            raise argparse.ArgumentTypeError(f"{text} is too large")
+        if not low <= kind(text) <= (9e13 if kind is int else 3e38):  # torch would overflow
+            raise argparse.ArgumentTypeError(f"must be {low} or more, and not huge: not {text}")
         return kind(text)
 
     return number
@@ -52,7 +50,9 @@ def add_run_flags(
     add = data.add_argument
     add_data_flags(add, sets)
     add("--image-size", type=at_least(8, int), help="resize to this many pixels a side")
-    add("--masks", metavar="PATH", help="white is kept; the rest is redrawn at each training step")
+    either = data.add_mutually_exclusive_group().add_argument
+    either("--masks", metavar="PATH", help="white is kept; the rest is redrawn in training")
+    either("--zoom", action="store_true", help="train on the middle half of each image, enlarged")
     add("--limit", type=at_least(2, int), help="keep this many images a split, stratified")
     add("--holdout", action="store_true", help="to tune: score on training images set aside")
     add("--balance-classes", action="store_true", help="draw rare classes as often as common ones")
@@ -110,18 +110,8 @@ FINE_TUNED = {  # the preset for a pretrained start, before each script's own pa
     "lr": 2e-4,
     "crop_padding": 8,
 }
-HEAD_ALONE = {  # with no augmentation, the encoder sees each image once
-    "freeze": 1.0,
-    "epochs": 10,
-    "lr": 3e-3,
-    "crop_padding": 0,
-    "flip": False,
-}
-DINO = {"image_size": 182, "attend": True}
-
-
-def is_dino(arch: str | None) -> bool:
-    return is_timm(arch) and "dinov2" in str(arch)
+# With no augmentation, a frozen encoder sees each image once.
+HEAD_ALONE = {"freeze": 1.0, "epochs": 10, "lr": 3e-3, "crop_padding": 0, "flip": False}
 
 
 def preset_row(args: argparse.Namespace, in_paper: bool, digits: bool) -> tuple[str, str]:
@@ -139,12 +129,8 @@ def pretrained_preset(args: argparse.Namespace, digits: bool) -> dict[str, Any]:
     row = FINE_TUNED | {"flip": not digits}
     if fixed := is_timm(args.arch) and timm_config(args.arch).fixed_input_size:
         row["image_size"] = timm_config(args.arch).input_size[-1]
-    row |= DINO if is_dino(args.arch) else {}
+        row |= {"image_size": 182, "attend": True} if "dinov2" in args.arch else {}
     return row | HEAD_ALONE if args.freeze == 1 or args.freeze is None and fixed else row
-
-
-def default_out(args: argparse.Namespace) -> str:
-    return f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
 
 
 def parse_run_flags(
@@ -160,8 +146,8 @@ def parse_run_flags(
     for key in ("images_dir", "masks"):
         if path := getattr(args, key):
             setattr(args, key, os.path.abspath(os.path.expanduser(path)))
-    values = {"out": default_out(args), "freeze": 0.0, "attend": False, "keep_together": True}
-    values |= preset(args)
+    out = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
+    values = {"out": out, "freeze": 0.0, "attend": False, "keep_together": True} | preset(args)
     args.keep_together, args.least_steps = None, values.get("least_steps", 0)  # these have no flag
     args.left_open = {key: values.get(key) for key, given in vars(args).items() if given is None}
     vars(args).update(args.left_open)
@@ -170,7 +156,7 @@ def parse_run_flags(
         parser.error("pretrained weights need --arch resnet18; to do without, add --weights none")
     if args.arch == "lenet" and (args.image_size or 16) < 16:
         parser.error("--arch lenet needs an --image-size of 16 or more")
-    if args.attend and not is_dino(args.arch):
+    if args.attend and not (is_timm(args.arch) and "dinov2" in args.arch):
         parser.error("--attend needs one of timm's DINOv2 models as --arch")
     if args.freeze > 1:
         parser.error("--freeze is a share of the layers, from 0 to 1")
@@ -180,39 +166,20 @@ def parse_run_flags(
     return args
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """End with one line, not a traceback, when the fault is not ours."""
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:
-        on_host = isinstance(error, MemoryError) or "CPUAllocator" in str(error)
-        if not on_host and "out of memory" not in str(error):
-            raise
-        where = "the host" if on_host else "the device"
-        sys.exit(f"error: {where} is out of memory: lower --batch-size or --image-size")
-
-
-def set_up_command() -> None:
-    """Global settings, so for a command line only."""
+def command_line(interrupted: str = "") -> Any:
+    """Make the global settings, which an import must not. Returns a context with plain errors."""
     torch.set_flush_denormal(True)  # decayed weights turn denormal, which is slow on a CPU
     torch.backends.cudnn.benchmark = True  # every batch has one of two shapes
     torch.backends.cudnn.allow_tf32 = False  # what does not run in bfloat16 is true float32
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class's letters
         sys.stdout.reconfigure(errors="backslashreplace")
+    return plain_errors(interrupted)
 
 
 def train_command(parse_args: Callable[[], argparse.Namespace], train: Callable[..., Any]) -> None:
     """A training script's command line."""
-    set_up_command()
-    try:
-        with plain_errors():
-            args = parse_args()
-            result = train(args)
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. To go on from the last epoch, run the same command with --resume.")
+    with command_line("To go on from the last epoch, run the same command with --resume."):
+        result = train(args := parse_args())
     if rank() == 0 and result is None:
         print("Time is up. To go on, run the same command with --resume.")
     elif rank() == 0:

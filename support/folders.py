@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .images import Data, Split, note, some
+from .images import Data, Split
+from .messages import note, some
 
 Rows = list[tuple[str, ...]]  # path, class, group or "", and in a list the subject or ""
 SPLITS = {
@@ -24,6 +25,7 @@ SIDECARS = {".txt", ".json", ".xml", ".csv", ".md", ".db", ".ini"}  # skipped wi
 NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}  # Pillow only knows them
 MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation)(_\d+)?$", re.IGNORECASE)
 MASK_FOLDERS = {"mask", "masks", "segmentation", "segmentations"}
+LIKE_A_MASK = re.compile(r"(?i)[\\/](mask|segmentation)s?[\\/]|[\W_](mask|seg\w*)(_\d+)?\.\w+$")
 
 
 def image_extensions() -> set[str]:
@@ -68,11 +70,9 @@ def image_files(folder: Path) -> list[str]:
     """All the images under a folder, at any depth."""
     extensions, files, skipped = image_extensions(), [], []
     with os.scandir(folder) as entries:
-        names = sorted((e.name, e.path, e.is_dir()) for e in entries)
-    for name, path, is_folder in names:
+        found = sorted((e.name, e.path, e.is_dir()) for e in entries)
+    for name, path, is_folder in (each for each in found if not each[0].startswith(HIDDEN)):
         extension = name[name.rfind(".") :].lower()
-        if name.startswith(HIDDEN):
-            continue
         if is_folder:
             files += image_files(Path(path))
         elif extension in extensions:
@@ -80,10 +80,8 @@ def image_files(folder: Path) -> list[str]:
         elif extension not in SIDECARS:
             skipped.append(name)
     if skipped:
-        note(
-            f"skipped {len(skipped)} files in {folder} that Pillow cannot read: {some(skipped)}. "
-            "If they are pictures, such as HEIC, RAW or DICOM, convert them to JPEG or PNG"
-        )
+        remedy = "If they are pictures, such as HEIC, RAW or DICOM, convert them to JPEG or PNG"
+        note(f"skipped {len(skipped)} files in {folder}: {some(skipped)}. {remedy}")
     return files
 
 
@@ -94,15 +92,10 @@ def masked_name(file: str) -> str:
     return os.sep.join([*folders, MASK_ENDING.sub("", name)])
 
 
-def looks_like_mask(file: str) -> bool:
-    folder, name = os.path.split(os.path.splitext(file)[0])
-    return bool(MASK_ENDING.search(name)) or os.path.basename(folder).lower() in MASK_FOLDERS
-
-
 def class_images(folder: Path) -> list[str]:
     """A class's images, less any masks of them that lie there too."""
     files, start = image_files(folder), len(str(folder))
-    if not (suspects := {file for file in files if looks_like_mask(file[start:])}):
+    if not (suspects := {file for file in files if LIKE_A_MASK.search(file[start:])}):
         return files
     pictures = {masked_name(file) for file in files if file not in suspects}
     if masks := {file for file in suspects if masked_name(file) in pictures}:
@@ -126,10 +119,8 @@ def class_folders(folder: Path, group: str = "", may_be_empty: bool = False) -> 
             note(f"there is no image in {each}")
         rows += [(file, name, group) for file in files]
     if not rows:
-        raise ValueError(
-            f"{folder} needs a folder of images for each class, and has none; "
-            "if a .csv list has the labels, give --dataset that list"
-        )
+        remedy = "if a .csv list has the labels, give --dataset that list"
+        raise ValueError(f"{folder} needs a folder of images for each class: {remedy}")
     extensions = image_extensions()
     loose = [p.name for p in folder.glob("[!.]*.*") if p.suffix.lower() in extensions]
     if loose:
@@ -155,10 +146,8 @@ def split_folders(root: Path) -> dict[str, Path]:
     if named != folders and len(splits) < 2:
         # "train" may be a class, beside "bus", if it holds images itself.
         if "train" in splits and subfolders(innermost(splits["train"]))[1:]:
-            raise ValueError(
-                f"{splits['train']} looks like a split, not a class: name the splits train, val "
-                "and test, or give --dataset that folder"
-            )
+            remedy = "name the splits train, val and test, or give --dataset that folder"
+            raise ValueError(f"{splits['train']} looks like a split, not a class: {remedy}")
         return {}
     if len(splits) < len(named):
         raise ValueError(f"{root} has two folders for one split: {some(f.name for f in named)}")
@@ -197,16 +186,13 @@ def read_folder(root: Path) -> dict[str, Rows]:
 
 def doubts(rows: Rows) -> list[str]:
     """Classes that all have the same subfolders may be domains, with the true classes inside."""
-    parents = defaultdict(set)
+    inner = defaultdict(set)
     for file, name, _ in rows:
-        parents[name].add(file.rpartition(os.sep)[0])
-    inner = [{os.path.basename(parent) for parent in each} for each in parents.values()]
-    if len(inner) < 2 or len(shared := set.intersection(*inner)) < 2:
+        inner[name].add(file.split(os.sep)[-2])
+    if len(inner) < 2 or len(shared := sorted(set.intersection(*inner.values()))) < 2:
         return []
-    return [
-        f"the classes are taken to be {some(parents)}, but each has the subfolders "
-        f"{some(sorted(shared))}: if those are the classes, give one outer folder, or a list"
-    ]
+    found = f"the classes are taken to be {some(inner)}, but each has the subfolders {some(shared)}"
+    return [f"{found}: if those are the classes, give one outer folder, or a list"]
 
 
 def assemble(rows: dict[str, Rows], source: str) -> Data:
@@ -219,10 +205,8 @@ def assemble(rows: dict[str, Rows], source: str) -> Data:
         kept, named = [row for row in listed if row[1] in label_of], {row[1] for row in listed}
         if unknown := some(sorted(named - set(classes))):
             if absent := some(name for name in classes if name not in named):
-                raise ValueError(
-                    f"{split} has classes that train lacks ({unknown}), and lacks {absent}: spell "
-                    "each class alike in both, or remove those that are not to be scored"
-                )
+                cause = f"{split} has classes that train lacks ({unknown}), and lacks {absent}"
+                raise ValueError(f"{cause}: spell them alike, or remove those not to be scored")
             warnings.append(f"left out {len(listed) - len(kept)} {split} images of {unknown}")
         files = np.array([row[0] for row in kept], dtype=object)
         labels = torch.tensor([label_of[row[1]] for row in kept], dtype=torch.long)

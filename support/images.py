@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +20,8 @@ from filelock import FileLock
 from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 from tqdm import tqdm
+
+from .messages import blaming
 
 MAX_IMAGE_SIZE = 2048  # pixels a side, after resizing
 LARGE = 2**28  # bytes: more images than this are never copied or read as a whole
@@ -78,34 +79,14 @@ class Data:
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. The checksum lets it notice a changed image."""
-        return {
-            "source": self.source,
-            "classes": self.classes,
-            "image_size": self.test.images.shape[-1],
-            "train": len(self.train),
-            "val": len(self.val) if self.val else 0,
-            "test": len(self.test),
-            "sha256": self.train.sha256(self.val, self.test),
-        }
+        about = {"source": self.source, "classes": self.classes}
+        counts = {name: len(getattr(self, name) or []) for name in ("train", "val", "test")}
+        size, checksum = self.test.images.shape[-1], self.train.sha256(self.val, self.test)
+        return about | counts | {"image_size": size, "sha256": checksum}
 
 
 def seeded(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
-
-
-def some(names: Iterable[Any], count: int = 8) -> str:
-    """The first few, for a message."""
-    names = list(names)
-    more = f" and {len(names) - count} more" if names[count:] else ""
-    return ", ".join(map(str, names[:count])) + more
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300]
-
-
-def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
 
 
 def positions(labels: Tensor) -> Tensor:
@@ -118,9 +99,7 @@ def positions(labels: Tensor) -> Tensor:
 
 def stratified(labels: Tensor, count: int) -> Tensor:
     """A fixed random choice of `count` images that keeps each class's share, as a mask."""
-    chosen = torch.zeros(len(labels), dtype=torch.bool)
-    chosen[positions(labels).argsort(stable=True)[:count]] = True
-    return chosen
+    return positions(labels).argsort(stable=True).argsort() < count
 
 
 # Decoding images
@@ -160,21 +139,16 @@ def fit(image: Image.Image, size: int, grey_bits: int | None = None, crop: float
 @contextmanager
 def upright(path: str | Path, at_least: int | None = None) -> Iterator[Image.Image]:
     """An image file, turned by its EXIF orientation. A JPEG is quicker if it may be small."""
-    try:
-        with Image.open(path) as image:  # refuses more than 179 million pixels
-            image.draft(None, (at_least, at_least) if at_least else None)
-            image.load()  # which turns a TIFF by itself
-            image.getexif()
-            image.info.pop("exif", None)  # or Pillow writes the tags back, and fails on odd ones
-            ImageOps.exif_transpose(image, in_place=True)
-            yield image
-    except Exception as error:  # a damaged file fails in many ways
-        raise ValueError(f"cannot read the image {path}: {error}") from error
+    with blaming(f"cannot read the image {path}"), Image.open(path) as image:
+        image.draft(None, (at_least, at_least) if at_least else None)
+        image.load()  # which turns a TIFF by itself
+        image.getexif()
+        image.info.pop("exif", None)  # or Pillow writes the tags back, and fails on odd ones
+        ImageOps.exif_transpose(image, in_place=True)
+        yield image
 
 
-def read_image(
-    path: str | Path, size: int, grey_bits: int | None = None, crop: float = 1
-) -> Tensor:
+def read_image(path: Any, size: int, grey_bits: int | None = None, crop: float = 1) -> Tensor:
     """One image file, prepared as training prepares it -> uint8, 3 x size x size."""
     with upright(path) as image:
         return fit(image, size, grey_bits, crop)
@@ -231,10 +205,8 @@ def cached(
                     os.fsync(file.fileno())
                 os.replace(file.name, path)
         except OSError as error:
-            raise OSError(
-                f"cannot write {length / 1e6:.0f} MB of decoded images to {folder} "
-                f"({error.strerror}): make room, or choose another --data-dir"
-            ) from error
+            cause = f"cannot write {length / 1e6:.0f} MB of images to {folder} ({error.strerror})"
+            raise OSError(f"{cause}: make room, or choose another --data-dir") from error
         for outdated in set(folder.glob(f"{path.name[:16]}-*")) - {path}:
             with suppress(OSError):
                 outdated.unlink()
@@ -268,7 +240,7 @@ def decode(split: Split, view: View, data_dir: Path, key: Any) -> Split:
         images, checksum = cached(read, shape, data_dir, (key, view), file_state(files))
         checksum = checksum if images.nbytes > LARGE else b""
         return replace(split, images=images, files=None, checksum=checksum or None)
-    if split.images.shape == shape:
+    if split.images.shape == shape and view.crop in (0, 1):
         return split
     if math.prod(shape) > 4 * LARGE:  # too many for memory
         images = cached(read, shape, data_dir, ("resized", key, view), split.sha256())[0]

@@ -4,11 +4,11 @@ import csv
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from .folders import HIDDEN, SPLITS, Rows, image_extensions, nfc
-from .images import note, some
+from .messages import note, some
 
 COLUMNS = {  # what a column may be called, best first; `bare` says how closely
     "path": "path file_name filename file_path filepath img_filename image_path img_path file "
@@ -80,10 +80,8 @@ def choose_columns(header: list[str], given: Sequence[str], path: Path) -> dict[
     for choice in given:
         role, _, name = choice.lower().partition("=")
         if role not in COLUMNS or bare(name) not in names:
-            raise ValueError(
-                f"--columns {choice}: write {'=, '.join(COLUMNS)}=, and then one of the "
-                f"columns of {path}: {some(header, 40)}"
-            )
+            form = f"{'=, '.join(COLUMNS)}=, and then one of the columns of {path}"
+            raise ValueError(f"--columns {choice}: write {form}: {some(header, 40)}")
         wanted[role] = [bare(name)]
     places = {}
     for role, choices in wanted.items():
@@ -113,25 +111,6 @@ def name_splits(header: list[str], table: Table, places: dict[str, int]) -> None
         cells[i] = names.get(cells[i].lower(), cells[i])
 
 
-def label_one_hot(header: list[str], table: Table, taken: Iterable[int], path: Path) -> list[int]:
-    """The columns of 0 and 1, one a class, if any. Each row gains its class as a last cell."""
-    flags = [
-        i
-        for i in set(range(len(header))) - set(taken)
-        if header[i] and all(re.fullmatch(r"[01]([.,]0*)?", cells[i]) for _, cells in table)
-    ]
-    if len(flags) < 2:
-        return []
-    for line, cells in table:
-        if len(marked := [header[i] for i in flags if cells[i][0] == "1"]) != 1:
-            raise ValueError(
-                f"{path}, line {line} has a 1 for {len(marked)} of {some(header[i] for i in flags)}"
-                ": an image needs one class; to use one column, add --columns label=NAME"
-            )
-        cells.append(marked[0])
-    return flags
-
-
 def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, Rows]:
     """Read a row for each image: its path, its label, and perhaps its split and its group."""
     table, delimiter = read_table(path)
@@ -150,68 +129,64 @@ def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, 
     if files := [i for i, cell in enumerate(header) if find(cell) and cell != "path"]:
         has_split = len(header) == 3 and header[2].lower() in SPLITS  # there is no header
         roles = ["label", "path"] if files == [1] else ["path", "label"]
+        numbers = [*map(str, range(1, len(header) + 1))]
         plain = not columns and (len(header) == 2 or has_split)
-        header = (
-            [*roles, "split"][: len(header)] if plain else [*map(str, range(1, len(header) + 1))]
-        )
+        header = [*roles, "split"][: len(header)] if plain else numbers
     else:
         table = table[1:]
     places = choose_columns(header, columns, path)
-    unknown = ValueError(
-        f"the first row of {path} names the columns {some(filter(None, header), 40)}: choose two "
-        "with --columns path=NAME label=NAME and, if the images are elsewhere, add --images-dir"
-    )
-    if "path" not in places:
-        raise unknown
-
-    for line, cells in table:
+    for line, cells in table if "path" in places else ():
         if any(cells[len(header) :]) or header[-1] == "" and any(cells[len(header) - 1 :]):
-            raise ValueError(
-                f"{path}, line {line} has more cells than the header: quote a name with a comma"
-            )
+            raise ValueError(f"{path}, line {line} has more cells than the header: quote a comma")
         swallowed = [part for cell in cells for part in cell.splitlines()[1:]]
         if any(find(part.strip(' "')) for text in swallowed for part in text.split(delimiter)):
             raise ValueError(f'{path}, line {line} leaves a " open, which hides the next rows')
         cells[:] = (cells + [""] * len(header))[: len(header)]
-    name_splits(header, table, places)
-    one_hot: list[int] = []
-    if "label" not in places:
-        if not (one_hot := label_one_hot(header, table, places.values(), path)):
-            raise unknown
-        places["label"] = len(header)
-    used = {*places.values(), *one_hot}
-    if others := [name for i, name in enumerate(header) if name and i not in used]:
-        note(f"skipped columns of {path} other than {', '.join(COLUMNS)}: {some(others)}")
-    return list_rows(
-        [(n, {k: cells[i] for k, i in places.items()}) for n, cells in table], find, path
-    )
-
-
-def list_rows(
-    table: list[tuple[int, dict[str, str]]], find: ImageFinder, path: Path
-) -> dict[str, Rows]:
-    """Check each row, and sort it into its split."""
-    labels = [(line, row["label"]) for line, row in table]
-    if blank := [line for line, label in labels if not label or label.lower() in MISSING]:
+    if "path" in places:
+        name_splits(header, table, places)
+    others = [i for i, name in enumerate(header) if name and i not in places.values()]
+    if "path" in places and "label" not in places:  # perhaps a column of 0 and 1 for each class
+        flags = [i for i in others if all(re.fullmatch(r"[01]([.,]0*)?", c[i]) for _, c in table)]
+        for line, cells in table if flags[1:] else ():
+            if len(marked := [header[i] for i in flags if cells[i][0] == "1"]) != 1:
+                cause = f"line {line} has a 1 for {len(marked)} of {some(header[i] for i in flags)}"
+                raise ValueError(f"{path}, {cause}, but an image needs one class: see --columns")
+            cells.append(marked[0])
+            places["label"], others = len(header), [i for i in others if i not in flags]
+    if not {"path", "label"} <= places.keys():
         raise ValueError(
-            f"{path}, line {blank[0]} has no label, as {len(blank)} of the {len(table)} rows have "
-            "none: fill them in, or drop those rows"
+            f"the first row of {path} names the columns {some(filter(None, header), 40)}: choose "
+            "two with --columns path=NAME label=NAME; if the images are elsewhere, add --images-dir"
         )
-    lines = {label: line for line, label in reversed(labels)}
+    if others:
+        note(f"skipped these columns of {path}: {some(header[i] for i in others)}")
+    records = {line: {role: cells[i] for role, i in places.items()} for line, cells in table}
+    check_labels({line: record["label"] for line, record in records.items()}, path)
+    return list_rows(records, find, path)
+
+
+def check_labels(labels: dict[int, str], path: Path) -> None:
+    """Each line must have one."""
+    if blank := [line for line, label in labels.items() if not label or label.lower() in MISSING]:
+        cause = f"line {blank[0]} has no label, like {len(blank)} of the {len(labels)} rows"
+        raise ValueError(f"{path}, {cause}: fill them in, or drop those rows")
+    lines = {label: line for line, label in reversed(labels.items())}
     barred = Counter(part for label in lines for part in set(label.split("|")))
     for label, line in lines.items():
         joint, words = re.search("[|;,]", label), label.split()
         several = joint and lines.keys() & re.split(" *[|;,] *", label)
         several = several or "|" in label and max(map(barred.__getitem__, label.split("|"))) > 1
         if several or words[1:] and lines.keys() >= set(words):
-            raise ValueError(
-                f'{path}, line {line}: {label} is several labels, joined by "'
-                f'{joint[0] if joint else " "}", but an image needs one class'
-            )
+            cause = f'{label} is several labels, joined by "{joint[0] if joint else " "}"'
+            raise ValueError(f"{path}, line {line}: {cause}, but an image needs one class")
+
+
+def list_rows(records: dict[int, dict[str, str]], find: ImageFinder, path: Path) -> dict[str, Rows]:
+    """Check each line, and sort it into its split."""
     splits: dict[str, Rows] = {}
     listed: dict[str, int] = {}
     spellings: dict[tuple[str, str], str] = {}
-    for line, row in table:
+    for line, row in records.items():
         where = f"{path}, line {line}"
         for column, cell in row.items():
             if not cell and column != "subject":
@@ -220,10 +195,8 @@ def list_rows(
                 name = row[column] = nfc(cell)
                 plain = re.sub(r"^0*(\d+)([.,]0*)?$", r"\1", " ".join(name.casefold().split()))
                 if (other := spellings.setdefault((column, plain), name)) != name:
-                    raise ValueError(
-                        f"{where}: is the {column} {name!r} the same as {other!r}? "
-                        "Spell them alike, or further apart"
-                    )
+                    doubt = f"is the {column} {name!r} the same as {other!r}?"
+                    raise ValueError(f"{where}: {doubt} Spell them alike, or further apart")
         if not (split := SPLITS.get(row.get("split", "train").lower())):
             raise ValueError(f"{where}: the split must be train, val or test, not {row['split']!r}")
         if len(files := find(row["path"])) != 1:

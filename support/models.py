@@ -6,9 +6,9 @@ import math
 import os
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -29,8 +29,11 @@ from .backbones import (
     timm_config,
     timm_model,
 )
-from .images import MAX_IMAGE_SIZE, Data, View, note, one_line, seeded, some
+from .images import MAX_IMAGE_SIZE, Data, View, seeded
+from .messages import blaming, note, some
 from .saved import read_saved, replacing, settings
+
+Loader = Callable[..., nn.Module]  # a run's path -> its network
 
 
 class NotApplicable(ValueError):
@@ -61,12 +64,9 @@ def call(model: nn.Module, images: Tensor, class_count: int | None = None) -> Te
     output = getattr(output, "logits", output)
     if isinstance(output, Mapping):
         output = output.get("logits", [*output.values()])
-    found = [
-        each.reshape(len(images), -1)
-        for each in (output if isinstance(output, tuple | list) else [output])
-        if isinstance(each, Tensor) and each.shape[:1] == images.shape[:1]
-    ]
-    if not found:
+    parts = output if isinstance(output, tuple | list) else [output]
+    found = [x for x in parts if isinstance(x, Tensor) and x.shape[:1] == images.shape[:1]]
+    if not (found := [each.reshape(len(images), -1) for each in found]):
         raise ValueError(f"the model returns a {type(output).__name__} with no logits in it")
     scores = next((each for each in found if each.shape[1] == class_count), found[0])
     return scores.to(torch.promote_types(scores.dtype, torch.float32))
@@ -92,8 +92,7 @@ class Ensemble(nn.Module):
 
 
 def read_model(run_or_file: Path) -> dict[str, Any]:
-    path = run_or_file / "model.pt" if run_or_file.is_dir() else run_or_file
-    if not path.is_file():
+    if not (path := run_or_file / "model.pt" if run_or_file.is_dir() else run_or_file).is_file():
         raise ValueError(f"there is no {path}: give a run folder, or the model.pt in it")
     try:
         return read_saved(path)
@@ -128,7 +127,7 @@ def run_folder(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def open_run(path: Path, load: Callable[..., nn.Module]) -> Model:
+def open_run(path: Path, load: Loader) -> Model:
     saved, folder = read_model(path), run_folder(path)
     view = View(saved["data"]["image_size"], saved["config"]["grey_bits"])
     about = {key: saved[key] for key in ("script", "config", "data")}
@@ -143,19 +142,14 @@ def open_run(path: Path, load: Callable[..., nn.Module]) -> Model:
     return model
 
 
-def open_runs(
-    paths: list[str], load: Callable[..., nn.Module]
-) -> tuple[list[Model], dict[str, str]]:
+def open_runs(paths: list[str], load: Loader) -> tuple[list[Model], dict[str, str]]:
     """The runs that open, and why any others do not: runs/* takes in whatever lies there."""
-    runs, dead, seen = [], {}, set()
-    for path in map(Path, paths):
-        file = (path / "model.pt" if path.is_dir() else path).resolve()
-        is_output = (path / "results.json").exists() or (path / "predictions.csv").exists()
-        if file in seen or is_output and not file.exists():
-            continue
-        seen.add(file)
+    runs, dead, outputs = [], {}, ("results.json", "predictions.csv")
+    files = {(p / "model.pt" if p.is_dir() else p).resolve(): p for p in map(Path, paths)}
+    for file, path in files.items():
         try:
-            runs.append(open_run(path, load))
+            if file.exists() or not any((path / name).exists() for name in outputs):
+                runs.append(open_run(path, load))
         except (ValueError, OSError) as error:
             if not path.exists():
                 raise
@@ -166,30 +160,22 @@ def open_runs(
 def group_seeds(runs: list[Model]) -> dict[str, list[Model]]:
     """Name the rows of a comparison. Runs that differ only in their seed share one."""
 
-    def recipe(run: Model) -> Any:
-        return run.settings | {"seed": None}, run.saved["data"]["sha256"], run.classes
-
     def short_name(row: list[Model]) -> str:
         names = [Path(os.path.abspath(str(m.run).removesuffix("model.pt"))).name for m in row]
         shared = re.sub(r"[\W_]*(seed)?[\W_]*\d*$", "", os.path.commonprefix(names))
         return (shared or row[0].config["method"]) if names[1:] else names[0]
 
-    rows: list[list[Model]] = []
+    rows, taken = defaultdict(list), Counter[Any]()
     for run in runs:
-        for row in rows:
-            seeds = [other.config["seed"] for other in row]
-            if recipe(row[0]) == recipe(run) and run.config["seed"] not in seeds:
-                row.append(run)
-                break
-        else:
-            rows.append([run])
-    names = Counter(map(short_name, rows))
-    return {short_name(r) if names[short_name(r)] == 1 else str(r[0].run): r for r in rows}
+        settings = run.settings | {"seed": None}
+        recipe = repr((sorted(settings.items()), run.saved["data"]["sha256"], run.classes))
+        taken[recipe, run.config["seed"]] += 1  # a seed that comes twice starts another row
+        rows[recipe, taken[recipe, run.config["seed"]]].append(run)
+    names = Counter(map(short_name, rows.values()))
+    return {short_name(r) if names[short_name(r)] == 1 else str(r[0].run): r for r in rows.values()}
 
 
-def make_ensembles(
-    rows: dict[str, list[Model]], load: Callable[..., nn.Module]
-) -> dict[str, list[Model]]:
+def make_ensembles(rows: dict[str, list[Model]], load: Loader) -> dict[str, list[Model]]:
     ensembles = {}
     for name, row in rows.items():
         if row[0].config.get("method") == "inbiased" and row[0].config["edges"] != CUSTOM:
@@ -262,9 +248,8 @@ def declared(network: nn.Module) -> dict[str, Any]:
         if names and names.get(0) != "LABEL_0":
             about["classes"] = [names[i] for i in sorted(names)]
         about |= {"image_size": size} if (size := getattr(config, "image_size", None)) else {}
-    return about | {
-        k: getattr(network, k) for k in ("classes", "image_size") if hasattr(network, k)
-    }
+    ours = [key for key in ("classes", "image_size") if hasattr(network, key)]
+    return about | {key: getattr(network, key) for key in ours}
 
 
 def build_network(source: str, device: str) -> tuple[Foreign, dict[str, Any]]:
@@ -282,10 +267,8 @@ def build_network(source: str, device: str) -> tuple[Foreign, dict[str, Any]]:
         build = partial(timm_model, source, timm_config(source).input_size[-1])
     else:
         raise ValueError(f"--model {source} must be MODULE:FUNCTION, timm/NAME or a .pt2 file")
-    try:
+    with blaming(f"--model {source} failed"):
         network = build()
-    except Exception as error:  # the user's code fails in many ways
-        raise ValueError(f"--model {source} failed with {type(error).__name__}: {error}") from error
     if isinstance(network, torch.export.ExportedProgram):  # `to` would leave its constants behind
         from torch.export.passes import move_to_device_pass
 
@@ -296,10 +279,8 @@ def build_network(source: str, device: str) -> tuple[Foreign, dict[str, Any]]:
         example = network.graph.find_nodes(op="placeholder")[0].meta.get("val")
         batch, *_, size = [None, None] if example is None else example.shape
         if isinstance(batch, int):
-            raise ValueError(
-                f"{source} has a fixed batch size of {batch}: export it again, with "
-                "dynamic_shapes=[{0: torch.export.Dim.AUTO}] and an example of two images"
-            )
+            remedy = "export it with dynamic_shapes=[{0: torch.export.Dim.AUTO}], on two images"
+            raise ValueError(f"{source} has a fixed batch size of {batch}: {remedy}")
         about |= {"image_size": size} if isinstance(size, int) else {}
     timm = getattr(network, "pretrained_cfg", None)  # a wrapper around it does its own normalising
     normalise = Normalise(timm["mean"], timm["std"]) if timm else nn.Identity()
@@ -315,16 +296,11 @@ def open_network(source: str, folders: list[str], sizes: list[int], device: str)
     for size in (sizes := [about["image_size"]] if about.get("image_size") else sizes):
         if not isinstance(size, int) or not 1 <= size <= MAX_IMAGE_SIZE:
             raise ValueError(f"the .image_size of {source} must be one number, not {size!r}")
-        try:
-            outputs = network.probe(size)
+        cause = f"--model {source} fails on images of {some(sizes)} pixels"
+        with suppress(ValueError) if size != sizes[-1] else nullcontext():
+            with blaming(cause, "if it needs another size, set its .image_size"):
+                outputs = network.probe(size)
             break
-        except Exception as error:  # the user's code fails in many ways
-            reason = one_line(error)
-    else:
-        raise ValueError(
-            f"--model {source} fails on images of {some(sizes)} pixels: if it needs another size, "
-            f"set its .image_size ({reason})"
-        )
     if network.gives_probabilities:
         warnings.append("its outputs look like probabilities, so their logarithms serve as logits")
 
@@ -336,20 +312,14 @@ def open_network(source: str, folders: list[str], sizes: list[int], device: str)
         classes = numbers if set(folders) == set(numbers) else folders
         natural = sorted(folders, key=lambda c: re.sub(r"\d+", lambda n: n[0].zfill(20), c.lower()))
         if natural != folders or outputs == 1000 and not folders[0].startswith("n01440764"):
-            order = "numeric order" if classes is numbers else "text order"
-            warnings.append(
-                f"it has no .classes, so its outputs are taken to be in {order} "
-                f"({some(classes)}): set .classes if they are not"
-            )
+            order = f"{'numeric' if classes is numbers else 'text'} order ({some(classes)})"
+            warnings.append(f"its outputs are taken to be in {order}: set .classes if they are not")
     if len(classes) != outputs:
-        raise ValueError(
-            f"--model {source} has {outputs} outputs for {len(classes)} classes: set its .classes "
-            "to their names, in order"
-        )
+        cause = f"--model {source} has {outputs} outputs for {len(classes)} classes"
+        raise ValueError(f"{cause}: set its .classes to their names, in order")
     network.classes, network.image_size = [*map(str, classes)], size
-    return Model(
-        network, network.classes, View(size, None, about.get("crop", 1.0)), warnings=warnings
-    )
+    view = View(size, None, about.get("crop", 1.0))
+    return Model(network, network.classes, view, warnings=warnings)
 
 
 def is_imagenet(classes: list[str]) -> bool:
@@ -370,8 +340,7 @@ def match(names: list[str], classes: list[str]) -> list[int]:
         known = [(wnid, words) for wnid, (_, words) in zip(wordnet_ids(), known, strict=True)]
     for name, (wnid, words) in zip(names, wanted, strict=True):
         alike = [i for i, (w, t) in enumerate(known) if (w == wnid if w and wnid else t == words)]
-        if name in classes:
-            alike = [classes.index(name)]
+        alike = [classes.index(name)] if name in classes else alike
         found.append(alike[0] if len(alike) == 1 else -1)
     twice = [name for name, i in zip(names, found, strict=True) if i >= 0 and found.count(i) > 1]
     if twice:
@@ -380,18 +349,13 @@ def match(names: list[str], classes: list[str]) -> list[int]:
 
 
 def export(model: nn.Module, file: str | Path) -> None:
-    """Write what `load_model` gave as a .pt2 file, which `torch.export.load` opens without us.
-
-    Its extra file "about.json" has the classes and the image size.
-    """
+    """Write what `load_model` gave as a .pt2 file, with its classes and size in about.json."""
     about: dict[str, Any] = {key: getattr(model, key) for key in ("classes", "image_size")}
     example = torch.zeros(2, 3, about["image_size"], about["image_size"])
-    try:
+    with blaming("torch cannot export this model"):
         model = copy.deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)
         any_batch = [{0: torch.export.Dim.AUTO}]
         program = torch.export.export(model, (example,), dynamic_shapes=any_batch)
-    except Exception as error:  # tracing the user's code fails in many ways
-        raise ValueError(f"torch cannot export this model: {one_line(error)}") from error
     with replacing(Path(file)) as opened:
         torch.export.save(program, opened, extra_files={"about.json": json.dumps(about)})
 
@@ -409,8 +373,6 @@ def timm_weights(model: nn.Module) -> dict[str, Tensor]:
     for name in [names] if isinstance(names, str) else names:  # a distilled model has two heads
         weights |= head.state_dict(prefix=f"{name}.")
     theirs = timm_model(backbones[0].arch, about["image_size"], False, num_classes=len(head.weight))
-    try:
+    with blaming("this timm model has another kind of head", "export the run"):
         theirs.load_state_dict(weights)
-    except RuntimeError as error:
-        raise ValueError("this timm model has another kind of head: export the run") from error
     return {key: tensor.contiguous() for key, tensor in weights.items()}

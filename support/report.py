@@ -3,8 +3,8 @@
 import math
 import re
 import textwrap
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,28 +16,14 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from .backbones import is_own, is_timm
-from .images import some
+from .messages import legible, some
 from .models import floats
 from .saved import Outputs
 
-
-def legible(text: Any) -> str:
-    """A file name that is not UTF-8 reaches Python with surrogates: read those as Latin-1."""
-    return re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), str(text))
-
-
 COLOURS = ["#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe-Ito
 MARKERS = "osD^vP"  # so that colour is never the only key
-WRONG = "#C00000"  # for a wrong answer
-STYLE: Any = {
-    "text.parse_math": False,  # a class may be named $x$
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-}
+STYLE: Any = {"text.parse_math": False, "text.usetex": False}  # a class may be named $x$
+STYLE |= {"font.size": 9, "axes.titlesize": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 def escape(text: Any) -> str:
@@ -72,21 +58,21 @@ def by_model(rows: dict[str, Any], columns: dict[Any, list[Any]], corner: str = 
 
 
 def new_figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # slow to import
 
     return Figure((width, height), layout="constrained")
 
 
-def show(axes: Any, image: Tensor) -> Any:
-    axes.imshow(floats(image).permute(1, 2, 0).cpu().clamp(0, 1).numpy(), interpolation="nearest")
-    axes.set(xticks=[], yticks=[], frame_on=False)
-    return axes
-
-
 def draw_chance(axes: Any, chance: float) -> None:
     axes.axhline(chance, color="grey", ls=":", lw=1)
-    below = {"xytext": (3, -4), "textcoords": "offset points", "va": "top", "color": "grey"}
-    axes.annotate("chance", (0, chance), xycoords=axes.get_yaxis_transform(), fontsize=8, **below)
+    axes.text(0.01, chance, "chance", transform=axes.get_yaxis_transform(), va="top", color="grey")
+
+
+def heat(shares: Tensor) -> Tensor:
+    """Maps from 0 to 1 -> images from dark to bright."""
+    from matplotlib import colormaps
+
+    return torch.from_numpy(colormaps["inferno"](shares.cpu().numpy())[..., :3]).movedim(-1, -3)
 
 
 class Report:
@@ -100,9 +86,6 @@ class Report:
             ranked.sort(key=lambda name: -found["models"][name]["mean"]["accuracy"])
             ranked.sort(key=lambda name: name in found["against"])
         self.drawn = [name for name in self.rows if name in ranked[: len(COLOURS)]]
-        from matplotlib import font_manager
-
-        self.font = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
         self.notes: list[str] = []  # names that the figure in hand could not hold
 
     def look(self, name: str) -> dict[str, Any]:
@@ -111,96 +94,86 @@ class Report:
 
     def label(self, name: str, width: int = 16) -> str:
         """A name that is too long, or that the font cannot draw, refers to a note below."""
-        name = " ".join(legible(name).split())
-        drawable = "".join(letter for letter in name if ord(letter) in self.font)
+        from matplotlib.font_manager import findfont, get_font
+
+        name, font = " ".join(legible(name).split()), get_font(findfont("DejaVu Sans"))
+        drawable = "".join(letter for letter in name if font.get_char_index(ord(letter)))
         if drawable == name and len(name) <= width:
             return name
-        if name not in self.notes:
-            self.notes.append(name)
+        self.notes += [] if name in self.notes else [name]
         return f"{drawable[: width - 5]}…[{self.notes.index(name) + 1}]"
 
-    def label_row(self, axes: Any, name: str) -> None:
-        text = textwrap.fill(self.label(name, 40), 14)
-        axes.set_ylabel(text, rotation=0, ha="right", va="center")
-
-    def plot(self, axes: Any, result: dict[str, Any], key: str, xs: Sequence[float]) -> None:
+    def plot(self, axes: Any, result: dict[str, Any], key: str, xs: Any, label: str) -> None:
         """Accuracy at evenly spaced settings: a line a model, in a band of one deviation."""
         for name in self.drawn:
             row, look = result["models"][name], self.look(name)
             mean, sd = (np.array(dig(row, [k, key]) or 0, float) for k in ("mean", "sd"))
             axes.plot(mean, markersize=4, clip_on=False, **look)
-            band = range(len(xs)), mean - sd, mean + sd
-            axes.fill_between(*band, color=look["color"], alpha=0.2, lw=0)
+            axes.fill_between(range(len(xs)), mean - sd, mean + sd, fc=look["color"], alpha=0.2)
         draw_chance(axes, result["chance"])
         axes.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
-        axes.set(ylabel="Accuracy (%)", ylim=(0, None))
-        axes.grid(axis="y", alpha=0.3)
+        axes.set(xlabel=label, ylabel="Accuracy (%)", ylim=(0, None))
+
+    def gallery(self, name: str, rows: Sequence[tuple[str, Any, Any]], scale: Any = None) -> str:
+        """Rows of a label, images and any titles. A `scale` is a heat map's label, low and high."""
+        columns = max(len(images) for _, images, _ in rows)
+        figure = new_figure(1.2 * columns + 1.6, sum(1.5 if titles else 1.2 for *_, titles in rows))
+        bare = {"xticks": [], "yticks": [], "frame_on": False}
+        grid = figure.subplots(len(rows), columns, squeeze=False, subplot_kw=bare)
+        for line, (label, images, titles) in zip(grid, rows, strict=True):
+            line[0].set_ylabel(textwrap.fill(self.label(label, 40), 14), rotation=0, ha="right")
+            for axes, image in zip(line, images, strict=False):
+                pixels = floats(image).permute(1, 2, 0).cpu().clamp(0, 1).numpy()
+                shown = axes.imshow(pixels, "inferno", interpolation="nearest")
+            for axes, title in zip(line, titles, strict=False):
+                axes.set_title(title, fontsize=8, color="#C00000" if "✗" in str(title) else "k")
+        if scale:
+            shown.set_clim(*scale[1:])
+            figure.colorbar(shown, ax=grid, label=scale[0], fraction=0.03)
+        return self.save(figure, name, legend=False)
 
     def save(self, figure: Any, name: str, legend: bool = True) -> str:
         """Write the figure, and return the Markdown that shows it."""
         if legend:
-            from matplotlib.lines import Line2D
-
-            lines = [Line2D([], [], **self.look(row)) for row in self.drawn]
+            lines = [figure.axes[0].plot([], [], **self.look(row))[0] for row in self.drawn]
             labels = [self.label(row, 40) for row in self.drawn]
-            columns = max(1, int(figure.get_figwidth() * 11) // (8 + max(map(len, labels))))
-            figure.set_figheight(figure.get_figheight() + 0.2 * ((len(lines) - 1) // columns))
-            figure.legend(lines, labels, loc="outside lower center", ncols=columns)
+            figure.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         with self.outputs.write(f"{name}.png") as path:
             figure.savefig(path, dpi=150, bbox_inches="tight")
-        notes = "; ".join(escape(f"[{i + 1}] {note}") for i, note in enumerate(self.notes))
-        self.notes = []
-        return f"![{escape(name)}]({quote(name)}.png)\n\n{notes}".strip()
+        notes, self.notes = [f"[{i + 1}] {note}" for i, note in enumerate(self.notes)], []
+        return f"![{escape(name)}]({quote(name)}.png)\n\n{escape('; '.join(notes))}".strip()
 
 
 # The opening
 
-
-CUES = {
-    "border": "the border",
-    "colours": "the overall colours",
-    "masks": "what is outside the masks",
-}
+CUES = {"border": "the border", "colours": "the overall colours", "masks": "what is masked out"}
 
 
 def verdict(report: Report, result: dict[str, Any], key: str, where: str) -> str:
     """Which model is best on a set, if it can say, and whether each lead is more than chance."""
     scores = {name: result["models"][name]["mean"][key] for name in report.rows}
     top, count, chance = max(scores.values()), result["images"], result["chance"]
-    best, standing = (
-        [name for name, score in scores.items() if score == top],
-        "scores highest, with",
-    )
-    drops = [
-        {name: cue["models"][name]["mean"]["drop"] for name in scores}
-        for cue in relied_on(report, best)
-    ]
+    best, doubt = [name for name, score in scores.items() if score == top], ""
+    cues = [cue["models"] for cue in report.results.get("reliance", {}).values()]
     if top <= chance + 1.96 * math.sqrt(chance * (100 - chance) / count):
         doubt = "That is no better than guessing, as far as these images show. "
-    elif result["shifted"] or not scores.keys() - best:
-        doubt = ""
-    elif any(max(each[name] for name in best) > min(each.values()) for each in drops):
-        doubt = (
-            "But it relies more than its rivals do on a cue that these images share (see below). "
-        )
-    elif "ood" in report.results or result["random_split"] and "reliance" not in report.results:
-        doubt = "Images like the training images share their shortcuts, and so reward cheating. "
-    else:
-        doubt = ""
-    standing = standing if doubt else "tie for best, with" if best[1:] else "is best, with"
-    text = (
-        f"On {count:,} {where}, **{escape(some(best))}** {standing if len(scores) > 1 else 'scores'} "
-        f"{top:.1f}%. {doubt}Guessing would score {chance:.1f}%."
-    )
+    elif not result["shifted"] and scores.keys() - best:
+        if "ood" in report.results or result["random_split"] and not cues:
+            doubt = "Images like the training images share their shortcuts, and reward cheating. "
+        for cue, name in product(cues, best):
+            drops = [row["mean"]["drop"] for row in cue.values()]
+            if cue[name]["relies"] and cue[name]["mean"]["drop"] > min(drops):
+                doubt = "But it relies more than a rival does on a cue that these images share. "
+    standing = "tie for best, with" if best[1:] else "is best, with"
+    standing = "scores" if doubt or len(scores) == 1 else standing
+    text = f"On {count:,} {where}, **{escape(some(best))}** {standing} {top:.1f}%. {doubt}"
+    text += f"Guessing would score {chance:.1f}%."
     if result["copies"]:
         text += f" Left out: {result['copies']:,} training images, or copies of them."
-    if result["unknown_classes"]:
-        text += (
-            f" Left out, as not all models know them: {escape(some(result['unknown_classes']))}."
-        )
+    if unknown := escape(some(result["unknown_classes"])):
+        text += f" Left out, as not all models know them: {unknown}."
     lines = [f"{text}\n"]
-    for name in (name for name in report.drawn if name in result["against"]):
-        lead = result["against"][name]
+    for name, lead in ((n, result["against"][n]) for n in report.drawn if n in result["against"]):
         (low, high), side = lead["interval"], "below" if lead["difference"] < 0 else "above"
         luck = "could be chance" if low <= 0 <= high else "is more than chance"
         lines.append(
@@ -210,66 +183,45 @@ def verdict(report: Report, result: dict[str, Any], key: str, where: str) -> str
     return "\n".join(lines).strip()
 
 
-def relied_on(report: Report, names: list[str]) -> list[dict[str, Any]]:
-    cues = report.results.get("reliance", {}).values()
-    return [cue for cue in cues if any(cue["models"][name]["relies"] for name in names)]
-
-
-def reliance_verdict(report: Report) -> Iterator[str]:
-    for name in report.drawn:
-        if cues := relied_on(report, [name]):
-            cue = max(cues, key=lambda cue: cue["models"][name]["mean"]["drop"])
-            found, words = cue["models"][name]["mean"], CUES[cue["cue"]]
-            yield (
-                f"**{escape(name)} relies on {words}.** It scores {found['own']:.0f}% when an image "
-                f"takes {words} of another from its class, but {found['other']:.0f}% when that comes "
-                "from another class."
-            )
-    if relied_on(report, report.drawn):
-        yield (
-            "A cue can be a true one, as colour is for fruit. It is a shortcut if it will not hold "
-            "where the model is used, and the accuracy there will then be lower than here."
-        )
-    elif cues := report.results.get("reliance", {}):
-        tried = " or ".join(CUES[cue] for cue in cues)
-        yield f"No model was found to rely heavily on {tried}. Other shortcuts would not show here."
-
-
 def headlines(report: Report) -> Iterator[str]:
     """A shifted set leads, since it shows what the others can only hint at."""
-    results = report.results
+    results, cues = report.results, report.results.get("reliance", {})
     for name, result in results.get("ood", {}).items():
         yield verdict(report, result, "unmasked", f"shifted images ({escape(name)})")
     if "accuracy" in results:
         where = "holdout images" if results["config"]["holdout"] else "test images"
         yield verdict(report, results["accuracy"], "accuracy", where)
-    yield from reliance_verdict(report)
+    cheats = [n for n in report.drawn if any(cue["models"][n]["relies"] for cue in cues.values())]
+    for name in cheats:
+        rows = {CUES[cue]: result["models"][name] for cue, result in cues.items()}
+        words = max(rows, key=lambda cue: (rows[cue]["relies"], rows[cue]["mean"]["drop"]))
+        own, other = (rows[words]["mean"][key] for key in ("own", "other"))
+        yield (
+            f"**{escape(name)} relies on {words}.** It scores {own:.0f}% when an image takes "
+            f"{words} of another from its class, but {other:.0f}% when it is from another class."
+        )
+    if cheats:
+        yield "A cue can be a true one, as colour is for fruit. If it is not, expect less in use."
+    elif tried := " or ".join(map(CUES.__getitem__, cues)):
+        yield f"No model leans heavily on {tried}. Other shortcuts would not show here."
 
 
-ADDITIONS = "masks adversarial balance_classes balance_cues balance_groups shuffle_channels clip"
-METHOD_ADDITIONS = " transplant train_on_hybrids instance_norm gate decoys overshoot edges"
+ADDITIONS = "masks zoom adversarial balance_classes balance_cues balance_groups shuffle_channels"
+OF_A_METHOD = " clip transplant train_on_hybrids instance_norm gate decoys overshoot leak edges"
 
 
 def runs_table(runs: dict[str, list[dict[str, Any]]]) -> str:
     """What each run was. The last column also has whatever tells runs of one method apart."""
-    firsts = {name: row[0] for name, row in runs.items() if row}
-    values, lines = defaultdict(set), []
-    for run in firsts.values():
-        for key, value in run["settings"].items():
-            values[run["script"], run["config"]["method"], key].add(repr(value))
-    for name, run in firsts.items():
-        config = run["settings"]
-        method, arch, flags = config["method"], config["arch"], []
-        ours = (ADDITIONS + METHOD_ADDITIONS * (method != "plain")).split()
-        for key, value in config.items():
-            has_column = key in ("seed", "arch", "weights", "freeze", "image_size", "epochs")
-            varies = len(values[run["script"], method, key]) > 1
-            if (key in ours and value) or (varies and not has_column):
-                flags.append(key.replace("_", "-") + ("" if value is True else f" {value}"))
+    firsts, lines = {name: row[0]["settings"] for name, row in runs.items() if row}, []
+    for name, config in firsts.items():
+        method, arch, frozen = config["method"], config["arch"], config["freeze"]
+        alike = [c for c in firsts.values() if c["method"] == method and c.keys() == config.keys()]
+        ours = filter(config.get, (ADDITIONS + OF_A_METHOD * (method != "plain")).split())
+        varying = {key for key in config for other in alike if other[key] != config[key]}
+        keys = {*ours, *varying} - {"seed", "arch", "weights", "freeze", "image_size", "epochs"}
+        flags = [f"{k.replace('_', '-')} {config[k]}".removesuffix(" True") for k in sorted(keys)]
         weights = "pretrained" if is_timm(arch) else "your own" if is_own(arch) else "random"
-        weights = config["weights"] or weights
-        if config["freeze"]:
-            weights += f", {config['freeze']:.0%} frozen"
+        weights = (config["weights"] or weights) + f", {frozen:.0%} frozen" * bool(frozen)
         sizes = config["image_size"], config["epochs"] or "n/a", len(runs[name])
         lines.append([name, method, arch, weights, *sizes, ", ".join(flags)])
     header = ["Run", "Method", "Network", "Starting weights", "Size", "Epochs", "Seeds"]
@@ -277,16 +229,9 @@ def runs_table(runs: dict[str, list[dict[str, Any]]]) -> str:
 
 
 def opening(report: Report) -> Iterator[str]:
-    results, config = report.results, report.results["config"]
-    dataset = f": {escape(Path(config['dataset']).name)}" if config["dataset"] else ""
-    yield f"# What the models have learned{dataset}"
+    results, dataset = report.results, Path(report.results["config"]["dataset"] or "").name
+    yield f"# What the models have learned{dataset and ': '}{escape(dataset)}"
     yield from headlines(report)
-    sets = [results.get("accuracy", {}), *results.get("ood", {}).values()]
-    if any(each.get("against") for each in sets):
-        yield (
-            "Each interval is paired: it compares two models on the same images. It allows for the "
-            "luck of training only where a model has several seeds."
-        )
     yield from (f"**Warning:** {escape(warning)}" for warning in results["warnings"])
     for name in (name for name, row in results["runs"].items() if not row):
         yield f"{escape(name)} was given images of {results['image_sizes'][name]} pixels."
@@ -294,12 +239,10 @@ def opening(report: Report) -> Iterator[str]:
         yield from ("## The runs", runs_table(results["runs"]))
     if any(row[1:] for row in results["runs"].values()):
         yield "± is the standard deviation over seeds. Pictures of examples are the first seed's."
+    elif report.rows[1:]:
+        yield "With one seed, an interval allows for the draw of the images, but not of training."
     if len(report.drawn) < len(report.rows):
-        yield (
-            f"The sentences above, the figures and the tables by class have {len(report.drawn)} of "
-            f"the {len(report.rows)} models: the baseline and the most accurate, if accuracy was "
-            "tested. results.json has them all."
-        )
+        yield f"Figures have only the baseline and the most accurate: {len(report.drawn)} models."
 
 
 def as_text(value: str) -> str:

@@ -2,14 +2,13 @@
 
 import hashlib
 import io
-import itertools
 import json
 import os
 import platform
-import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .devices import rank, world_size
-from .images import one_line, scratch
+from .images import scratch
+from .messages import blaming
 
 FORMAT_VERSION = 1  # of each file in a run folder, of results.json, and of a folder of masks
 OWN_KEY = {"checkpoint.pt": "optimiser", "result.json": "test_accuracy", "shortcuts.pt": "removed"}
@@ -25,20 +25,21 @@ SPEED = "bf16", "compile", "channels_last", "fused", "on_device", "cuda_graph"
 PLACES = "dataset", "data_dir", "images_dir", "out", "device"
 DATA_OPTIONS = "holdout", "counter_examples", "label_noise", "columns", "images_dir"
 
-ABSENT: dict[str, dict[str, Any]] = {  # what a run did before there was a setting for it
-    "both": dict.fromkeys(["balance_classes", "balance_cues", "balance_groups", "attend"], False)
-    | dict.fromkeys(["columns", "images_dir", "masks"])
-    | {"grey_bits": 16, "freeze": 0.0, "optimiser": "sgd", "crop_padding": 0},
-    "inbiased": {},
-    "entropic_aug": dict.fromkeys(["decoder_size", "gate", "decoys", "leak"], 0)
-    | {"decoder_lr": None, "running_statistics": False},
+ABSENT = {  # what a run did before there was a setting for it
+    **dict.fromkeys(["balance_classes", "balance_cues", "balance_groups", "attend", "zoom"], False),
+    **dict.fromkeys(["columns", "images_dir", "masks"]),
+    **{"grey_bits": 16, "freeze": 0.0, "optimiser": "sgd", "crop_padding": 0},
 }
+ABSENT_IN_ENTROPIC: dict[str, Any] = dict.fromkeys(["decoder_size", "gate", "decoys", "leak"], 0)
+ABSENT_IN_ENTROPIC |= {"decoder_lr": None, "running_statistics": False}
 RETIRED = {"config": ["noise", "entropic_encoder"], "data": ["test_sha256", "identical"]}
 
 
 def migrate(saved: dict[str, Any]) -> dict[str, Any]:
     """Make an earlier release's file read as today's. No other code knows that there were any."""
-    config = ABSENT["both"] | ABSENT[saved["script"]] | saved["config"]
+    config = (
+        ABSENT | ({} if saved["script"] == "inbiased" else ABSENT_IN_ENTROPIC) | saved["config"]
+    )
     if "keep_together" not in config:  # then, too, each deep grey image had a scale of its own
         config |= {"keep_together": False, "grey_bits": config["grey_bits"] or 0}
     saved = saved | {"config": config}
@@ -56,7 +57,7 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 
 def data_options(config: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `load` that give a run's own images."""
-    return {key: config[key] for key in (*DATA_OPTIONS, "keep_together", "limit", "grey_bits")}
+    return {k: config[k] for k in (*DATA_OPTIONS, "keep_together", "limit", "grey_bits", "zoom")}
 
 
 @contextmanager
@@ -76,10 +77,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         with suppress(OSError):
             temporary.unlink()
-        raise OSError(
-            f"cannot write {path} ({error.strerror}): fix that, and run again; "
-            "a training run goes on with --resume"
-        ) from error
+        remedy = "fix that, and run again; a training run goes on with --resume"
+        raise OSError(f"cannot write {path} ({error.strerror}): {remedy}") from error
 
 
 def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
@@ -88,8 +87,7 @@ def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
         torch.save(checkpoint, file)
     with replacing(out / "metrics.jsonl") as file:
         file.write("".join(f"{json.dumps(line)}\n" for line in checkpoint["history"]).encode())
-    model = {key: checkpoint[key] for key in ("format_version", "script", "config", "data")}
-    model["trained"] = checkpoint["trained"]
+    model = {k: checkpoint[k] for k in ("format_version", "script", "config", "data", "trained")}
     weights = {key: tensor.cpu() for key, tensor in checkpoint["networks"].items()}
     with replacing(out / "model.pt") as file:
         torch.save(model | {"networks": weights}, file)
@@ -100,15 +98,13 @@ def read_saved(path: Path, script: str | None = None) -> dict[str, Any]:
     path = path / "model.pt" if path.is_dir() else path
     content, scripts = path.read_bytes(), [script] if script else ["inbiased", "entropic_aug"]
     foreign = "was not written by " + " or ".join(f"{name}.py" for name in scripts)
-    try:
+    with blaming(f"{path} is damaged, or {foreign}"):
         if path.suffix == ".json":
             saved = json.loads(content)
         elif broken := zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch skips the checksums
             raise zipfile.BadZipFile(broken)
         else:
             saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged file fails in many ways
-        raise ValueError(f"{path} is damaged, or {foreign}") from error
     if not isinstance(saved, dict) or saved.get("script") not in scripts:
         raise ValueError(f"{path} {foreign}")
     if saved.get("format_version", 0) > FORMAT_VERSION:
@@ -119,58 +115,53 @@ def read_saved(path: Path, script: str | None = None) -> dict[str, Any]:
 
 
 def restore(networks: nn.Module, weights: dict[str, Tensor]) -> None:
-    try:
+    with blaming("the saved weights are another network's"):
         networks.load_state_dict(weights)
-    except RuntimeError as error:
-        raise ValueError(f"the saved weights are another network's: {one_line(error)}") from error
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    import torchvision
-
-    return {
-        "versions": {
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "torchvision": str(torchvision.__version__),
-        },
-        "hardware": {
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-            "threads": torch.get_num_threads(),
-            "processes": world_size(),
-        },
+    versions = {name: metadata.version(name) for name in ("torch", "torchvision")}
+    hardware = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "processes": world_size(),
     }
+    return {"versions": versions | {"python": platform.python_version()}, "hardware": hardware}
 
 
 class Outputs:
     """The files of one `job`, such as a command on a data set. It replaces no others.
 
-    The folder's .written.json has, for each file that we wrote, its job and its checksum.
+    With no `folder` given, it takes the `usual` one or, if that has any of these `names` from
+    another job, the next with a number. .written.json has each file's job and checksum.
     """
 
-    def __init__(self, folder: Path, job: str, *names: str) -> None:
-        self.folder, self.job, self.fresh = folder, job, set[str]()
-        for name in names:
-            self.check(name)
+    def __init__(self, folder: Path | None, usual: str, job: str, *names: str) -> None:
+        self.folder, self.job, self.fresh, number = Path(folder or usual), job, set[str](), 1
+        while not folder and any(map(self.objection, names)):
+            self.folder = Path(f"{usual}-{(number := number + 1)}")
+        self.check(*names)
 
     def written(self) -> dict[str, list[str]]:
         path = self.folder / ".written.json"
         return json.loads(path.read_bytes()) if path.exists() else {}
 
-    def signature(self, path: Path) -> list[str]:
+    def checksum(self, path: Path) -> str:
         checksum = hashlib.sha256()
         for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
             checksum.update(file.read_bytes() if file.is_file() else b"")
-        return [self.job, checksum.hexdigest()]
+        return checksum.hexdigest()
 
-    def check(self, name: str) -> None:
+    def objection(self, name: str) -> str:
         path, (job, *checksums) = self.folder / name, self.written().get(name, [self.job])
-        if path.exists() and (job != self.job or self.signature(path)[1] not in checksums):
-            whose = (
-                "was not written, as it is now, by" if job == self.job else f"is from {job}, not"
-            )
-            raise ValueError(f"{path} {whose} {self.job}: move it, or choose another --out")
+        if not path.exists() or job == self.job and self.checksum(path) in checksums:
+            return ""
+        return f"{path} is {'not as we wrote it' if job == self.job else f'from {job}'}"
+
+    def check(self, *names: str) -> None:
+        for objection in filter(None, map(self.objection, names)):
+            raise ValueError(f"{objection}, and would be lost: move it, or choose another --out")
 
     @contextmanager
     def write(self, name: str) -> Iterator[Path]:
@@ -178,8 +169,8 @@ class Outputs:
         self.check(name)
         with scratch(self.folder) as work:
             yield work / name
-            path, entry = self.folder / name, self.signature(work / name)
-            entry += self.signature(path)[1:] if path.exists() else []  # in case we are killed now
+            path = self.folder / name  # either may be there, if we are killed now
+            entry = [self.job, self.checksum(work / name), self.checksum(path)]
             with replacing(self.folder / ".written.json") as file:
                 file.write(json.dumps(self.written() | {name: entry}).encode())
             if path.is_dir():
@@ -192,18 +183,7 @@ class Outputs:
             path.write_bytes(text.encode(encoding, "replace"))
 
     def clear_stale(self) -> None:
-        """Delete what this job wrote before, and has not written again."""
-        for path in self.folder.glob("*"):
-            if path.name in self.written().keys() - self.fresh:
-                with suppress(ValueError):
-                    self.check(path.name)
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def free_folder(usual: str, job: str, *names: str) -> Path:
-    """The usual folder for some output or, if others' files are in the way, the next with a number."""
-    for number in itertools.count(1):
-        with suppress(ValueError):
-            Outputs(folder := Path(f"{usual}-{number}" if number > 1 else usual), job, *names)
-            break
-    return folder
+        """Delete the figures that this job wrote before, and has not written again."""
+        for path in self.folder.glob("*.png"):
+            if path.name not in self.fresh and not self.objection(path.name):
+                path.unlink()

@@ -33,12 +33,11 @@ def accuracy(guesses: Tensor, labels: Tensor, groups: Tensor | None = None) -> d
     """
     hits, classes = guesses == labels, range(int(labels.max()) + 1)
     by_class = tally(hits, labels.tolist())
-    from scipy import stats
-
-    interval = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+    right, z2 = int(hits.sum()), 1.959964**2  # Wilson's interval
+    margin = (z2 * right * (1 - right / len(hits)) + z2**2 / 4) ** 0.5
     result: dict[str, Any] = {
         "accuracy": percent(hits),
-        "interval": [100 * float(bound) for bound in interval],
+        "interval": [100 * (right + z2 / 2 + m) / (len(hits) + z2) for m in (-margin, margin)],
         "balanced": statistics.mean(by_class.values()),
         "worst_class": min(by_class.values()),
         "per_class": [by_class.get(label) for label in classes],
@@ -67,9 +66,9 @@ def paired_difference(hits: Tensor, other: Tensor) -> dict[str, Any]:
             terms.append((float(seeds.double().mean(1).var()) / len(seeds), len(seeds) - 1))
     variance = sum(v for v, _ in terms)
     freedom = variance**2 / sum(v**2 / degrees for v, degrees in terms)  # Welch's
-    from scipy import stats
+    from scipy.special import stdtrit  # Student's quantile, without the slow scipy.stats
 
-    margin = float(stats.t.ppf(0.975, freedom)) * variance**0.5
+    margin = float(stdtrit(freedom, 0.975)) * variance**0.5
     interval = [100 * max(lead - margin, -1), 100 * min(lead + margin, 1)]
     return {"difference": 100 * lead, "interval": interval}
 
@@ -86,16 +85,15 @@ def differences(a: Model, b: Model) -> list[str]:
     ours, theirs = a.settings, b.settings
     keys = [key for key in SHARED_SETTINGS.split() if key in ours and key in theirs]
     flags = [f"--{key.replace('_', '-')}" for key in keys if ours[key] != theirs[key]]
-    same_images = a.saved["data"]["sha256"] == b.saved["data"]["sha256"]
-    same_data = same_images or a.config["dataset"] == b.config["dataset"]
-    return flags if same_data else ["--dataset", *flags]
+    same = a.saved["data"]["sha256"] == b.saved["data"]["sha256"]
+    return flags if same or a.config["dataset"] == b.config["dataset"] else ["--dataset", *flags]
 
 
 def against_plain(study: Study, test: TestSet) -> dict[str, Any]:
     """Each row's lead over the plain run most like it or, if there is none, over the first row."""
     firsts = {name: row[0] for name, row in study.rows.items()}
     plain = [name for name, model in firsts.items() if model.config.get("method") == "plain"]
-    cures = "masks", "balance_cues", "balance_groups", "adversarial"
+    cures = "masks", "zoom", "balance_cues", "balance_groups", "adversarial"
     plain.sort(key=lambda name: any(map(firsts[name].config.get, cures)))
     leads, unfair = {}, []
     for name, model in firsts.items():
@@ -114,13 +112,6 @@ def against_plain(study: Study, test: TestSet) -> dict[str, Any]:
             leads[name] = {"baseline": baseline} | paired_difference(*hits)
     study.warn_all(unfair)
     return leads
-
-
-def answers(test: TestSet, model: Model) -> Tensor:
-    """A model's answers as indices into the set's classes, or -1 for any other."""
-    ours = torch.full([len(model.classes)], -1)
-    ours[test.outputs[model]] = torch.arange(len(test.classes))
-    return ours[test.logits[model].argmax(1)]
 
 
 def test_accuracy(study: Study) -> Finding:
@@ -143,7 +134,9 @@ def test_accuracy(study: Study) -> Finding:
         return parts
 
     def score(model: Model) -> dict[str, Any]:
-        guesses, hits = answers(test, model), test.hits(model)
+        ours, hits = torch.full([len(model.classes)], -1), test.hits(model)
+        ours[test.outputs[model]] = torch.arange(len(test.classes))  # -1 is a class not in this set
+        guesses = ours[test.logits[model].argmax(1)]
         result = accuracy(guesses, labels) | breakdown(partial(tally, hits), None)
         if pairs:
             result["worst_group"] = min(tally(hits, pairs).values())
@@ -175,24 +168,17 @@ def test_errors(study: Study) -> Finding:
     names = range(len(test.split)) if test.split.names is None else test.split.names
     for name, (model, *_) in study.rows.items():
         confidence, guesses = test.logits[model].double().softmax(1).max(1)
-        errors = {
-            i: (test.classes[test.split.labels[i]], model.classes[guesses[i]])
-            for i in (~test.hits(model)).nonzero()[:, 0].tolist()
-        }
-        sure = {i: round(100 * float(confidence[i]), 1) for i in errors}
-        worst = sorted(errors, key=sure.__getitem__, reverse=True)[:8]
-        results[name] = {
-            "confusions": [
-                {"class": truth, "answer": answer, "images": count}
-                for (truth, answer), count in Counter(errors.values()).most_common(3)
-            ],
-            "most_confident": [
-                {"image": str(names[i]), "class": errors[i][0], "answer": errors[i][1]}
-                | {"confidence": sure[i]}
-                for i in worst
-            ],
-        }
-        pictures[name] = test.images[model.view][worst]
+        order = confidence.argsort(descending=True, stable=True)
+        wrong = order[~test.hits(model)[order]].tolist()
+        errors = [(test.classes[test.split.labels[i]], model.classes[guesses[i]]) for i in wrong]
+        common = Counter(errors).most_common(3)
+        confusions = [{"class": c, "answer": answer, "images": n} for (c, answer), n in common]
+        worst = [
+            {"image": str(names[i]), "class": c, "answer": a, "confidence": round(100 * sure, 1)}
+            for i, (c, a), sure in zip(wrong[:8], errors, confidence[wrong].tolist(), strict=False)
+        ]
+        results[name] = {"confusions": confusions, "most_confident": worst}
+        pictures[name] = test.images[model.view][wrong[:8]]
     return results, pictures
 
 
@@ -226,9 +212,7 @@ EXTRA_CORRUPTIONS = {"speckle_noise", "gaussian_blur", "spatter", "saturate"}  #
 
 def test_shift(study: Study, shift: str | None) -> Finding:
     if shift is None:
-        raise NotApplicable(
-            "no shifted test set: give --ood a folder, a name such as imagenet-r, or corruptions"
-        )
+        raise NotApplicable("no shifted test set: give --ood a folder, imagenet-r or corruptions")
     test = study.scored(shift)
     labels, groups = test.split.labels, test.split.groups
     cells: dict[str, dict[str, Tensor]] = {}  # corruption -> severity -> which images

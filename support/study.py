@@ -5,7 +5,6 @@ import json
 import os
 import re
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,15 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from .backbones import Backbone, is_own, remember
 from .copies import copied, depth, families, fingerprints, identities
 from .devices import place
-from .flags import plain_errors
-from .images import Data, Split, View, decode, native_size, some, stratified
+from .images import Data, Split, View, decode, native_size, stratified
+from .messages import note, some
 from .models import (
+    Loader,
     Model,
     NotApplicable,
     floats,
@@ -37,7 +37,6 @@ from .models import (
     open_runs,
     predict,
 )
-from .report import legible
 from .saved import DATA_OPTIONS, FORMAT_VERSION, data_options, environment
 
 CORRUPTED = ("imagenet-c", "tiny-imagenet-c", "cifar10-c")  # a group is "corruption/severity"
@@ -100,12 +99,10 @@ def corrupt(images: Tensor, name: str, severity: int, seeds: Iterator[int]) -> T
 class Study:
     """`sets` is datasets.py, and `load` opens a run's network."""
 
-    def __init__(self, args: argparse.Namespace, sets: Any, load: Callable[..., nn.Module]) -> None:
+    def __init__(self, args: argparse.Namespace, sets: Any, load: Loader) -> None:
         runs, dead = open_runs(args.runs, load)
         if not runs and not args.model:
-            raise ValueError(
-                next(iter(dead.values()), "give at least one run folder, or a --model")
-            )
+            raise ValueError([*dead.values(), "give at least one run folder, or a --model"][0])
         args = self.args = argparse.Namespace(**vars(args), holdout=False, test_limit=args.limit)
         folders = {Path(run.config["data_dir"]).expanduser() for run in runs}
         theirs = folders.pop() if len(folders) == 1 else Path("data")
@@ -124,10 +121,8 @@ class Study:
             self.choose_data(runs)
             self.ensembles = make_ensembles(self.rows, load)
         self.open_networks()
-        rows = self.rows.items()
-        self.warn_all(
-            (m.run or name, each) for name, row in rows for m in row for each in m.warnings
-        )
+        named = [(m.run or name, m) for name, row in self.rows.items() for m in row]
+        self.warn_all((name, each) for name, model in named for each in model.warnings)
 
     # Models and their data
 
@@ -167,11 +162,8 @@ class Study:
         """Runs meet their own test set, made with their own options. Any other stays untouched."""
         args, trained_on = self.args, sorted({run.config["dataset"] for run in runs})
         there = [s for s in trained_on if s in self.sets.DATASETS or os.path.exists(s)]
-        if (
-            not args.dataset
-            and trained_on[1:]
-            and len({r.saved["data"]["sha256"] for r in runs}) > 1
-        ):
+        checksums = {run.saved["data"]["sha256"] for run in runs}
+        if not args.dataset and trained_on[1:] and len(checksums) > 1:
             raise ValueError(f"the runs have different data ({some(trained_on)}): give --dataset")
         if not args.dataset and not there:
             raise ValueError(f"the runs' images ({trained_on[0]}) are not there: give --dataset")
@@ -214,9 +206,7 @@ class Study:
                 with suppress(ValueError):  # the training images may have more classes
                     data = data if self.own else self.read(source, together=False)
             if data.random_split and not self.own and args.dataset:
-                self.warn(
-                    f"{source} has no test split: a model that was trained on it looks too good"
-                )
+                self.warn(f"{source} has no test split: a model trained on it looks too good")
             folders = data.classes
         for text in args.model:
             named = re.fullmatch(r"([^:=]+)=(.+)", text)
@@ -271,10 +261,8 @@ class Study:
         known, split = (torch.stack([*outputs.values()]) >= 0).all(0), data.test
         unknown = [data.classes[i] for i in (~known).nonzero()]
         if unknown and known[split.labels.unique()].sum() < 2:
-            raise NotApplicable(
-                f"{source} has fewer than two classes that all the models know: name its folders "
-                f"({some(unknown)}) as the models' classes are named"
-            )
+            cause = f"{source} has fewer than two classes that all the models know"
+            raise NotApplicable(f"{cause}: name its folders ({some(unknown)}) as they do")
         split = split[known[split.labels]] if unknown else split
         limit, copies = args.limit if shift else args.test_limit, 0
         if source in CORRUPTED and split.groups is not None:
@@ -285,25 +273,17 @@ class Study:
         split = split.at_most(limit)
         if os.path.isabs(source) and (copies := int((seen := self.trained_on(split)).sum())):
             if copies == len(split):
-                raise ValueError(
-                    f"there is no score: all {copies} images from {source} were trained on, or are "
-                    "copies of such images, as far as can be told. Give new ones"
-                )
+                cause = f"all {copies} images from {source} were trained on, or are copies of such"
+                raise ValueError(f"there is no score: {cause}. Give new ones")
             split = split[~seen]
         split, views = split.at_most(sample), {model.view for model in self.models()}
         images = {view: self.prepare(split, view, source, data.grey_bits) for view in views}
 
         present = torch.zeros_like(known).index_fill(0, split.labels, True)
-        about = {
-            "source": data.source,
-            "random_split": data.random_split,
-            "shifted": bool(shift) or data.planted and not (self.own or {}).get("label_noise"),
-            "images_in_all": len(data.test),
-            "copies": copies,
-            "classes": int(present.sum()),
-            "classes_in_all": len(data.classes),
-            "unknown_classes": unknown,
-        }
+        shifted = bool(shift) or data.planted and not (self.own or {}).get("label_noise")
+        about = {"source": data.source, "random_split": data.random_split, "shifted": shifted}
+        about |= {"images_in_all": len(data.test), "copies": copies, "unknown_classes": unknown}
+        about |= {"classes": int(present.sum()), "classes_in_all": len(data.classes)}
         for message in data.warnings if shift or not self.own else []:
             self.warn(message, [source])
         kept = present if shift else known
@@ -327,13 +307,11 @@ class Study:
         labels = clean.split.labels.repeat(len(cells))
         groups = torch.arange(len(cells)).repeat_interleave(count)
         in_all = clean.about["images_in_all"] * len(cells)
-        return replace(
-            clean,
-            groups=[f"{name}/{severity}" for name, severity in cells],
-            split=Split(torch.empty(len(labels), 0), labels, groups),
-            about=clean.about | {"images_in_all": in_all, "shifted": True},
-            logits={model: torch.cat([part[model] for part in parts]) for model in parts[0]},
-        )
+        names = [f"{name}/{severity}" for name, severity in cells]
+        split = Split(torch.empty(len(labels), 0), labels, groups)
+        about = clean.about | {"images_in_all": in_all, "shifted": True}
+        logits = {model: torch.cat([part[model] for part in parts]) for model in parts[0]}
+        return replace(clean, groups=names, split=split, about=about, logits=logits)
 
     # Measuring
 
@@ -352,9 +330,7 @@ class Study:
                 for model in (model for model in logits if model.view == view):
                     logits[model].append(predict(model.network, batch.clone(), len(batch)))
                     if logits[model][-1].log_softmax(1).isnan().any():
-                        raise ValueError(
-                            f"{model.run or 'a --model'} has logits that are not finite"
-                        )
+                        raise ValueError(f"the logits of {model.run or '--model'} are not finite")
         return {model: torch.cat(parts) for model, parts in logits.items()}
 
     def scored(self, shift: str | None = None) -> TestSet:
@@ -425,7 +401,7 @@ class Study:
         message = f"{who}: {message}" if (who := some(about)) else message
         if message not in self.results["warnings"]:
             self.results["warnings"].append(message)
-            print(f"warning: {legible(message)}", file=sys.stderr)
+            note(message, "warning")
 
     def warn_all(self, warnings: Iterable[tuple[Any, str]]) -> None:
         """Pairs of who and what. A warning that several share is given once."""
@@ -438,15 +414,14 @@ class Study:
     def leave_out(self, name: str, reason: Any, failed: bool) -> None:
         reason = " ".join(str(reason).split())
         self.results["failed" if failed else "skipped"][name] = reason
-        print(legible(f"{'error' if failed else 'skipped'}: {name}: {reason}"), file=sys.stderr)
+        note(f"{name}: {reason}", "error" if failed else "skipped")
 
     @contextmanager
     def carrying_on(self, name: str) -> Iterator[None]:
         """Whatever goes wrong in one test is recorded in a line, and the others still count."""
         try:
-            with plain_errors():
-                yield
-        except SystemExit as stop:
-            self.leave_out(name, str(stop).removeprefix("error: "), failed=True)
+            yield
+        except (ValueError, OSError) as error:
+            self.leave_out(name, error, failed=True)
         except Exception as error:
             self.leave_out(name, f"{type(error).__name__}: {error}", failed=True)
