@@ -1,25 +1,22 @@
-"""Find what gives a data set's labels away, with no model and no shifted test set.
+"""Find what gives a data set's labels away, and print the commands that cure it.
 
     python diagnose.py --dataset photos
-    python diagnose.py --dataset photos --find marks
-    python diagnose.py --dataset photos --find backgrounds
 
 A shortcut is something that tells the class and should not. So we hide the object, and ask how
 well each class can still be told from the others: by a mark, the border, the colours, the fine
 texture, or the files themselves. Every answer is scored on training images that were held out.
 
-With --find, the script also writes masks, with which either training script redraws the marks or
-the backgrounds at each step. All of this is our own, and is in neither paper.
+With --find, the script also writes masks, with which either training script redraws the marks, the
+backgrounds or the border. All of this is our own, and is in neither paper.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import shlex
-import shutil
 import textwrap
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -33,23 +30,23 @@ if __name__ == "__main__":  # before torch loads: idle threads that spin would s
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
     import datasets
     import support
-    from support import cues
-    from support.report import escape, new_figure, show, table
+    from support.cues import border, cells, colours, corners, extract, middle, resized
+    from support.images import positions, seeded
+    from support.report import Report, escape, heat, table
 else:
     from . import datasets, support
-    from .support import cues
-    from .support.report import escape, new_figure, show, table
+    from .support.cues import border, cells, colours, corners, extract, middle, resized
+    from .support.images import positions, seeded
+    from .support.report import Report, escape, heat, table
 
 __all__ = ["diagnose", "parse_args"]
 
-FORMAT_VERSION = 1
 FEWEST = 20  # distinct images, for a class to be judged
 CHANCE = torch.tensor([0.5, 0.0])  # a score is a balanced accuracy and its variance
 BARS = {  # a cue tells the labels if it is surely above these: over all classes, or for one
@@ -59,6 +56,7 @@ BARS = {  # a cue tells the labels if it is surely above these: over all classes
     "files": (0.70, 0.75),
 }
 FIXED_BAR, MOVING_BAR = 0.70, 0.80  # the same for one class's mark; a part of an object may recur
+ALWAYS = 0.985  # a score that leaves no room for counter-examples
 WIDE_CUES = ["background", "colour", "texture"]  # each shows in the other two
 VIT, VIT_SIZE = "timm/vit_small_patch14_reg4_dinov2.lvd142m", 168
 
@@ -67,47 +65,33 @@ VIT, VIT_SIZE = "timm/vit_small_patch14_reg4_dinov2.lvd142m", 168
 # however many classes there are and however unequal.
 
 
-def sample(split: datasets.Split) -> Tensor:
-    """Some indices, class by class. Copies are left out, or one would give another away."""
-    counts = split.labels.bincount().tolist()
-    quota = min(max(3000 // len(counts), 50), 500)
-    order = torch.randperm(len(split), generator=datasets.seeded(0))
-    chosen = [order[:0]]
-    for members in order[split.labels[order].argsort(stable=True)].split(counts):
-        members = members[:quota]
-        if len(members) >= FEWEST:
-            distances = torch.pdist(resized(split.images, members, 16).flatten(1).float())
-            later = members[torch.triu_indices(len(members), len(members), 1)[1]]
-            members = members[~torch.isin(members, later[distances <= 0.1 * distances.median()])]
-        if len(members) >= FEWEST:
-            chosen.append(members)
-    return torch.cat(chosen)
-
-
-
-
-def threshold(values: Tensor, truth: Tensor, caution: float) -> Tensor:
-    """The cut with the most hits, less `caution` times the false alarms, each as a share."""
-    ranked, order = values.sort(descending=True)
-    gain = torch.where(truth, 1 / truth.sum(), -caution / (~truth).sum())[order].cumsum(0)
-    cut = gain[:-1].masked_fill(ranked[:-1] == ranked[1:], -torch.inf).argmax()
-    return (ranked[cut] + ranked[cut + 1]) / 2
+def sample(labels: Tensor, family: Tensor) -> Tensor:
+    """Some indices, class by class. One image stands for its copies, which would give it away."""
+    quota = min(max(3000 // len(labels.unique()), 50), 500)
+    order = torch.randperm(len(labels), generator=seeded(0))
+    order = order[family[order] == order]
+    members = (order[labels[order] == label][:quota] for label in labels.unique())
+    return torch.cat([order[:0], *(each for each in members if len(each) >= FEWEST)])
 
 
 def judge(values: Tensor, truth: Tensor, caution: float = 1) -> Tensor:
-    """The score of "high values mean true". Each half is cut where the other half would be."""
+    """The score of "high values mean true". Each half is cut where the other half has the most
+    hits, less `caution` times the false alarms.
+    """
     said = torch.empty_like(truth)
     for half in (0, 1):
-        other = slice(1 - half, None, 2)
-        said[half::2] = values[half::2] > threshold(values[other], truth[other], caution)
+        (ranked, order), other = values[1 - half :: 2].sort(descending=True), truth[1 - half :: 2]
+        gain = torch.where(other, 1 / other.sum(), -caution / (~other).sum())[order].cumsum(0)
+        cut = gain[:-1].masked_fill(ranked[:-1] == ranked[1:], -torch.inf).argmax()
+        said[half::2] = values[half::2] > (ranked[cut] + ranked[cut + 1]) / 2
     right = torch.stack([(said & truth).sum(), (~said & ~truth).sum()])
     count = torch.stack([truth.sum(), (~truth).sum()])
     rate = (right + 2) / (count + 4)  # Agresti and Coull's: even a perfect score has some doubt
     return torch.stack([(right / count).mean(), (rate * (1 - rate) / (count + 4)).sum() / 4])
 
 
-def probe(features: Tensor, truth: Tensor) -> Tensor:
-    """Ridge regression from N x D features to N x K classes, in five folds -> K scores."""
+def held_out(features: Tensor, truth: Tensor) -> Tensor:
+    """Ridge regression from N x D features to N x K classes, in five folds."""
     features = (features - features.mean(0)) / (features.std(0) + 1e-3)
     targets = truth.float() - truth.float().mean(0)
     gram = features.T @ features + 0.05 * len(features) * torch.eye(features.shape[1])
@@ -116,7 +100,12 @@ def probe(features: Tensor, truth: Tensor) -> Tensor:
     for fold in range(5):
         x, y = features[fold::5], targets[fold::5]
         values[fold::5] = x @ torch.linalg.solve(gram - x.T @ x, moments - x.T @ y)
-    return torch.stack([judge(*pair) for pair in zip(values.T, truth.T, strict=True)])
+    return values
+
+
+def probe(features: Tensor, truth: Tensor) -> Tensor:
+    """Each class's score by these features."""
+    return torch.stack([*map(judge, held_out(features, truth).T, truth.T)])
 
 
 def overall(scores: Tensor) -> Tensor:
@@ -160,9 +149,7 @@ def fixed_mark(own: Tensor, others: Tensor, blank: Tensor) -> Mark | None:
 
     seen = min(len(own) // 2, len(others) // 2, 64)
     usual = own[:seen].median(0).values
-    evidence = alike(own[:seen], usual).float().mean(0) - alike(others[:seen], usual).float().mean(
-        0
-    )
+    evidence = (alike(own[:seen], usual).float() - alike(others[:seen], usual).float()).mean(0)
     evidence[alike(usual, blank)] = 0  # a gap in the object is no mark
     core = evidence >= 0.7 * evidence.max()
     distance = torch.from_numpy(ndimage.distance_transform_edt(~core))
@@ -171,9 +158,7 @@ def fixed_mark(own: Tensor, others: Tensor, blank: Tensor) -> Mark | None:
     if evidence[(distance > 2) & (distance <= 4)].quantile(0.75) > evidence.max() / 4:
         return None  # it fades out, as the sky does, where a mark would end
     colour = usual.flatten(1)[:, evidence.argmax(), None, None]
-    elsewhere = [
-        alike(each, colour)[:, distance > 3].any(1).float().mean() for each in (own, others)
-    ]
+    elsewhere = [alike(x, colour)[:, distance > 3].any(1).float().mean() for x in (own, others)]
     if elsewhere[0] - elsewhere[1] > 0.3:
         return None  # the class has this colour wherever one looks
     # Resizing and JPEG smear a mark. Add the pixels that differ more than those further out do.
@@ -221,7 +206,7 @@ def learn_template(own: Tensor, others: Tensor) -> Tensor:
     energy = box_sum(sources.square().sum(1), side)
     odds = (energy / (energy.amax((1, 2), keepdim=True) + 1e-6)) ** 4 + 1e-9
     odds[-1] *= 0.1 * odds.sum() / odds[-1].sum()
-    seeds = torch.multinomial(odds.flatten(), 64, True, generator=datasets.seeded(0))
+    seeds = torch.multinomial(odds.flatten(), 64, True, generator=seeded(0))
     templates = patches[np.unravel_index(seeds.numpy(), odds.shape)]
     for count, survivors in ((20, 8), (32, 8), (64, 1)):
         best, places = match(own[:count], templates)
@@ -272,6 +257,29 @@ def view(aligned: Tensor, place: list[int]) -> Tensor:
     return aligned[..., size - y : 2 * size - y, size - x : 2 * size - x]
 
 
+def local_marks(images: Tensor, truth: Tensor) -> list[Mark]:
+    """A few outer cells that tell two classes apart, as the rest of the image does not. This
+    finds a mark that varies, as a date does, or one that several classes share.
+    """
+    grid, labels, counts = extract(cells, images).flatten(2), truth.nonzero()[:, 1], truth.sum(0)
+    values = torch.stack([held_out(cell, truth) for cell in grid.unbind(2)])  # 64 x N x K
+    lead, mean_by_class = values[:, truth][:, :, None] - values, (truth / counts).T
+    means = mean_by_class @ lead  # 64 x K x K: of one class's images, over another class
+    right = mean_by_class @ (lead > (means - means.mT)[:, labels] / 2).float()
+    accuracy = (right + right.mT) / 2
+    usual, outer = accuracy.quantile(0.8, dim=0), F.pad(torch.zeros(4, 4), [2] * 4, value=1)
+    best = (accuracy := accuracy * outer.view(64, 1, 1)).amax(0)
+    variance = (best * (1 - best) + 0.02) * (1 / counts + 1 / counts[:, None]) / 4
+    scores = torch.stack([best, variance], dim=2)
+    sure, marks = above(scores, (usual + 0.05).clamp(min=0.75), 16 * best.numel()), []
+    telling = (accuracy > (best + usual) / 2) & sure
+    for k in (sure.sum(1) == sure.sum(1).max().clamp(min=1)).nonzero()[:, 0].tolist():
+        halves = F.interpolate(telling[:, k].any(1).view(1, 1, 8, 8).float(), 16)
+        region = F.interpolate(F.max_pool2d(halves, 3, 1, 1), images.shape[-1])[0, 0] > 0
+        marks.append(Mark(scores[k, (best[k] * sure[k]).argmax()], region, label=k))
+    return marks
+
+
 def mark_masks(marks: list[Mark], images: Tensor, size: int) -> Tensor:
     """True where there is no mark. Where a mask lies could tell the class, so one serves all."""
     covered = torch.zeros(1, 1, size, size, dtype=torch.bool)
@@ -295,10 +303,11 @@ def mark_masks(marks: list[Mark], images: Tensor, size: int) -> Tensor:
     return masks
 
 
-def find_marks(images: Tensor, truth: Tensor, centre: Tensor) -> tuple[list[Mark], Tensor, Tensor]:
+def find_marks(images: Tensor, truth: Tensor) -> tuple[list[Mark], Tensor, Tensor]:
     """The marks, each class's score by its mark, and the images with the marks painted over."""
     size, class_count = images.shape[-1], truth.shape[1]
-    order = torch.randperm(len(images), generator=datasets.seeded(0))
+    centre = probe(middle(extract(cells, images)), truth)
+    order = torch.randperm(len(images), generator=seeded(0))
     blank = images[order[:100]].transpose(0, 1).flatten(1).median(1).values[:, None, None]
     if alike(images[order[:100]], blank).float().mean() < 1 / 3:
         blank = torch.tensor(-255)  # these objects do not stand on an empty page
@@ -322,27 +331,29 @@ def find_marks(images: Tensor, truth: Tensor, centre: Tensor) -> tuple[list[Mark
         if any(above(mark.score, bar, class_count) for mark in found):
             marks += [mark for mark in found if above(mark.score, bar - 0.1)]  # more are likely
             painted = images.where(mark_masks(marks, images, size), 128)
+    for mark in local_marks(painted, truth):
+        marks, scores[mark.label] = [*marks, mark], mark.score
+        painted = painted.where(~mark.region, 128)
     return marks, scores, painted
 
 
 # The diagnosis
 
 
-def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str, Any], list[Mark]]:
+def examine(images: Tensor, truth: Tensor, names: Any, classes: Any) -> tuple[Any, list[Mark]]:
     """What each cue tells, with any marks painted over so that they do not speak for the others."""
-    grid = extract(cells, images)
-    centre = probe(middle(grid), truth)
-    marks, mark_scores, images = find_marks(images, truth, centre)
-    if marks:
-        grid = extract(cells, images)
-        centre = probe(middle(grid), truth)
-    scores = {
-        "background": probe(border(grid), truth),
-        "colour": probe(extract(colours, images), truth),
-        "texture": probe(extract(fine_texture, images), truth),
-    }
+    marks, mark_scores, images = find_marks(images, truth)
+    features = {"background": border(grid := extract(cells, images))}
+    features["colour"] = extract(colours, images)
+    features["texture"] = extract(support.cues.fine_texture, images)
     if os.path.isabs(names[0]):  # the images have files
-        scores["files"] = probe(file_facts(names), truth)
+        features["files"] = support.cues.file_facts(names)
+        if not marks and any(abs(support.masks.proportions(n) - 1) > 0.05 for n in names[::20]):
+            whole = [datasets.read_image(name, images.shape[-1], crop=0) for name in names]
+            beyond, mark_scores, _ = find_marks(torch.stack(whole), truth)  # what the crop cuts off
+            marks = [Mark(m.score, ~inner_part(images.shape[-1]), label=m.label) for m in beyond]
+    scores = {cue: probe(each, truth) for cue, each in features.items()}
+    centre = probe(middle(grid), truth)
 
     # From here on, entry 0 is for all the classes together, and entry k + 1 is for class k.
     def accuracy(each: Tensor) -> Tensor:
@@ -364,37 +375,46 @@ def examine(images: Tensor, truth: Tensor, names: np.ndarray) -> tuple[dict[str,
     # A tint or a blur shows in the border too, and a background in the colours and the spectrum.
     # We blame the background if it tells the most, or if both its colours and its pattern tell.
     most = background > torch.maximum(colour, texture) + 0.01
-    both = strong["colour"] & (accuracy(probe(extract(corner_pattern, images), truth)) > 0.8)
+    pattern = accuracy(probe(extract(support.cues.corner_pattern, images), truth))
+    both = strong["colour"] & (pattern > 0.8)
     blame["background"] &= most | both | ~(blame["colour"] | blame["texture"])
     blame["colour"] &= ~blame["background"]
     blame["texture"] &= ~blame["background"]
     if any(blame[cue][0] for cue in WIDE_CUES):  # then it explains the single classes too
         blame |= {cue: blame[cue] & blame[cue][0] for cue in WIDE_CUES}
+    if (background[1:] > ALWAYS).float().mean() <= 0.5:  # but not a backdrop that few classes have
+        blame["background"] |= strong["background"] & (background > ALWAYS)
 
-    finding = "suspect" if marks else "weak"
     everywhere = len({mark.label for mark in marks}) == len(mark_scores)
-    cues = {"marks": {"finding": finding, "all": everywhere, "scores": mark_scores}}
+    cues = {"marks": summarise("suspect" if marks else "weak", everywhere, mark_scores, classes)}
     for cue, each in scores.items():
         mean, doubt = overall(each), margin(overall(each))
-        if blame[cue].any():
-            finding = "suspect"
-        elif strong[cue].any():
-            finding = "explained"
-        else:
-            finding = "unsure" if doubt > 0.05 and mean[0] + doubt > BARS[cue][0] else "weak"
-        cues[cue] = {"finding": finding, "all": bool(blame[cue][0]), "scores": each}
+        finding = "unsure" if doubt > 0.05 and mean[0] + doubt > BARS[cue][0] else "weak"
+        finding = "suspect" if blame[cue].any() else "explained" if strong[cue].any() else finding
+        cues[cue] = summarise(finding, bool(blame[cue][0]), each, classes)
     return cues, marks
 
 
+def summarise(finding: str, in_all: bool, scores: Tensor, classes: list[str]) -> dict[str, Any]:
+    """One cue's entry in results.json, in percent, with the classes that it tells best first."""
+
+    def percent(score: Tensor, tries: int = 1) -> dict[str, Any]:
+        mean, doubt = 100 * score[0].item(), 100 * margin(score, tries).item()
+        interval = [round(max(mean - doubt, 0), 1), round(min(mean + doubt, 100), 1)]
+        return {"accuracy": round(mean, 1), "interval": interval}
+
+    ranked = scores[:, 0].argsort(descending=True, stable=True)
+    each = {classes[k]: percent(scores[k], len(scores)) for k in ranked}
+    return dict(finding=finding, in_all_classes=in_all, classes=each, **percent(overall(scores)))
+
+
+def inner_part(size: int) -> Tensor:
+    """True on all but the border, which is an eighth of each side."""
+    edge = round(size / 8)
+    return F.pad(torch.ones(size - 2 * edge, size - 2 * edge, dtype=torch.bool), [edge] * 4)
+
+
 # Backgrounds. A self-supervised transformer attends to the object, but only roughly.
-
-
-def attend(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch's token and its share of the attention, for images in [0, 1] of any size."""
-    normalise = datasets.Normalise(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    images = F.interpolate(images, VIT_SIZE, mode="bicubic", antialias=True)
-    tokens, attention = datasets.attend(model, normalise(images).to(model.cls_token.device))
-    return tokens.cpu(), attention.cpu()
 
 
 def follow_edges(belief: Tensor, images: Tensor) -> Tensor:
@@ -417,11 +437,17 @@ def follow_edges(belief: Tensor, images: Tensor) -> Tensor:
 def object_masks(images: Tensor, device: str) -> Tensor:
     """True on the object. On a few images, we fit a linear map from a patch's token to the object
     in its 3 x 3 parts: first to the attention, then to the map's own answer, moved to the edges."""
-    model = datasets.timm_model(VIT, VIT_SIZE, num_classes=0).eval().to(device)
+    model = support.backbones.timm_model(VIT, VIT_SIZE, num_classes=0).eval().to(device)
+    normalise = support.backbones.Normalise()
+
+    def attend(batch: Tensor) -> list[Tensor]:
+        x = F.interpolate(images[batch] / 255, VIT_SIZE, mode="bicubic", antialias=True)
+        return [each.cpu() for each in support.backbones.attend(model, normalise(x).to(device))]
+
     side, size = model.patch_embed.grid_size[0], min(images.shape[-1], 128)
-    order = torch.randperm(len(images), generator=datasets.seeded(0))
+    order = torch.randperm(len(images), generator=seeded(0))
     batches = iter(tqdm(order.split(8), "finding objects", unit="batch", leave=False))
-    seen = ((batch, *attend(model, images[batch] / 255)) for batch in batches)
+    seen = ((batch, *attend(batch)) for batch in batches)
     first = list(islice(seen, 32))
     tokens = torch.cat([each for _, each, _ in first]).flatten(0, 1)
     mean, std = tokens.mean(0), tokens.std(0)
@@ -449,6 +475,79 @@ def object_masks(images: Tensor, device: str) -> Tensor:
     return masks
 
 
+# The advice
+
+CURES = {  # what --find makes or the cure's command gains, and why
+    "marks": "The cure is masks, with which training redraws the marks.",
+    "border": "The edge tells the source, so the cure is a mask with which training swaps borders.",
+    "backgrounds": "Hardly an image contradicts it, so the cure is masks that swap backgrounds.",
+    "--zoom": "A plain backdrop gives a class away, so the cure trains on the middle, enlarged.",
+    "--balance-cues": "Some images contradict it, so the cure makes the network learn from those.",
+    "--method inbiased": "Hardly an image contradicts it, so the cure is InBiaseD's edges.",
+    "": "**No training can fix this**: hardly an image contradicts the cue, and nothing can be "
+    "masked. Collect images of each class from the others' sources or settings, even one in 20.",
+}
+
+
+def choose_cure(cues: dict[str, Any], images: Tensor, truth: Tensor, kind: str) -> str:
+    """By evidence: colour, texture and background show in one another, so a name is not enough."""
+    suspects = {name for name, cue in cues.items() if cue["finding"] == "suspect"}
+    if "marks" in suspects:
+        return "marks"
+    if kind == "scans" and cues["background"]["finding"] in ("suspect", "explained"):
+        return "border"  # they have no object to cut out
+    told = probe(border(grid := extract(cells, images)), truth)[:, 0]
+    if kind == "photographs" and told.max() > ALWAYS:
+        own = images[truth[:, told.argmax()]].float()[..., ~inner_part(images.shape[-1])]
+        return "--zoom" if own.std(2).median() < 25 else "backgrounds"  # is its border plain?
+    labels = truth.nonzero()[:, 1]
+    odds = support.cues.cue_model(images, labels, truth.shape[1], torch.arange(len(images)))
+    if suspects != {"files"} and (odds[truth].exp() < 0.1).float().mean() > 0.03:
+        return "--balance-cues"  # for 3% of the images, the cues speak firmly for another class
+    if "background" in suspects and kind == "photographs":
+        return "backgrounds"
+    if "background" in suspects and told.mean() > probe(middle(grid), truth)[:, 0].mean():
+        return "border"
+    return "--method inbiased" if "colour" in suspects else ""
+
+
+def recipe(args: argparse.Namespace, data: Any, kind: str, cure: str, masks: Any) -> list[str]:
+    """Any masks still to be made, a baseline, the cure, and their comparison, ready to paste."""
+
+    def command(script: str, options: str, *words: Any) -> str:
+        path = Path(__file__).with_name(f"{script}.py")
+        line: list[Any] = [path.name if path.parent.samefile(".") else path]
+        line = ["-m", f"{__package__}.{script}"] if __package__ else line
+        for name in (name for name in f"{options} device".split() if given[name]):
+            values = given[name] if name == "columns" else [given[name]]
+            line += [f"--{name.replace('_', '-')}", *values]
+        return shlex.join(map(str, ["python", *line, *words]))
+
+    given = vars(args) | {"data_dir": args.data_dir != "data" and args.data_dir}
+    if args.dataset in datasets.SETS and os.path.isdir(args.dataset):
+        given["dataset"] = f"builtin:{args.dataset}"
+    out = Path("runs", f"{Path(args.dataset).stem}-{data.describe()['sha256'][:6]}")
+    reading, lines = "dataset data_dir columns images_dir grey_bits", []
+    if not masks and cure in ("marks", "border", "backgrounds"):
+        words = "--find", cure, "--out", out / "diagnosis"
+        lines.append(command("diagnose", f"{reading} image_size", *words))
+        masks = out / "diagnosis" / "masks"
+    if kind == "photographs":
+        script, flags = "inbiased", ["--arch", VIT]
+    elif "inbiased" in cure or len(data.train) <= 10_000:
+        script, flags = "inbiased", ["--preset", "strong" if "inbiased" in cure else "gentle"]
+    else:  # entropic_aug.py's small network trains for a fixed time, however many images there are
+        script, flags = "entropic_aug", ["--preset", "fast"]
+    reading += "" if kind == "photographs" else " image_size"
+    runs = {out / "baseline": ["--method", "plain"]}
+    if masks or cure:
+        added = ["--masks", masks] if masks else cure.split()
+        runs[out / "cure"] = added if "--method" in added else ["--method", "plain", *added]
+    lines += [command(script, reading, *flags, *added, "--out", run) for run, added in runs.items()]
+    tests = "--tests", "accuracy", "reliance", "--sample", 200
+    return [*lines, command("evaluate", "", *runs, *tests, "--out", out / "comparison")]
+
+
 # The report
 
 TITLES = {
@@ -458,294 +557,173 @@ TITLES = {
     "texture": "fine texture, such as blur, noise or compression",
     "files": "the files' size, shape or format",
 }
-ADVICE = {
-    "marks": "Make masks, with which training redraws the marks:",
-    "background": "Make masks of the objects, with which training swaps the backgrounds:",
-    "colour": "Train with InBiaseD, which leans on shape and not on colour:",
-    "texture": "If the classes come from different cameras or sources, mix the sources, or shrink "
-    "the images with `--image-size` until the difference is gone.",
-    "files": "The classes seem to come from different sources, which leave traces in the pixels. "
-    "Mix the sources if you can: saving the files alike hides only some of the traces.",
-}
-NO_TICKS: dict[str, list[float]] = {"xticks": [], "yticks": []}
-FINDINGS = {
-    "suspect": "**suspected**",
-    "explained": "explained by the object or by another cue",
-    "unsure": "too few images to tell",
-    "weak": "not suspected",
-}
+FINDINGS = {"suspect": "suspected", "weak": "not suspected", "unsure": "too few images to tell"}
+FINDINGS["explained"] = "explained by the object or by another cue"
 
 
-def command(script: str, args: argparse.Namespace, *flags: str | Path) -> str:
-    """A command that reads the same images, ready to paste."""
-    words = (
-        ["python", "-m", f"{__package__}.{script}"] if __package__ else ["python", f"{script}.py"]
-    )
-    for name in ("dataset", "data_dir", "columns", "images_dir", "image_size", "grey_bits"):
-        if value := getattr(args, name):
-            words += [f"--{name.replace('_', '-')}", *(value if name == "columns" else [value])]
-    return shlex.join(map(str, [*words, *flags]))
-
-
-def summarise(cue: dict[str, Any], classes: list[str]) -> dict[str, Any]:
-    """One cue's entry in results.json, in percent, with the classes that it tells best first."""
-
-    def percent(score: Tensor, tries: int = 1) -> dict[str, Any]:
-        mean, doubt = 100 * score[0].item(), 100 * margin(score, tries).item()
-        interval = [round(max(mean - doubt, 0), 1), round(min(mean + doubt, 100), 1)]
-        return {"accuracy": round(mean, 1), "interval": interval}
-
-    scores = cue["scores"]
-    ranked = scores[:, 0].argsort(descending=True, stable=True)
-    return {
-        "finding": cue["finding"],
-        "in_all_classes": cue["all"],
-        **percent(overall(scores)),
-        "classes": {classes[k]: percent(scores[k], len(scores)) for k in ranked},
-    }
-
-
-def verdict(results: dict[str, Any], args: argparse.Namespace) -> list[str]:
+def verdict(results: dict[str, Any], find: str | None) -> Iterator[str]:
     """What we found and what to do next, as paragraphs of Markdown."""
-    cues, suspects, masks, text = results["cues"], results["suspects"], results["masks"], []
-    for name in suspects:
-        cue = cues[name]
+    for name, cue in ((name, results["cues"][name]) for name in results["suspects"]):
         label, best = next(iter(cue["classes"].items()))
         typical = cue["in_all_classes"] and best["accuracy"] < cue["accuracy"] + 10
-        who, score = ("a class", cue) if typical else (f"`{label}`", best)
-        text.append(
-            f"**Suspected shortcut: {TITLES[name]}.** By this alone, {who} can be told from the "
-            f"other classes {score['accuracy']:.0f}% of the time, where guessing gives 50%."
+        who, score = ("a class", cue) if typical else (f"*{escape(label)}*", best)
+        yield (
+            f"**Suspected shortcut: {TITLES[name]}.** By this alone, {who} can be told from other "
+            f"classes {score['accuracy']:.0f}% of the time, where guessing gives 50%."
         )
-        if masks and name == {"marks": "marks", "backgrounds": "background"}[args.find]:
-            continue
-        text.append(ADVICE[name])
-        if name == "colour":
-            text.append(f"    {command('inbiased', args, '--preset', 'strong')}")
-        elif name in ("marks", "background"):
-            find = "marks" if name == "marks" else "backgrounds"
-            text.append(f"    {command('diagnose', args, '--find', find, '--out', args.out)}")
-    if not suspects and results["too_few"]:
-        text.append(
-            f"**There are too few images to tell.** Each class needs {FEWEST} distinct training "
-            "images to be judged at all, and about 100 for a firm answer."
+    if results["suspects"]:
+        yield "A cue may be a true one, as colour is for fruit. Will it hold in the model's use?"
+    elif results["too_few"]:
+        yield f"**There are too few images to tell.** A class needs {FEWEST}, and better 100."
+    else:
+        yield "**No shortcut is suspected**, so train as usual. A faint or rare one could be there."
+    yield from (f"**Warning:** {escape(warning)}" for warning in results["warnings"])
+    if masks := results["masks"]:
+        yield f"The masks keep {masks['kept']:.0f}% of an image. Check them in masks.png."
+    elif find:
+        yield "No mark was found, so there are no masks."
+    if lines := results["commands"]:
+        needs = VIT in lines[-2] and not importlib.util.find_spec("timm")
+        yield (
+            CURES[results["cure"]]
+            + " First get the pretrained network: `pip install timm`." * needs
         )
-    elif not suspects:
-        text.append(
-            "**No shortcut is suspected.** None of the cues tried gives the labels away, so train "
-            "as usual. A faint, rare or other kind of shortcut could still be there."
-        )
-    if masks:
-        folder = Path(args.out, "masks")
-        text += [
-            f"The masks keep {masks['kept']:.0f}% of an image. Check in masks.png that they keep "
-            "the objects and lose the shortcut, and then train with them:",
-            f"    {command('inbiased', args, '--method', 'plain', '--masks', folder)}",
-        ]
-    elif args.find:
-        text.append("No mark was found, so there are no masks.")
-    if suspects:
-        text.append(
-            "A cue may also be a true one, as colour is for fruit. It is a shortcut only if it "
-            "will not hold where the model is used, and only you can know that."
-        )
-    if cues and results["not_judged"]:
-        names = datasets.some(results["not_judged"])
-        text.append(f"Not judged, with fewer than {FEWEST} distinct training images: {names}.")
-    return text
+        yield textwrap.indent("\n".join(lines), "    ")
+        yield "Test images that share the shortcut reward cheating, so judge by the reliance."
 
 
-def report(results: dict[str, Any]) -> str:
+def write_report(report: Report, figures: list[str]) -> None:
     def cell(score: dict[str, Any]) -> str:
         return "{:.0f} ({:.0f} to {:.0f})".format(score["accuracy"], *score["interval"])
 
-    def table(*rows: list[str]) -> str:
-        rows = (rows[0], ["---"] * len(rows[0]), *rows[1:])
-        lines = (" | ".join(each.replace("|", "\\|") for each in row) for row in rows)
-        return "\n".join(f"| {line} |" for line in lines)
-
-    cues, text = results["cues"], [f"# Diagnosis of {results['dataset']}", *results["verdict"]]
-    text += [f"Warning: {warning}" for warning in results["warnings"]]
-    if results["masks"]:
-        text += [
-            "![Images, their masks, and what training would see](masks.png)",
-            "What is not kept comes from another image at each step, so it cannot tell the class.",
-        ]
+    results, cues = report.results, report.results["cues"]
+    text = [f"# Diagnosis of {escape(results['dataset'])}", *results["verdict"], *figures]
     if cues:
-        rows = [[TITLES[name], cell(c), FINDINGS[c["finding"]]] for name, c in cues.items()]
-        by_class = [
-            [label, *(cell(cue["classes"][label]) for cue in cues.values())]
-            for label in sorted(cues["marks"]["classes"])
-        ]
+        rows = [[TITLES[name], cell(cue), FINDINGS[cue["finding"]]] for name, cue in cues.items()]
+        labels = sorted(cues["marks"]["classes"])
+        by_class = [[k, *(cell(cue["classes"][k]) for cue in cues.values())] for k in labels]
         text += [
-            "## Where the label leaks",
-            "![Maps of where the label leaks, beside example images](leaks.png)",
-            "Each map shows how well one small place alone tells the class. It should be bright "
-            "only where the objects are.",
             "## What each cue tells",
-            "Each figure is how often a class is told from the others, in percent, with its 95% "
-            f"interval. Guessing gives 50. They come from {results['images']:,} training images at "
-            f"{results['image_size']} pixels, each scored while it was held out. Any marks were "
-            "painted over before the other cues were tried.",
-            table(["Cue", "Mean over classes", "Finding"], *rows),
-            table(["Class", *(name.capitalize() for name in cues)], *by_class),
+            "How often a class is told from the others (%), with the 95% interval. Guessing gives "
+            f"50. Each of {results['images']:,} training images was scored while held out, at "
+            f"{results['image_size']} pixels. Any marks were painted over for the other cues.",
+            table(["Cue", "Mean over classes", "Finding"], rows),
+            table(["Class", *map(str.capitalize, cues)], by_class),
         ]
-    return "\n\n".join(text) + "\n"
+    report.outputs.write_text("results.json", json.dumps(results, indent=2))
+    report.outputs.write_text("report.md", "\n\n".join(text) + "\n")
 
 
-def new_figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure  # slow to import, as scipy is
-
-    return Figure((width, height), layout="constrained")
-
-
-def show_row(axis: Any, images: Tensor) -> None:
-    row = torch.cat([*F.pad(images, [images.shape[-1] // 32] * 4, value=1)], dim=2)
-    axis.imshow(row.permute(1, 2, 0).clamp(0, 1).numpy())
-    axis.set_frame_on(False)
-
-
-def draw_leaks(images: Tensor, truth: Tensor, shown: dict[int, str], marks: list[Mark]) -> Any:
-    """For each class shown, how well each cell of a grid, or its mark, tells it; and examples."""
-    grid = extract(cells, images).flatten(2)
-    maps = torch.stack([probe(cell, truth[:, list(shown)])[:, 0] for cell in grid.unbind(2)], dim=1)
-    maps = F.interpolate(maps.view(1, -1, 8, 8), images.shape[-1], mode="nearest-exact")[0]
-    figure = new_figure(8.5, 0.4 + 1.08 * len(shown))
-    axes = figure.subplots(len(shown), 2, width_ratios=[1, 6], subplot_kw=NO_TICKS)
-    for (left, right), leaks, (k, name) in zip(axes, maps, shown.items(), strict=True):
-        for mark in marks:
-            if mark.label == k:
-                leaks[mark.region] = mark.score[0]
-        painting = left.imshow(100 * leaks.numpy(), "inferno", vmin=50, vmax=100)
-        label = textwrap.fill(name.replace("_", " "), 12, max_lines=3)
-        left.set_ylabel(label, parse_math=False)
-        show_row(right, images[truth[:, k]][:6] / 255)
-    axes[0, 0].set_title("where it leaks", size="medium")
-    figure.colorbar(painting, ax=axes, location="left", label="told by this place (%)", pad=0.02)
-    return figure
+def draw_leaks(report: Report, images: Tensor, truth: Tensor, classes: Any, marks: Any) -> str:
+    """For the classes that leak most: how well each cell of a grid, or a mark, tells them."""
+    cues = report.results["cues"].values()
+    leading = max(cues, key=lambda cue: (cue["finding"] == "suspect", cue["accuracy"]))
+    grid, rows = extract(cells, images).flatten(2), []
+    for k in map(classes.index, [*leading["classes"]][:4]):
+        leaks = torch.stack([probe(cell, truth[:, [k]])[0, 0] for cell in grid.unbind(2)])
+        leaks = F.interpolate(leaks.view(1, 1, 8, 8), images.shape[-1], mode="nearest-exact")[0, 0]
+        for mark in (mark for mark in marks if mark.label == k):
+            leaks[mark.region] = mark.score[0]
+        rows.append((classes[k], [heat(2 * leaks - 1), *images[truth[:, k]][:6]], ()))
+    text = "Each map shows how well one place alone tells the class. Only objects should be bright."
+    figure = report.gallery("leaks", rows, ("Told by this place (%)", 50, 100))
+    return f"## Where the label leaks\n\n{text}\n\n{figure}"
 
 
-def draw_masks(images: Tensor, masks: Tensor) -> Any:
-    masks = F.interpolate(masks.float(), images.shape[-1], mode="bilinear", antialias=True)
-    rows = {
-        "image": images,
-        "kept (light)": 0.85 * masks.expand_as(images),  # darker than the page
-        "training sees": datasets.redraw_unkept(images, masks),
-    }
-    figure = new_figure(0.4 + 1.2 * len(images), 3.9)
-    for axis, label in zip(figure.subplots(3, subplot_kw=NO_TICKS), rows, strict=True):
-        axis.set_ylabel(label)
-        show_row(axis, rows[label])
-    return figure
-
-
-def save_figure(figure: Any, path: Path) -> None:
-    with datasets.replacing(path) as file:
-        figure.savefig(file, format="png", dpi=100)
-
-
-def write_masks(out: Path, train: datasets.Split, masks: Tensor) -> dict[str, Any]:
-    datasets.save_masks(out / "masks", train, masks)
-    shown = datasets.positions(train.labels).argsort(stable=True)[:10]  # the classes in turn
-    figure = draw_masks(train.images[shown] / 255, masks[shown] if len(masks) > 1 else masks)
-    save_figure(figure, out / "masks.png")
+def write_masks(report: Report, data: datasets.Data, find: Callable[[Tensor], Tensor]) -> str:
+    """Test images with files get masks too, with which evaluate.py measures reliance."""
+    masks, names = find(data.train.images), [*data.train.names]  # type: ignore[misc]
+    if len(masks) > 1 and data.test.names is not None and os.path.isabs(names[0]):
+        masks, names = torch.cat([masks, find(data.test.images)]), [*names, *data.test.names]
+    with report.outputs.write("masks") as folder:
+        support.masks.save_masks(folder, names, masks)
     kept = 100 * masks.count_nonzero().item() / masks.numel()
-    return {"kept": round(kept, 1), "one_for_all": len(masks) == 1}
+    report.results["masks"] = {"kept": round(kept, 1), "one_for_all": len(masks) == 1}
+    shown = positions(data.train.labels).argsort(stable=True)[:10]  # the classes in turn
+    images, masks = data.train.images[shown] / 255, masks[shown] if len(masks) > 1 else masks
+    masks = F.interpolate(masks.float(), images.shape[-1], mode="bilinear", antialias=True)
+    pictures = images, 0.85 * masks.expand_as(images), datasets.redraw_unkept(images, masks)
+    rows = zip(["Image", "Kept (light)", "Training sees"], pictures, [()] * 3, strict=True)
+    return f"## The masks\n\n{report.gallery('masks', [*rows])}"
 
 
-def check_out(out: Path, find: str | None) -> None:
-    """We replace an earlier diagnosis, and nothing else."""
-    results = out / "results.json"
-    ours = results.is_file() and b'"suspects"' in results.read_bytes()
-    if not ours and (results.exists() or (out / "report.md").exists()):
-        raise ValueError(f"{out} holds a report that is not a diagnosis: choose another --out")
-    if find and (out / "masks").exists() and not (out / "masks" / datasets.MASKS_NOTE).exists():
-        raise ValueError(f"{out / 'masks'} holds something else: move it, or choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
+# The command
 
 
 def diagnose(args: argparse.Namespace) -> dict[str, Any]:
-    """Write the report, its figures and any masks to `args.out`, and return results.json."""
-    out = Path(args.out)
-    check_out(out, args.find)
+    """Write the report, its figures and any masks, and return the content of results.json."""
+    usual = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-diagnosis"
+    names = "report.md", "results.json", "leaks.png", *["masks", "masks.png"] * bool(args.find)
+    outputs = support.saved.Outputs(args.out, usual, f"the diagnosis of {args.dataset}", *names)
     options = {name: getattr(args, name) for name in ("columns", "images_dir", "grey_bits")}
-    load = partial(datasets.load, args.dataset, args.data_dir, **options)
-    data = load(image_size=args.image_size)
-    train, chosen = data.train, sample(data.train)
+    load = partial(datasets.load, args.dataset, data_dir := Path(args.data_dir), **options)
+    data, is_own = load(image_size=args.image_size), os.path.isabs(args.dataset)
+    train, warnings, data_dir = data.train, [*data.warnings], data_dir.expanduser()
     assert train.names is not None
+    family = support.copies.families(train, data_dir) if is_own else torch.arange(len(train))
+    if copies := support.copies.spare(data.splits().values(), data_dir) if is_own else []:
+        files, some = sum(map(len, data.splits().values())), support.messages.some(copies, 3)
+        warnings.append(f"{len(copies)} of the {files} files are copies of others, such as {some}")
+    chosen = sample(train.labels, family)
     size = min(train.images.shape[-1], 128 if args.image_size else 64)
     judged = train.labels[chosen].unique()
-    classes = [data.classes[label] for label in judged]
-
-    cues: dict[str, Any] = {}
-    marks: list[Mark] = []
-    (out / "leaks.png").unlink(missing_ok=True)
+    classes, marks, figures = [data.classes[label] for label in judged], list[Mark](), []
+    if not_judged := [name for name in data.classes if name not in classes]:
+        some = support.messages.some(not_judged)
+        warnings.append(f"not judged, with fewer than {FEWEST} distinct training images: {some}")
+    results: dict[str, Any] = {"format_version": support.saved.FORMAT_VERSION, "cues": {}}
+    results |= {"dataset": args.dataset, "images": len(chosen), "image_size": size, "masks": None}
+    results |= {"not_judged": not_judged, "warnings": warnings, "commands": [], "cure": None}
+    report = Report(results, outputs)
     if len(classes) > 1:
         images, truth = resized(train.images, chosen, size), train.labels[chosen, None] == judged
-        found, marks = examine(images, truth, train.names[chosen.numpy()])
-        cues = {name: summarise(cue, classes) for name, cue in found.items()}
-        leading = max(cues.values(), key=lambda cue: (cue["finding"] == "suspect", cue["accuracy"]))
-        shown = {classes.index(name): name for name in list(leading["classes"])[:4]}
-        save_figure(draw_leaks(images, truth, shown, marks), out / "leaks.png")
+        results["cues"], marks = examine(images, truth, train.names[chosen.numpy()], classes)
+        figures.append(draw_leaks(report, images, truth, classes, marks))
+    findings = {name: cue["finding"] for name, cue in results["cues"].items()}
+    results["suspects"] = [name for name in findings if findings[name] == "suspect"]
+    results["too_few"] = not findings or "unsure" in findings.values()
 
-    masks = None
     if args.find == "backgrounds":
-        if os.path.exists(args.dataset) and not args.image_size:  # 64 pixels are too few for this
-            train = load(image_size=128).train
-        masks = write_masks(out, train, object_masks(train.images, args.device))
+        large = load(image_size=128) if is_own and not args.image_size else data  # 64 is too small
+        find = partial(object_masks, device=support.devices.choose_device(args.device))
+        figures.append(write_masks(report, large, find))
+    elif args.find == "border":
+        figures.append(write_masks(report, data, lambda images: inner_part(64)[None, None]))
     elif args.find and marks:
-        masks = write_masks(out, train, mark_masks(marks, train.images, size))
-    elif args.find and (out / "masks").exists():  # an earlier run's
-        shutil.rmtree(out / "masks")
-        (out / "masks.png").unlink(missing_ok=True)
-
-    results = {
-        "format_version": FORMAT_VERSION,
-        "dataset": args.dataset,
-        "suspects": [name for name, cue in cues.items() if cue["finding"] == "suspect"],
-        "too_few": not cues or any(cue["finding"] == "unsure" for cue in cues.values()),
-        "images": len(chosen),
-        "image_size": size,
-        "not_judged": [name for name in data.classes if name not in classes],
-        "warnings": data.warnings,
-        "masks": masks,
-        "cues": cues,
-    }
-    results["verdict"] = verdict(results, args)
-    with datasets.replacing(out / "results.json") as file:
-        file.write(json.dumps(results, indent=2).encode())
-    with datasets.replacing(out / "report.md") as file:
-        file.write(report(results).encode(errors="replace"))
+        figures.append(write_masks(report, data, partial(mark_masks, marks, size=size)))
+    if results["suspects"]:
+        side = support.images.native_size(train) if is_own else train.images.shape[-1]
+        grey = (images.amax(1) - images.amin(1)).float().mean((1, 2)).quantile(0.75) < 3
+        kind = "small" if side <= 96 else "scans" if grey else "photographs"
+        masks = results["masks"] and outputs.folder / "masks"
+        results["cure"] = args.find if masks else choose_cure(results["cues"], images, truth, kind)
+        results["commands"] = recipe(args, data, kind, results["cure"], masks)
+    results["verdict"] = [*verdict(results, args.find)]
+    write_report(report, figures)
+    for pattern in ("leaks.png", "masks*") if args.find else ("leaks.png",):
+        outputs.clear_stale(pattern)
+    print(*results["verdict"], f"The report is {outputs.folder / 'report.md'}", sep="\n\n")
     return results
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add = parser.add_argument
-    names = ", ".join(datasets.DATASETS)
-    add("--dataset", default="drawn-digits", help=f"a folder, a .csv list, or one of {names}")
-    add("--find", choices=["marks", "backgrounds"], help="also write masks, for --masks")
-    add("--data-dir", default="data", help="where data sets and the cache are kept (default: data)")
-    datasets.add_list_flags(add)
+    support.flags.add_data_flags(add := parser.add_argument, datasets.DATASETS)
+    add("--find", choices=["marks", "backgrounds", "border"], help="also write masks, for --masks")
     sizes = "pixels a side (default: 64 at most); up to 128 shows smaller marks"
-    add("--image-size", type=datasets.at_least(16, int), help=sizes)
-    add("--grey-bits", type=int, choices=range(8, 17), metavar="N", help="of deep grey images")
+    add("--image-size", type=support.flags.at_least(16, int), help=sizes)
     add("--device", help="for --find backgrounds (default: cuda, else mps, else cpu)")
-    add("--out", help="the folder for the report (default: runs/<data set>-diagnosis)")
+    add(
+        "--out", type=os.path.expanduser, help="for the report (default: runs/<data set>-diagnosis)"
+    )
     args = parser.parse_args(argv)
     args.dataset = datasets.locate(args.dataset, to_train=True)
-    name = Path(args.dataset).name.removesuffix(".csv")
-    args.out = os.path.expanduser(args.out or f"runs/{name}-diagnosis")
-    args.device = datasets.choose_device(args.device)
     return args
 
 
 def main() -> None:
-    with datasets.plain_errors():
-        args = parse_args()
-        results = diagnose(args)
-    print(*results["verdict"], sep="\n\n")
-    print(f"\nThe report is {Path(args.out, 'report.md')}")
+    with support.flags.command_line():
+        diagnose(parse_args())
 
 
 if __name__ == "__main__":

@@ -740,7 +740,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     finally:  # after an interruption too, with the tests that had finished
         report = support.sections.write_report(study, outputs)
         outputs.write_text("results.json", json.dumps(results, indent=1))
-        outputs.clear_stale()
+        outputs.clear_stale("*.png")
     if found := results.get("accuracy"):
         print(support.sections.accuracy_table({n: found["models"][n] for n in study.rows}) + "\n")
     print(*support.report.headlines(report), sep="\n\n")

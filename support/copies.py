@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -84,25 +84,24 @@ def find_copies(prints: Tensor) -> Tensor:
     left, right = grey[:, :, :2], grey[:, :, 2:].flip(2)
     layout = torch.cat([left + right, (left - right).abs()], 1).flatten(1)  # the same if mirrored
     layout = layout @ torch.linalg.eigh(layout.T @ layout)[1]  # a tree cuts along the axes
-    distances, nearest = spatial.KDTree(layout).query(layout, [*range(2, 8), 40], eps=2)
-    close = (distances < CROWD * distances[:, -1:]) | (distances < 2)
-    i, rank = np.nonzero(close & (nearest < len(prints)))
-    pairs = torch.from_numpy(np.stack([i, nearest[i, rank]], axis=1))
+    ranks = [*range(2, 8), min(40, len(prints))]  # the last stands for the crowd
+    distances, nearest = spatial.KDTree(layout).query(layout, ranks, eps=2)
+    close = (distances < 0.6 * distances[:, -1:]) | (distances < 2) | (len(prints) < 40)
+    i, rank = np.nonzero((close & (nearest < len(prints)))[:, :-1])
+    triples = torch.from_numpy(np.stack([i, nearest[i, rank], nearest[i, -1]], axis=1))
 
     same = []
-    for a, b in (part.T for part in pairs.split(1024)):
+    for a, b, stranger in (part.T for part in triples.split(1024)):
         ours, theirs = details(prints[a]), details(prints[b])
+        crowd = 1 - F.cosine_similarity(ours.flatten(1), details(prints[stranger]).flatten(1))
         busy = (ours.abs() > 0.25).float().mean((1, 2))  # plain strokes agree by chance
-        found = torch.zeros(len(a), dtype=torch.bool)
+        limit, found = 0.45 * busy**3 * crowd**2 + 0.003, torch.zeros(len(a), dtype=torch.bool)
         for detail, colour in ((theirs, colours[b]), (theirs.flip(2), colours[b].flip(2))):
             unlike = 1 - F.cosine_similarity(ours.flatten(1), detail.flatten(1))
-            shift = (colours[a] - colour).abs().flatten(1)
-            found |= (unlike < DETAIL * busy**3 + 0.002) & (shift.amax(1) < 40)
+            found |= (unlike < limit) & ((colours[a] - colour).abs().amax((1, 2, 3)) < 40)
         same.append(found)
-    return torch.from_numpy(linked(pairs[torch.cat(same)].numpy(), len(prints))[inverse.ravel()])
-
-
-CROWD, DETAIL = 0.5, 0.4
+    pairs = triples[torch.cat(same), :2].numpy()
+    return torch.from_numpy(linked(pairs, len(prints))[inverse.ravel()])
 
 
 def families(split: Split, data_dir: Path) -> Tensor:
@@ -112,6 +111,13 @@ def families(split: Split, data_dir: Path) -> Tensor:
     ties = [(i, key) for i, n in enumerate(numbers) for key in (n, subjects[i]) if key != ""]
     sets = linked(np.array([(i, firsts.setdefault(key, i)) for i, key in ties]), len(split))
     return torch.from_numpy(np.unique(sets, return_index=True)[1][sets])
+
+
+def spare(splits: Collection[Split], data_dir: Path) -> list[str]:
+    """The files that are copies of an earlier one."""
+    numbers = find_copies(torch.cat([fingerprints(split, data_dir) for split in splits]))
+    names: Any = [split.names for split in splits]
+    return np.delete(np.concatenate(names), np.unique(numbers, return_index=True)[1]).tolist()
 
 
 def identities(split: Split, data_dir: Path) -> Tensor:

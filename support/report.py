@@ -121,7 +121,8 @@ class Report:
         bare = {"xticks": [], "yticks": [], "frame_on": False}
         grid = figure.subplots(len(rows), columns, squeeze=False, subplot_kw=bare)
         for line, (label, images, titles) in zip(grid, rows, strict=True):
-            line[0].set_ylabel(textwrap.fill(self.label(label, 40), 14), rotation=0, ha="right")
+            label = textwrap.fill(self.label(label, 40), 14)
+            line[0].set_ylabel(label, rotation=0, ha="right", size=9, parse_math=False)
             for axes, image in zip(line, images, strict=False):
                 pixels = floats(image).permute(1, 2, 0).cpu().clamp(0, 1).numpy()
                 shown = axes.imshow(pixels, "inferno", interpolation="nearest")

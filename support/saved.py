@@ -5,6 +5,7 @@ import io
 import json
 import os
 import platform
+import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -182,8 +183,8 @@ class Outputs:
         with self.write(name) as path:
             path.write_bytes(text.encode(encoding, "replace"))
 
-    def clear_stale(self) -> None:
-        """Delete the figures that this job wrote before, and has not written again."""
-        for path in self.folder.glob("*.png"):
+    def clear_stale(self, pattern: str) -> None:
+        """Delete what this job wrote before, and has not written again."""
+        for path in self.folder.glob(pattern):
             if path.name not in self.fresh and not self.objection(path.name):
-                path.unlink()
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

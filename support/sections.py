@@ -115,7 +115,7 @@ def shortcuts_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     yield (
         "Each class's mean of original minus entropic image, less what the classes have in common: "
         "where, and in which colour. A bright spot is a lead to check in your images, and no proof "
-        "of a shortcut. One that moves about does not show. At most 4 runs and 12 classes are drawn."
+        "of a shortcut. One that moves about does not show. At most 4 runs and 12 classes show."
     )
     yield report.gallery("shortcuts", rows, ("Mean change (% of white)", 0, 50))
 
@@ -148,7 +148,7 @@ def reliance_section(report: Report, result: Any, pictures: Any, cue: str) -> Pa
         lines.append([model, *scores, "{:+.1f} to {:+.1f}".format(*row["interval"])])
     yield f"## Reliance on {CUES[cue]}"
     yield (
-        f"Each of {result['images']:,} test images{', with the shortcut,' * result['biased']} takes "
+        f"Each of {result['images']:,} {'biased ' * result['biased']}test images takes "
         f"{CUES[cue]} of another image: first from its own class, as a control for the harm of "
         "pasting, and then from another class. The drop in accuracy is the reliance."
     )
@@ -168,7 +168,7 @@ def fourier_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     report.plot(right, result, "hamming", radii, "The authors' Hamming filter: radius")
     text = (
         f"Accuracy on {result['images']:,} images as their fine detail is removed. A model that "
-        "reads shape holds up longer. The Hamming filter, of InBiaseD's Table 5, removes colour too."
+        "reads shape holds up longer. The Hamming filter, of InBiaseD's Table 5, is grey too."
     )
     yield from ("## Fourier filters", text, report.save(figure, "fourier"))
     rows = ("Low-pass", pictures["low_pass"], cutoffs), ("Hamming", pictures["hamming"], radii)
