@@ -18,6 +18,7 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
+import support
 
 
 def typicality(images: Tensor, labels: Tensor) -> Tensor:
@@ -50,5 +51,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with datasets.plain_errors():
+    with support.messages.plain_errors():
         main()

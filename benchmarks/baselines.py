@@ -403,7 +403,6 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
     column = 2 if bar else 1 if small else 0
     waits = row == "paper" and not bar and not args.counter_examples
     values = {
-        "out": support.flags.default_out(args),
         "strength": STRENGTHS[method][column] if method in STRENGTHS else None,
         "first_epochs": 1 if bar else 10,
         "swap_after": 10_000 if waits else 1,

@@ -22,6 +22,7 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import diagnose
+import support
 
 ROOT = Path(__file__).parents[1]
 RECORDS = record.RESULTS / "diagnoses"
@@ -69,7 +70,7 @@ def true_masks(name: str, train: datasets.Split, data_dir: Path) -> torch.Tensor
     if name in datasets.DATASETS:
         return None
     folder = Path(name, "true-masks") if name.startswith("pets") else Path("true-masks", name)
-    return datasets.load_masks(data_dir / "planted" / folder, train, data_dir)
+    return support.masks.load_masks(data_dir / "planted" / folder, train, data_dir)
 
 
 def mask_quality(keep: torch.Tensor, true_keep: torch.Tensor | None) -> dict[str, float]:
@@ -84,7 +85,7 @@ def mask_quality(keep: torch.Tensor, true_keep: torch.Tensor | None) -> dict[str
 def judge_masks(name: str, folder: Path, data_dir: Path) -> dict[str, float]:
     size = 128 if name.startswith("pets") else None
     train = datasets.load(source(name, data_dir), data_dir, size).train
-    keep = datasets.kept(datasets.load_masks(folder, train, data_dir))
+    keep = support.masks.kept(support.masks.load_masks(folder, train, data_dir))
     truth = true_masks(name, train, data_dir)
     return mask_quality(keep, None if truth is None else truth > 127)
 
@@ -112,7 +113,7 @@ def run(name: str, data_dir: Path) -> None:
     results = diagnose.diagnose(diagnose.parse_args(flags if made else flags + find))
     result = {
         "command": shlex.join(["python", "diagnose.py", *flags, *find]),
-        **datasets.environment(torch.device("cpu")),
+        **support.saved.environment(torch.device("cpu")),
         "shortcut": SETS[name],
         "fixed_the_thresholds": name in TUNING,
         **{key: results[key] for key in ("suspects", "too_few", "images")},
@@ -128,7 +129,7 @@ def run(name: str, data_dir: Path) -> None:
     if name == PICTURED:
         with Image.open(out / "leaks.png") as picture:
             picture.save(ROOT / "docs/figures/diagnosis.png", optimize=True)
-    with datasets.replacing(RECORDS / f"diagnosis-{name}.json") as file:
+    with support.saved.replacing(RECORDS / f"diagnosis-{name}.json") as file:
         file.write(f"{json.dumps(result, indent=2)}\n".encode())
     print(f"{name}: has {SETS[name]}, suspects {results['suspects']}, masks {result['masks']}")
 
@@ -165,7 +166,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if unknown := [name for name in args.names if name not in SETS]:
         parser.error(f"there is no set named {unknown[0]}, only {', '.join(SETS)}")
-    with datasets.plain_errors():
+    with support.messages.plain_errors():
         # The timed set goes first: a child starts with its parent's peak of memory.
         for name in sorted(args.names or SETS, key=lambda name: name != TIMED):
             run(name, args.data_dir)

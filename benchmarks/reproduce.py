@@ -25,7 +25,7 @@ import table
 from plans import Run
 
 sys.path.insert(0, str(table.ROOT))
-import datasets
+import support
 
 Job = tuple[Run, int]  # and its seed
 
@@ -129,7 +129,7 @@ def main(argv: list[str] | None = None) -> None:
     about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
     add("tier", choices=layouts.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
-    seconds = datasets.at_least(0)
+    seconds = support.flags.at_least(0)
     add("--time-limit", type=seconds, help="stop at the first epoch's end after these seconds")
     add("--dry-run", action="store_true", help="only print the commands that are still to run")
     add("--device", help="default: cuda, else mps, else cpu")
@@ -144,7 +144,7 @@ def main(argv: list[str] | None = None) -> None:
     deadline = time.monotonic() + (math.inf if args.time_limit is None else args.time_limit)
 
     try:
-        device = datasets.choose_device(args.device)
+        device = support.devices.choose_device(args.device)
     except ValueError as error:
         parser.error(str(error))
     if args.tier == "gpu-short" and not device.startswith("cuda") and not args.dry_run:

@@ -33,6 +33,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
 import inbiased
+import support
 
 DIGITS, CIFAR, PATCH = (
     "--dataset colored-mnist-fg",
@@ -57,7 +58,7 @@ class OneAtATime(Dataset):
     """The baseline's data: each image is coloured, filtered, cropped and flipped when asked for."""
 
     def __init__(self, split: datasets.Split, args: argparse.Namespace) -> None:
-        self.split, self.digits = split, datasets.find(args.dataset).digits
+        self.split, self.digits = split, datasets.has_digits(args.dataset)
         self.edges = inbiased.EDGES[args.edges] if "edges" in args else None
         if self.digits:
             self.inks = split.images.amax((2, 3), keepdim=True) / 255
@@ -169,7 +170,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     seconds: dict[str, list[float]] = {"ours": []}
     loops: dict[str, Loop] = {}
     seen: dict[str, Any] = {}
-    real_batches, real_load = datasets.batches, datasets.load
+    real_batches, real_load = support.devices.batches, datasets.load
 
     def now() -> float:
         if cuda:
@@ -185,7 +186,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
         seen["started"] = now()
         return real_batches(*args)[:steps]
 
-    def watch(run: datasets.Run, step: nn.Module) -> Callable[..., Any]:
+    def watch(run: support.run.Run, step: nn.Module) -> Callable[..., Any]:
         def forward(*batch: Any) -> Any:
             seen.setdefault("batch", batch)
             return step(*batch)
@@ -223,7 +224,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     with (
         tempfile.TemporaryDirectory() as out,
         patch.multiple(datasets, load=load, batches=start_epoch, save_run=lambda *_: None),
-        patch.multiple(datasets.Run, accelerate=watch, accuracy=end_epoch, log=count),
+        patch.multiple(support.run.Run, accelerate=watch, accuracy=end_epoch, log=count),
     ):
         own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
         args = script.parse_args([*flags.split(), *own, *extra])
@@ -234,7 +235,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     result |= {"seconds": seconds, "median": median, "peak_megabytes": seen["memory"]}
     if options.compile:
         result["compile_seconds"] = seconds["--compile"][0] - median["--compile"]
-    environment = datasets.environment(torch.device(options.device))
+    environment = support.saved.environment(torch.device(options.device))
     environment["hardware"] |= machine()
     return result | environment
 
@@ -244,7 +245,9 @@ def main(argv: list[str]) -> None:
     parser.epilog = "Other flags, such as --data-dir, go to the method script."
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
-    add("--rounds", type=datasets.at_least(1, int), default=5, help="timed epochs of each loop")
+    add(
+        "--rounds", type=support.flags.at_least(1, int), default=5, help="timed epochs of each loop"
+    )
     add("--compile", action="store_true", help="also time the floor under torch.compile")
     add("--bf16", action="store_true", help="also time the floor in bfloat16, on a CPU")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
@@ -273,5 +276,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    datasets.tune_torch()
+    support.flags.command_line()
     main(sys.argv[1:])

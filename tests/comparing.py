@@ -1,8 +1,11 @@
 """Start a quick evaluation in the working folder, and read what it wrote."""
 
+from functools import partial
 from pathlib import Path
 
+import datasets
 import evaluate
+import support
 
 QUICK = "--device cpu --sample 20 --pgd-steps 2 --out out"
 
@@ -15,10 +18,15 @@ def compare(flags):
     return evaluate.compare(parse(flags))
 
 
+def open_study(flags):
+    args = parse(flags)
+    return support.study.Study(args, datasets, partial(evaluate.load_model, arch=args.arch))
+
+
 def measure(flags, tests="accuracy"):
     """The results alone, since drawing takes most of the time."""
-    study = evaluate.open_study(parse(f"{flags} --tests {tests}"))
-    evaluate.run_tests(study)
+    study = open_study(f"{flags} --tests {tests}")
+    list(study.run(evaluate.plan_tests(study)))
     return study.results
 
 

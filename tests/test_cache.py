@@ -11,6 +11,7 @@ import torch
 from tiny_runs import make_folders, picture
 
 import datasets
+import support
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, mon
 def test_what_a_killed_job_left_is_cleared_but_not_a_live_jobs(root):
     (folder := root.parent / "data/.cache").mkdir(parents=True)
     (folder / "tmpdead").mkdir()
-    with datasets.scratch(folder, "tmp") as live:
+    with support.images.scratch(folder, "tmp") as live:
         for each in (live, folder / "tmpdead"):
             (each / "part").write_bytes(b"half")
         load(root)

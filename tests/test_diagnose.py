@@ -14,6 +14,7 @@ from torchvision.transforms.functional import gaussian_blur, to_pil_image
 import datasets
 import diagnose
 import inbiased
+import support
 
 COUNT, SIZE = 60, 32
 LABELS = torch.arange(3).repeat_interleave(COUNT)
@@ -143,7 +144,7 @@ def test_the_suggested_commands_lead_to_masks_and_a_clean_set_removes_them(tmp_p
     args = inbiased.parse_args(suggested(diagnose.diagnose(diagnose.parse_args(words[2:])))[2:])
     assert args.data_dir == str(tmp_path / "my data") and args.masks == str(masks)
     train = datasets.load(args.dataset, args.data_dir, SIZE).train
-    assert not datasets.load_masks(masks, train, tmp_path)[..., :4, :4].any()
+    assert not support.masks.load_masks(masks, train, tmp_path)[..., :4, :4].any()
     for figure in ("leaks.png", "masks.png"):
         assert f"]({figure})" in (tmp_path / "out/report.md").read_text()
         Image.open(tmp_path / "out" / figure).verify()
@@ -166,7 +167,7 @@ def test_another_report_is_not_overwritten(tmp_path):
 
 
 def test_the_attention_is_the_model_s_own():
-    model = datasets.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1).eval()
+    model = support.backbones.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1).eval()
     attention, saved = model.blocks[-1].attn, []
     attention.fused_attn = False  # so that timm computes the whole matrix
     attention.attn_drop.register_forward_hook(lambda module, inputs, output: saved.append(output))
@@ -184,7 +185,7 @@ def test_rough_attention_becomes_each_image_s_own_object(monkeypatch):
         shares = F.adaptive_avg_pool2d(images[:, :1], 12).flatten(1) ** 0.3
         return shares[..., None] + torch.rand(*shares.shape, 2) / 100, F.normalize(shares, p=1)
 
-    model = datasets.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1)
+    model = support.backbones.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1)
     monkeypatch.setattr(datasets, "timm_model", lambda *args, **options: model)
     monkeypatch.setattr(diagnose, "attend", attend)
     masks = diagnose.object_masks(255 * true.byte().repeat(1, 3, 1, 1), "cpu")

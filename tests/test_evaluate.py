@@ -19,6 +19,7 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
+import support
 
 # In make_folders, a picture's mean is about 30 for the first class, 90 for the next, and so on.
 NETWORKS = '''
@@ -163,7 +164,7 @@ def test_the_19_corruptions_come_from_the_library(monkeypatch):
         return image if severity < 5 else np.zeros_like(image)
 
     images = torch.rand(2, 3, 16, 16)
-    once, again = (evaluate.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab")
+    once, again = (support.study.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab")
     assert torch.equal(once, again) and once.shape == images.shape and not once.equal(images)
     monkeypatch.setattr(imagecorruptions, "corrupt", corrupt)
     flags = "--model mine.py:backwards --dataset pets --tests ood --ood corruptions"

@@ -12,6 +12,7 @@ from torch import nn
 
 import datasets
 import inbiased
+import support
 
 LN3 = math.log(3)  # logits (LN3, 0) are probabilities (3/4, 1/4)
 
@@ -294,5 +295,5 @@ def test_digits_are_never_mirrored(dataset, preset):
     [("cosine", [1, 0.5, 0.1464, 0]), ("multistep", [1, 1, 0.1, 0.1]), ("linear", [1, 1, 0.5, 0])],
 )
 def test_learning_rates(name, shares):
-    found = [datasets.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
+    found = [support.run.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
     assert found == pytest.approx(shares, abs=1e-4)

@@ -10,6 +10,7 @@ from tiny_runs import run, weights
 import datasets
 import entropic_aug
 import inbiased
+import support
 
 SIZE = "--dataset set --image-size 16 --batch-size 8 --epochs 2"
 
@@ -29,7 +30,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def masks_of(split, path="masks"):
-    return datasets.load_masks(Path(path), split, Path("data"))
+    return support.masks.load_masks(Path(path), split, Path("data"))
 
 
 @pytest.mark.parametrize("options", [{}, {"limit": 10}, {"holdout": True}])
@@ -41,13 +42,13 @@ def test_masks_are_resized_cropped_and_chosen_with_their_images(options):
 @pytest.mark.parametrize("source", ["set", "drawn-digits"])
 def test_saved_masks_follow_their_images_into_any_subset(source):
     whole = datasets.load(source, image_size=16, limit=40 if source == "drawn-digits" else None)
-    datasets.save_masks(Path("out/masks"), whole.train, whole.train.images[:, 1:2] / 255)
+    support.masks.save_masks(Path("out/masks"), whole.train, whole.train.images[:, 1:2] / 255)
     part = whole.train[torch.tensor([7, 3, 20])]
     assert masks_of(part, "out/masks").equal(part.images[:, 1:2])
-    datasets.save_masks(Path("out/masks"), whole.train, torch.eye(8)[None, None])
+    support.masks.save_masks(Path("out/masks"), whole.train, torch.eye(8)[None, None])
     assert masks_of(part, "out/masks").shape == (1, 1, 16, 16)
     with pytest.raises(ValueError, match="holds something else"):
-        datasets.save_masks(Path("masks"), whole.train, torch.ones(1, 1, 8, 8))
+        support.masks.save_masks(Path("masks"), whole.train, torch.ones(1, 1, 8, 8))
 
 
 def test_the_rest_comes_from_the_neighbour_without_its_object():

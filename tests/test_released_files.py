@@ -9,10 +9,10 @@ import pytest
 import torch
 from tiny_runs import curve, make_folders, run, weights
 
-import datasets
 import entropic_aug
 import evaluate
 import inbiased
+import support
 
 FLAGS = {
     inbiased: "--image-size 8",
@@ -59,7 +59,7 @@ def test_released_settings_still_train(released):
 def test_a_checkpoint_resumes_from_its_automatic_eps(released, monkeypatch):
     _, files, resume = released
     saved = Path(shutil.copy(files.with_name("automatic_eps") / "checkpoint.pt", "run"))
-    eps = float(datasets.read_saved(saved)["networks"]["decoder.eps"])
+    eps = float(support.saved.read_saved(saved)["networks"]["decoder.eps"])
     monkeypatch.setattr(entropic_aug, "EPS_RATE", 0)
     resume("--entropy-weight auto")
     assert curve(Path("run"))[1]["eps"] == pytest.approx(eps)

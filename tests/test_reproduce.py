@@ -25,6 +25,7 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
+import support
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {
@@ -131,7 +132,7 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
         for seed, found in table.records(run).items():
             if record.trains(run.script):
                 assert found["config"]["dataset"] == config["dataset"]
-                recorded, expected = map(datasets.settings, (found["config"], config))
+                recorded, expected = map(support.saved.settings, (found["config"], config))
                 expected["seed"] = seed
                 # Older records name an older rule for deep grey images, which these sets lack.
                 keys = (recorded.keys() & expected.keys()) - {"grey_bits"}

@@ -1,4 +1,4 @@
-"""What datasets.Run gives every script: its lock, its warnings, and the caller's own data."""
+"""What support.run.Run gives every script: its lock, its warnings, and the caller's own data."""
 
 import signal
 import subprocess
@@ -13,6 +13,7 @@ from tiny_runs import contents, curve, make_folders, picture, run
 import datasets
 import entropic_aug
 import inbiased
+import support
 
 SCRIPTS = pytest.mark.parametrize(
     "script", [inbiased, entropic_aug, baselines], ids=lambda script: script.__name__
@@ -81,7 +82,7 @@ def test_warnings_are_printed_and_kept(tmp_path, capsys):
 
 @pytest.mark.parametrize("scores, warned", [([60, 90, 90], True), ([85, 90, 90], False)])
 def test_a_network_far_below_its_peer_is_a_warning(tmp_path, monkeypatch, scores, warned):
-    monkeypatch.setattr(datasets.Run, "accuracy", lambda *_, each=iter(scores): next(each))  # noqa: B008
+    monkeypatch.setattr(support.run.Run, "accuracy", lambda *_, each=iter(scores): next(each))  # noqa: B008
     found = run(inbiased, tmp_path)["warnings"]
     assert ["--decision-weights" in warning for warning in found] == [True] * warned
 
@@ -101,7 +102,7 @@ def test_no_network_sees_more_than_a_batch_when_it_is_scored(script, tmp_path):
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**58), lambda: bytes(2**60)])
 def test_running_out_of_host_memory_is_one_line(allocate):
-    with pytest.raises(SystemExit, match="host is out of memory"), datasets.plain_errors():
+    with pytest.raises(SystemExit, match="host is out of memory"), support.messages.plain_errors():
         allocate()
-    with pytest.raises(RuntimeError, match="shape"), datasets.plain_errors():
+    with pytest.raises(RuntimeError, match="shape"), support.messages.plain_errors():
         torch.ones(2).view(3)

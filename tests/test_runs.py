@@ -16,6 +16,7 @@ from tiny_runs import TINY, contents, curve, files, make_folders, run, weights
 import datasets
 import entropic_aug
 import inbiased
+import support
 
 SCRIPTS = [inbiased, entropic_aug]
 MISTAKES = [
@@ -305,7 +306,7 @@ def test_ctrl_c_and_the_time_limit_say_how_to_go_on(script, pets, monkeypatch, c
     monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
     script.main()
     assert "same command with --resume" in capsys.readouterr().out
-    monkeypatch.setattr(datasets.Run, "log", interrupt)
+    monkeypatch.setattr(support.run.Run, "log", interrupt)
     with pytest.raises(SystemExit, match="same command with --resume"):
         script.main()
     assert len(curve(Path("runs/pets-plain-0"))) == 1

@@ -16,6 +16,7 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
+import support
 
 SCRIPTS = {"inbiased": inbiased, "entropic": entropic_aug}
 EXACT = {  # no BatchNorm, and no random draw in a step
@@ -95,13 +96,13 @@ def test_two_processes_train_as_one(device, tmp_path):
 @pytest.mark.parametrize("count", [12, 13, 29, 30, 32])
 def test_the_shares_of_a_batch_are_equal_and_apart(count, monkeypatch):
     torch.manual_seed(1)
-    whole = datasets.batches(torch.zeros(count), 12)
+    whole = support.devices.batches(torch.zeros(count), 12)
     monkeypatch.setattr(datasets, "world_size", lambda: 3)
     shares, draws = [], set()
     for rank in range(3):
         monkeypatch.setattr(datasets, "rank", lambda rank=rank: rank)
         torch.manual_seed(1)
-        shares.append(datasets.batches(torch.zeros(count), 12))
+        shares.append(support.devices.batches(torch.zeros(count), 12))
         draws.add(torch.rand(()).item())
     joined = [torch.stack(parts, 1).flatten() for parts in zip(*shares, strict=True)]
     assert all(len(a) >= 6 and a.equal(b[: len(a)]) for a, b in zip(joined, whole, strict=False))
@@ -111,11 +112,11 @@ def test_the_shares_of_a_batch_are_equal_and_apart(count, monkeypatch):
 def test_each_process_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert [datasets.choose_device(name) for name in (None, "cuda", "cpu")] == [
+    assert [support.devices.choose_device(name) for name in (None, "cuda", "cpu")] == [
         "cuda:1",
         "cuda:1",
         "cpu",
     ]
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(ValueError, match="no device 'cuda:2'"):
-        datasets.choose_device(None)
+        support.devices.choose_device(None)

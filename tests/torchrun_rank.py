@@ -11,16 +11,16 @@ from unittest.mock import patch
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import datasets
 import entropic_aug
 import inbiased
+import support
 
 
 def watch(script, flags):
     seen = {"scored": 0}
-    accuracy, save_run = datasets.Run.accuracy, datasets.save_run
+    accuracy, save_run = support.run.Run.accuracy, support.saved.save_run
 
-    def counting(run, model, split):
+    def counting(run, model, split="test"):
         def count(_, inputs):
             seen["scored"] += len(inputs[0])
 
@@ -33,9 +33,9 @@ def watch(script, flags):
         save_run(out, checkpoint)
 
     with (
-        patch.object(datasets.Run, "accuracy", counting),
-        patch.object(datasets, "save_run", keeping),
-        patch.object(datasets.atexit, "register"),  # once, below, and not for each command
+        patch.object(support.run.Run, "accuracy", counting),
+        patch.object(support.saved, "save_run", keeping),
+        patch.object(support.flags.atexit, "register"),  # once, below, and not for each command
         patch.object(sys, "argv", ["script", *flags]),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
