@@ -37,7 +37,7 @@ def choose_device(name: str | None) -> str:
     return device
 
 
-def place(network: nn.Module, device: Any, channels_last: bool) -> Any:
+def place(network: Any, device: Any, channels_last: bool) -> Any:
     """Move a network there, and say which memory layout it has been given."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     # With AVX2, channels_last crashes torch on a strided 1x1 convolution of under 8 channels. It

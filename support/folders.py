@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from PIL import Image
 from .images import Data, Split
 from .messages import note, some
 
-Rows = list[tuple[str, ...]]  # path, class, group or "", and in a list the subject or ""
+Rows = list[Any]  # of tuples: path, class, group or "", and in a list the subject or ""
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "val"),
@@ -200,8 +201,8 @@ def assemble(rows: dict[str, Rows], source: str) -> Data:
     classes = sorted({row[1] for row in rows.get("train") or rows["test"]})
     groups = sorted({row[2] for split in rows.values() for row in split if row[2]})
     label_of, group_of = ({name: i for i, name in enumerate(each)} for each in (classes, groups))
-    splits, warnings = {}, []
-    for split, listed in ({"train": [], "test": []} | rows).items():
+    splits, warnings = dict[str, Any](), []
+    for split, listed in (dict[str, Rows](train=[], test=[]) | rows).items():
         kept, named = [row for row in listed if row[1] in label_of], {row[1] for row in listed}
         if unknown := some(sorted(named - set(classes))):
             if absent := some(name for name in classes if name not in named):

@@ -174,7 +174,7 @@ def check_labels(labels: dict[int, str], path: Path) -> None:
     barred = Counter(part for label in lines for part in set(label.split("|")))
     for label, line in lines.items():
         joint, words = re.search("[|;,]", label), label.split()
-        several = joint and lines.keys() & re.split(" *[|;,] *", label)
+        several = bool(joint and lines.keys() & re.split(" *[|;,] *", label))
         several = several or "|" in label and max(map(barred.__getitem__, label.split("|"))) > 1
         if several or words[1:] and lines.keys() >= set(words):
             cause = f'{label} is several labels, joined by "{joint[0] if joint else " "}"'

@@ -37,7 +37,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {  # progress, from 0 to 1 -> t
 def lock(out: Path, stack: ExitStack) -> None:
     """One job a run folder, until the stack is closed. The system frees a dead job's lock."""
     if not out.exists():  # a run that never starts leaves nothing
-        stack.callback(lambda: any(out.iterdir()) or out.rmdir())
+        stack.callback(lambda: None if any(out.iterdir()) else out.rmdir())
     out.mkdir(parents=True, exist_ok=True)
     try:
         stack.enter_context(FileLock(out / ".lock", timeout=0))
@@ -96,8 +96,8 @@ class Run(ExitStack):
         was = self.result["config"] if self.result else {}  # in its old place, it needs no images
         moved = any(was.get(key) != config[key] for key in ("dataset", "images_dir", "masks"))
         self.needs_data = moved or config["dataset"] == CUSTOM
-        self.data_options = saved.data_options(config) | {"data_dir": self.data_dir}
-        self.data_options["image_size"] = config["image_size"]
+        self.data_options = saved.data_options(config)
+        self.data_options.update(data_dir=self.data_dir, image_size=config["image_size"])
         if self.needs_data and rank() > 0:
             devices.wait()  # for the first process's download and cache
 
