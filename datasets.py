@@ -4,8 +4,7 @@
     data.train.images  # uint8, N x 3 x H x W
 
 Every draw that defines a data set (its splits, subsets and test colours) has a seed of its
-own, so all runs see the same images. torchvision is imported where it is used, since that takes as
-long as torch itself.
+own, so all runs see the same images. torchvision is slow to import, so that waits until its use.
 """
 
 import difflib
@@ -127,20 +126,16 @@ def decoded(data: Data, size: int, data_dir: Path, key: Any, zoom: bool = False)
     return data
 
 
-def mnist(data_dir: Path) -> Data:
+def mnist(data_dir: Path, size: int = 28) -> Data:
     sets = [official("MNIST", data_dir, train=t) for t in (True, False)]
     train, test = (Split(s.data[:, None].repeat(1, 3, 1, 1), s.targets) for s in sets)
-    return Data(DIGITS, train, None, test, "official files")
-
-
-def mnist_32(data_dir: Path) -> Data:
-    return decoded(mnist(data_dir), 32, data_dir, "mnist")
+    return decoded(Data(DIGITS, train, None, test, "official files"), size, data_dir, "mnist")
 
 
 def photographs(name: str, size: int, data_dir: Path) -> Data:
     """CIFAR or STL-10: a copy as class folders if there is one, or else the official files."""
     if (data_dir / name / "train").is_dir():
-        return decoded(own_images(data_dir / name, data_dir, together=False), size, data_dir, name)
+        return decoded(own_images(data_dir / name, data_dir, [], None, False), size, data_dir, name)
     if name == "stl10":
         sets = [official("STL10", data_dir, split=s) for s in ("train", "test")]
         pairs = [(s.data, s.labels) for s in sets]
@@ -230,28 +225,25 @@ def skewed_celeba(data_dir: Path) -> Data:
     return assemble(rows, "official files")
 
 
-def natural_shift(name: str, data_dir: Path) -> Data:
-    return assemble({"test": class_folders(innermost(fetch(data_dir, name)))}, "official files")
-
-
-def corrupted(name: str, data_dir: Path) -> Data:
-    """Read <corruption>/<severity>/<wnid>/, at any depth. Each such cell is a group."""
+def shifted(name: str, data_dir: Path) -> Data:
+    """Read <wnid>/ or, in a corrupted set, <corruption>/<severity>/<wnid>/, each cell a group."""
+    root = fetch(data_dir, name)
+    if not name.endswith("-C"):
+        return assemble({"test": class_folders(innermost(root))}, "official files")
 
     def cells(folder: Path) -> list[Path]:
-        if folder.name in ("1", "2", "3", "4", "5"):
-            return [folder]
-        return [cell for inner in subfolders(folder) for cell in cells(inner)]
+        is_cell = folder.name in ("1", "2", "3", "4", "5")
+        return [folder] if is_cell else sum(map(cells, subfolders(folder)), [])
 
-    root = fetch(data_dir, name)
     rows = [r for c in cells(root) for r in class_folders(c, f"{c.parent.name}/{c.name}", True)]
     if not rows:
         raise ValueError(f"{root} needs folders <corruption>/<severity>/<wnid>/")
     return assemble({"test": rows}, "official files")
 
 
-def cifar10_c(data_dir: Path) -> Data:
+def cifar10_c(name: str, data_dir: Path) -> Data:
     """Each file stacks five severities of the test set. Each of those is a group."""
-    root = fetch(data_dir, "CIFAR-10-C")
+    root = fetch(data_dir, name)
     labels = torch.from_numpy(np.load(root / "labels.npy")).long()
     files = sorted(file for file in root.glob("[!.]*.npy") if file.stem != "labels")
     if not files or len(labels) % 5:
@@ -338,12 +330,8 @@ def colour(split: Split, groups: Tensor | None, digit: Tensor, ground: Tensor, i
 
 colour_foreground = partial(colour, digit=COLOURS, ground=BLACK, ink=75)
 colour_background = partial(colour, digit=BLACK, ground=COLOURS, ink=75)
-colour_both = partial(  # classes 2 and 6 share a pair, as they do in the authors' benchmark
-    colour,
-    digit=COLOURS[[1, 3, 5, 5, 9, 6, 5, 7, 3, 2]],
-    ground=COLOURS[[0, 2, 4, 6, 8, 0, 4, 1, 7, 9]],
-    ink=50,
-)
+PAIRS = [1, 3, 5, 5, 9, 6, 5, 7, 3, 2], [0, 2, 4, 6, 8, 0, 4, 1, 7, 9]  # the authors': 2 is as 6
+colour_both = partial(colour, digit=COLOURS[PAIRS[0]], ground=COLOURS[PAIRS[1]], ink=50)
 
 
 def tint(split: Split, groups: Tensor | None) -> Split:
@@ -361,19 +349,14 @@ PALETTE = torch.tensor(
     [(255, 127, 127), (0, 127, 127), (127, 255, 127), (127, 0, 127), (127, 127, 255)]
     + [(127, 127, 0), (0, 255, 255), (255, 0, 0), (255, 0, 255), (0, 255, 0)]
 ).float()[:, :, None, None]
-PATCH = 5  # pixels a side
-PLACES = [  # the top row and left column of each class's patch
-    *[(0, 0), (9, 0), (18, 0), (27, 0), (0, 27)],
-    *[(9, 27), (18, 27), (27, 27), (0, 13), (27, 13)],
-]
-
-
-def palette(groups: Tensor | None) -> Tensor:
-    return PALETTE.mean(0) if groups is None else PALETTE[groups]
+PATCH = 5  # pixels a side, from each class's top row and left column
+PLACES = [(top, left) for left in (0, 27) for top in (0, 9, 18, 27)] + [(0, 13), (27, 13)]
 
 
 def colour_ink(split: Split, groups: Tensor | None) -> Split:
-    inks = (palette(groups) / 255).expand(len(split), 3, 1, 1)
+    inks = ((PALETTE.mean(0) if groups is None else PALETTE[groups]) / 255).expand(
+        len(split), 3, 1, 1
+    )
     parts = zip(split.images.split(256), inks.split(256), strict=True)  # as floats, all is 0.7 GB
     images = torch.cat([(part * ink).round_().byte() for part, ink in parts])
     return Split(images, split.labels, groups)
@@ -381,7 +364,7 @@ def colour_ink(split: Split, groups: Tensor | None) -> Split:
 
 def coloured_patch(split: Split, groups: Tensor | None) -> Split:
     images = split.images.clone()
-    images[:, :, :PATCH, :PATCH] = palette(groups).round()
+    images[:, :, :PATCH, :PATCH] = (PALETTE.mean(0) if groups is None else PALETTE[groups]).round()
     return Split(images, split.labels, groups)
 
 
@@ -415,7 +398,7 @@ DATASETS = {
     "cifar10": Recipe(cifar10),
     "stl10": Recipe(stl10),
     "tinted-stl10": Recipe(stl10, tint),
-    "colored-mnist-mean": Recipe(mnist_32, colour_ink, digits=True, biased_val=True),
+    "colored-mnist-mean": Recipe(partial(mnist, size=32), colour_ink, digits=True, biased_val=True),
     "colored-patch-cifar10": Recipe(cifar10, coloured_patch, biased_val=True),
     "located-patch-cifar10": Recipe(cifar10, located_patch, biased_val=True),
     "bar": Recipe(bar),
@@ -424,15 +407,13 @@ DATASETS = {
     "part-imagenet": Recipe(part_imagenet, size=224),
     "skewed-celeba": Recipe(skewed_celeba, size=96),
 }
-TEST_ONLY = {
-    "imagenet-r": Recipe(partial(natural_shift, "imagenet-r"), size=224),
-    "imagenet-a": Recipe(partial(natural_shift, "imagenet-a"), size=224),
-    "imagenet-blurry": Recipe(partial(natural_shift, "blurry_images"), size=224),
-    "imagenet-c": Recipe(partial(corrupted, "ImageNet-C"), size=224),
-    "tiny-imagenet-c": Recipe(partial(corrupted, "Tiny-ImageNet-C")),
-    "cifar10-c": Recipe(cifar10_c),
-    "cue-conflict": Recipe(cue_conflict, size=224),
-}
+SHIFTS = {"imagenet-r": "imagenet-r", "imagenet-a": "imagenet-a"}  # each one's folder
+SHIFTS |= {"imagenet-blurry": "blurry_images", "imagenet-c": "ImageNet-C"}
+SHIFTS |= {"tiny-imagenet-c": "Tiny-ImageNet-C", "cifar10-c": "CIFAR-10-C"}
+TEST_ONLY = {name: Recipe(partial(shifted, folder), size=224) for name, folder in SHIFTS.items()}
+TEST_ONLY["tiny-imagenet-c"] = replace(TEST_ONLY["tiny-imagenet-c"], size=64)
+TEST_ONLY["cifar10-c"] = Recipe(partial(cifar10_c, SHIFTS["cifar10-c"]))
+TEST_ONLY["cue-conflict"] = Recipe(cue_conflict, size=224)
 
 SETS = DATASETS | TEST_ONLY
 
@@ -459,20 +440,18 @@ def has_digits(source: str) -> bool:
 
 
 def own_images(
-    path: Path,
-    data_dir: Path,
-    columns: Sequence[str] | None = None,
-    images_dir: str | Path | None = None,
-    together: bool = True,
-    test_only: bool = False,
+    path: Path, data_dir: Path, columns: Any, images_dir: Any, together: bool | None
 ) -> Data:
-    """A folder or a list. If it has no test images, a fifth of each class are set aside."""
+    """A folder or a list. Lacking test images, it sets a fifth aside.
+
+    `together` is for `set_aside`. If it is None, the set is for testing only, and is never split.
+    """
     if path.is_dir():
         rows, source = support.folders.read_folder(path), "class folders"
     else:
         folder = Path(os.path.abspath(Path(images_dir or path.parent).expanduser()))
         rows, source = support.lists.read_csv(path, columns or [], folder), "CSV list"
-    if test_only:
+    if together is None:
         rows = {"test": rows.get("test") or rows.get("val") or rows["train"]}
     elif len(classes := {row[1] for row in rows.get("train", [])}) < 2:
         found = f"only one class, {some(classes)}" if classes else f"only {some(rows)} images"
@@ -486,7 +465,7 @@ def own_images(
     return data
 
 
-def set_aside(data: Data, choose: Callable[..., Tensor], data_dir: Path, together: bool) -> None:
+def set_aside(data: Data, choose: Callable[..., Tensor], data_dir: Path, together: Any) -> None:
     """Test on some training images. `together`, an image's copies and subject go where it goes."""
     train = data.train
     family = support.copies.families(train, data_dir) if together else torch.arange(len(train))
@@ -517,7 +496,10 @@ def plan(
     keep_together: bool = True,
     biased_test: bool = False,
 ) -> Data:
-    """A located set with its shortcut planted, and any files not yet decoded. See `load`."""
+    """A located set with its shortcut planted, and any files not yet decoded.
+
+    Held-out images get the test-time shift. With label noise, the test set is biased (Table III).
+    """
     own = partial(own_images, Path(source), columns=columns, images_dir=images_dir)
     recipe = SETS.get(source) or Recipe(partial(own, together=keep_together))
     for name, chance in (("counter-examples", counter_examples), ("label-noise", label_noise)):
@@ -554,28 +536,19 @@ def load(
     data_dir: str | Path = "data",
     image_size: int | None = None,
     *,
-    holdout: bool = False,
     limit: int | None = None,
-    counter_examples: float = 0.0,
-    label_noise: float = 0.0,
-    columns: Sequence[str] | None = None,
-    images_dir: str | Path | None = None,
     grey_bits: int | None = None,
-    keep_together: bool = True,
     zoom: bool = False,
+    **options: Any,
 ) -> Data:
     """Load a built-in set, at its own size, or a folder or CSV list, at 64 pixels a side.
 
-    The keywords are the scripts' flags. With `holdout`, a fifth of the training images get the
-    test-time shift and take the test set's place. With `label_noise`, the test set is biased like
-    the training set, as in the entropic paper's Table III. With `keep_together`, a split that we
-    make parts neither copies nor a subject's images.
+    The keywords, these and those of `plan`, are the scripts' flags of the same names.
     """
     data_dir, source = Path(data_dir).expanduser(), source if source in SETS else locate(source)
     if image_size is not None and not 1 <= image_size <= (most := support.images.MAX_IMAGE_SIZE):
         raise ValueError(f"--image-size must be from 1 to {most}, not {image_size}")
-    noise = counter_examples, label_noise
-    data = plan(str(source), data_dir, holdout, *noise, columns, images_dir, keep_together)
+    data = plan(str(source), data_dir, **options)
     if limit is not None and limit < len(data.classes):
         raise ValueError(f"a limit of {limit} images cannot cover {len(data.classes)} classes")
     for name, split in data.splits().items():
@@ -583,7 +556,7 @@ def load(
     if os.path.isabs(source):
         found = support.copies.depth(data.splits().values(), data_dir)
         data.grey_bits = found if grey_bits is None else grey_bits
-    key = source, holdout, limit, label_noise
+    key = source, bool(options.get("holdout")), limit, options.get("label_noise") or 0
     return decoded(data, image_size or usual_size(str(source), data), data_dir, key, zoom)
 
 

@@ -49,12 +49,8 @@ __all__ = ["diagnose", "parse_args"]
 
 FEWEST = 20  # distinct images, for a class to be judged
 CHANCE = torch.tensor([0.5, 0.0])  # a score is a balanced accuracy and its variance
-BARS = {  # a cue tells the labels if it is surely above these: over all classes, or for one
-    "background": (0.80, 0.90),
-    "colour": (0.80, 0.90),
-    "texture": (0.80, 0.90),
-    "files": (0.70, 0.75),
-}
+# A cue tells the labels if it is surely above these: over all classes, or for one.
+BARS = dict.fromkeys(["background", "colour", "texture"], (0.80, 0.90)) | {"files": (0.70, 0.75)}
 FIXED_BAR, MOVING_BAR = 0.70, 0.80  # the same for one class's mark; a part of an object may recur
 ALWAYS = 0.985  # a score that leaves no room for counter-examples
 WIDE_CUES = ["background", "colour", "texture"]  # each shows in the other two
@@ -75,9 +71,7 @@ def sample(labels: Tensor, family: Tensor) -> Tensor:
 
 
 def judge(values: Tensor, truth: Tensor, caution: float = 1) -> Tensor:
-    """The score of "high values mean true". Each half is cut where the other half has the most
-    hits, less `caution` times the false alarms.
-    """
+    """Score "high means true". Each half is cut where the other would best be."""
     said = torch.empty_like(truth)
     for half in (0, 1):
         (ranked, order), other = values[1 - half :: 2].sort(descending=True), truth[1 - half :: 2]
@@ -584,10 +578,7 @@ def verdict(results: dict[str, Any], find: str | None) -> Iterator[str]:
         yield "No mark was found, so there are no masks."
     if lines := results["commands"]:
         needs = VIT in lines[-2] and not importlib.util.find_spec("timm")
-        yield (
-            CURES[results["cure"]]
-            + " First get the pretrained network: `pip install timm`." * needs
-        )
+        yield CURES[results["cure"]] + " First run `pip install timm`, for the network." * needs
         yield textwrap.indent("\n".join(lines), "    ")
         yield "Test images that share the shortcut reward cheating, so judge by the reliance."
 
@@ -713,9 +704,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     sizes = "pixels a side (default: 64 at most); up to 128 shows smaller marks"
     add("--image-size", type=support.flags.at_least(16, int), help=sizes)
     add("--device", help="for --find backgrounds (default: cuda, else mps, else cpu)")
-    add(
-        "--out", type=os.path.expanduser, help="for the report (default: runs/<data set>-diagnosis)"
-    )
+    add("--out", type=os.path.expanduser, help="default: runs/<data set>-diagnosis")
     args = parser.parse_args(argv)
     args.dataset = datasets.locate(args.dataset, to_train=True)
     return args

@@ -43,16 +43,8 @@ elif not ALONE:
 elif __name__ == "__main__":
     raise SystemExit("error: to train, copy datasets.py and support/ beside this script")
 
-__all__ = [
-    "EntropicAugmentation",
-    "build_classifier",
-    "entropy",
-    "load_model",
-    "load_networks",
-    "parse_args",
-    "train",
-    "uniform_cross_entropy",
-]
+__all__ = ["EntropicAugmentation", "figure_2", "entropy", "uniform_cross_entropy"]
+__all__ += ["parse_args", "train", "build_classifier", "load_model", "load_networks"]
 
 # Classifiers. Each comes as its feature extractor F, F's number of channels, and a head.
 # `w` is the narrowest layer's number of channels: 32 in the paper, and scaled by --width.
@@ -80,13 +72,10 @@ def resnet18(w: int, size: Size, class_count: int, cifar: bool = False) -> Class
     from torchvision.models.resnet import BasicBlock  # slow to import
 
     kernel, stride = (3, 1) if cifar else (7, 2)
-    layers: OrderedDict[str, nn.Module] = OrderedDict(
-        conv1=nn.Conv2d(3, 2 * w, kernel, stride, kernel // 2, bias=False),
-        bn1=nn.BatchNorm2d(2 * w),
-        relu=nn.ReLU(True),
-        maxpool=nn.Identity() if cifar else nn.MaxPool2d(3, 2, 1),
-        layer1=nn.Sequential(BasicBlock(2 * w, 2 * w), BasicBlock(2 * w, 2 * w)),
-    )
+    stem = nn.Conv2d(3, 2 * w, kernel, stride, kernel // 2, bias=False)
+    layers = OrderedDict[str, nn.Module](conv1=stem, bn1=nn.BatchNorm2d(2 * w), relu=nn.ReLU(True))
+    layers["maxpool"] = nn.Identity() if cifar else nn.MaxPool2d(3, 2, 1)
+    layers["layer1"] = nn.Sequential(BasicBlock(2 * w, 2 * w), BasicBlock(2 * w, 2 * w))
     for i, c in ((2, 4 * w), (3, 8 * w), (4, 16 * w)):
         skip = nn.Sequential(nn.Conv2d(c // 2, c, 1, 2, bias=False), nn.BatchNorm2d(c))
         layers[f"layer{i}"] = nn.Sequential(BasicBlock(c // 2, c, 2, skip), BasicBlock(c, c))
@@ -197,14 +186,12 @@ Terms = dict[str, Tensor]
 
 
 def uniform_cross_entropy(logits: Tensor) -> Tensor:
-    """Eq. 2, line 1. Like the entropy it is best at a uniform prediction, but it keeps a
-    gradient when the classifier is sure.
-    """
+    """Eq. 2, line 1. Unlike the entropy, it keeps a gradient when the classifier is sure."""
     return -logits.log_softmax(1).mean()
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """The curve to set eps by: from 0 (sure) to ln(classes) (no idea). Batch mean, in nats."""
+    """From 0 (sure) to ln(classes) (no idea). Batch mean, in nats."""
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
 
 
@@ -424,9 +411,7 @@ DRIFT, EPS_RATE, EPS_RANGE = 0.75, 0.1, (0.002, 0.1)
 
 
 @torch.no_grad()
-def steer(
-    eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor, top: float = EPS_RANGE[1]
-) -> Tensor:
+def steer(eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor, top: float = 0.1) -> Tensor:
     """Automatic eps. Taking the shortcut away brings an image nearer to its hybrids, and taking
     more moves it off again. So eps grows for as long as the entropic images are well nearer to
     them than the originals are, and shrinks when they are not.
@@ -521,12 +506,10 @@ class EntropicAugmentation(nn.Module):
     ) -> torch.optim.Adam:
         """Adam for all four networks. A `decoder_lr` is for all but the final classifier."""
         rate, betas = decoder_lr or lr, (decoder_momentum, 0.999)  # quick to answer a new trace
-        groups: list[dict[str, Any]] = [
-            {"params": self.final.parameters()},
-            {"params": self.first.parameters(), "lr": rate},
-            {"params": self.encoder.parameters(), "lr": rate, "betas": betas},
-            {"params": self.decoder.parameters(), "lr": rate, "betas": betas},
-        ]
+        groups: list[dict[str, Any]] = [{"params": self.final.parameters()}]
+        groups.append({"params": self.first.parameters(), "lr": rate})
+        for network in (self.encoder, self.decoder):
+            groups.append({"params": network.parameters(), "lr": rate, "betas": betas})
         return torch.optim.Adam(groups, lr, **options)
 
     def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
@@ -613,27 +596,10 @@ def our_step(m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Any) -> tup
     return losses, {"entropy": entropy(logits.detach())} | watched
 
 
-class Plain(nn.Module):
-    """The final classifier alone, on the originals."""
-
-    def __init__(self, final: nn.Module) -> None:
-        super().__init__()
-        self.final = final
-
-    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
-        logits = self.final(x).float() + (0 if offsets is None else offsets)
-        return {"final_ce": F.cross_entropy(logits, y)}, {}
-
-    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
-        return {"x1": x1}
-
-
 # The loop
 
 
-def build_classifier(
-    args: argparse.Namespace, size: int, class_count: int, arch: str | nn.Module, download: bool
-) -> Classifier:
+def build_classifier(args: Any, size: int, class_count: int, arch: Any, download: bool) -> Any:
     """The final classifier that the flags describe. With `download`, it is ready to train."""
     if arch in ARCHS:
         model = own_classifier(str(arch), args.width, (size, size), class_count, args.weights)
@@ -647,9 +613,20 @@ def build_classifier(
     return model
 
 
+class Plain(nn.ModuleDict):
+    """The final classifier alone, on the originals."""
+
+    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
+        logits = self["final"](x).float() + (0 if offsets is None else offsets)
+        return {"final_ce": F.cross_entropy(logits, y)}, {}
+
+    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
+        return {"x1": x1}
+
+
 def build_step(args: argparse.Namespace, final: nn.Module, size: int, class_count: int) -> Any:
     if args.method not in ("entropic", "no-disentanglement", "no-entropy"):
-        return Plain(final)
+        return Plain({"final": final})
     options = {f.name: getattr(args, f.name) for f in fields(EntropicAugmentation) if f.kw_only}
     if args.arch not in ARCHS:  # beside a backbone, the other networks are the small ones
         options["arch"] = "stridenet"
@@ -675,8 +652,7 @@ def train(
 ) -> dict[str, Any] | None:
     """Train as `parse_args` describes, but with any final classifier or data that you pass.
 
-    `on_epoch` is called with each epoch's metrics. Returns the content of result.json, or None if
-    the time limit came first.
+    `on_epoch` gets each epoch's metrics. Returns result.json's content, or None if time ran out.
     """
     with support.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
         args, is_new = run.args, not run.saved
@@ -810,10 +786,6 @@ GATED = {"gate": 0.15, "decoys": 8}  # on photographs, where the decoder is shal
 FAST_STEPS = 1750  # of a run on your own images, whose number the preset cannot know
 PRETRAINED = {"epoch_steps": None, "decoder_batch": 0}
 COARSE = {"decoder_size": 32, "decoder_lr": 2e-3}
-ABLATIONS = {  # Table II
-    "no-disentanglement": {"train_on_hybrids": False, "gate": 0.0, "decoys": 0},
-    "no-entropy": {"entropy_weight": 0.0, "nu": 0.0},
-}
 
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
@@ -833,8 +805,10 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
     if args.arch and args.arch not in ARCHS:
         changes |= {"weights": None}
     if args.method == "no-disentanglement" and row != "paper":  # it has no hybrids to steer by
+        changes |= {"train_on_hybrids": False, "gate": 0.0, "decoys": 0}
         changes |= {"entropy_weight": 0.001 if row == "digits" else 0.03}
-    return PAPER | {"preset": name} | changes | ABLATIONS.get(args.method, {})
+    changes |= {"entropy_weight": 0.0, "nu": 0.0} if args.method == "no-entropy" else {}
+    return PAPER | {"preset": name} | changes
 
 
 def number_or_auto(text: str) -> float | str:
@@ -877,10 +851,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args = support.flags.parse_run_flags(parser, argv, preset, datasets.locate)
     if args.method == "no-entropy" and args.entropy_weight:
         parser.error("--method no-entropy has no --entropy-weight")
-    if args.method == "no-disentanglement" and args.train_on_hybrids:
-        parser.error("--method no-disentanglement has no hybrids to train on")
-    if args.method == "no-disentanglement" and args.entropy_weight == "auto":
-        parser.error("--method no-disentanglement has no hybrids to steer --entropy-weight by")
+    needs_hybrids = args.train_on_hybrids or args.entropy_weight == "auto"
+    if args.method == "no-disentanglement" and needs_hybrids:
+        parser.error("--method no-disentanglement has no hybrids to train on, or to steer eps by")
     if 0 < args.decoder_size < 16:
         parser.error("--decoder-size must be 0, or 16 or more")
     if args.decoder_momentum >= 1:

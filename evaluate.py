@@ -36,37 +36,19 @@ if TYPE_CHECKING or not __package__:
     import inbiased
     import support
     from support.images import seeded
-    from support.messages import blaming
     from support.models import Model, NotApplicable, call, evaluating, floats, predict
     from support.scores import accuracy, percent
     from support.study import Change, Finding, Study, progress
 else:
     from . import datasets, entropic_aug, inbiased, support
     from .support.images import seeded
-    from .support.messages import blaming
     from .support.models import Model, NotApplicable, call, evaluating, floats, predict
     from .support.scores import accuracy, percent
     from .support.study import Change, Finding, Study, progress
 
-__all__ = [
-    "AdaIN",
-    "Ensemble",
-    "accuracy",
-    "amplitude_transfer",
-    "compare",
-    "expected_calibration_error",
-    "export",
-    "grad_cam",
-    "hamming_filter",
-    "load_model",
-    "low_pass",
-    "parse_args",
-    "pgd",
-    "predict",
-    "reliance",
-    "shape_bias",
-    "timm_weights",
-]
+__all__ = ["predict", "accuracy", "reliance", "expected_calibration_error", "pgd", "grad_cam"]
+__all__ += ["low_pass", "hamming_filter", "amplitude_transfer", "AdaIN", "shape_bias"]
+__all__ += ["parse_args", "compare", "load_model", "Ensemble", "export", "timm_weights"]
 Ensemble, export = support.models.Ensemble, support.models.export
 timm_weights = support.models.timm_weights
 
@@ -122,14 +104,11 @@ def reliability(probabilities: Tensor, labels: Tensor, bins: int) -> list[dict[s
         raise ValueError("calibration needs probabilities from 0 to 1: apply softmax to logits")
     confidence, guesses = probabilities.detach().cpu().max(1)
     index = torch.bucketize(confidence, (torch.arange(1, bins).double() / bins).to(confidence))
-    return [
-        {
-            "count": int(inside.sum()),
-            "confidence": 100 * float(confidence[inside].double().mean()) if inside.any() else None,
-            "accuracy": percent((guesses == labels.cpu())[inside]),
-        }
-        for inside in index == torch.arange(bins)[:, None]
-    ]
+    sure, right, rows = 100 * confidence.double(), guesses == labels.cpu(), []
+    for inside in index == torch.arange(bins)[:, None]:
+        mean, count = float(sure[inside].mean()) if inside.any() else None, int(inside.sum())
+        rows.append({"count": count, "confidence": mean, "accuracy": percent(right[inside])})
+    return rows
 
 
 def expected_calibration_error(probabilities: Tensor, labels: Tensor, bins: int = 15) -> float:
@@ -171,9 +150,7 @@ def hamming_filter(images: Tensor, radius: float) -> Tensor:
 
 
 def amplitude_transfer(images: Tensor, style: Tensor, strength: float) -> Tensor:
-    """Ours, with no weights. Shapes are mostly in the Fourier phase, and colour and texture in the
-    amplitude: keep the first, and move the second towards that of a 3 x H x W style.
-    """
+    """Ours. Keep the Fourier phase, which has the shapes, and take on a style's amplitude."""
     spectrum = torch.fft.fft2(images)
     amplitude = spectrum.abs().lerp(torch.fft.fft2(style).abs(), strength)
     # A frequency that the image lacks has only rounding errors for a phase.
@@ -224,9 +201,10 @@ class AdaIN(nn.Module):
         mirror = layers([512, 256, 0, 256, 256, 256, 128, 0, 128, 64, 0, 64, 3], up)
         self.encoder = nn.Sequential(nn.Conv2d(3, 3, 1), *vgg)  # the first layer normalises
         self.decoder = nn.Sequential(*mirror[:-1])
-        for network, name in ((self.encoder, "vgg_normalised.pth"), (self.decoder, "decoder.pth")):
-            with blaming(f"cannot load {Path(folder, name)}", f"get it from {ADAIN_RELEASE}"):
-                weights = torch.load(Path(folder, name), map_location="cpu", weights_only=True)
+        files = Path(folder, "vgg_normalised.pth"), Path(folder, "decoder.pth")
+        for network, file in zip((self.encoder, self.decoder), files, strict=True):
+            with support.messages.blaming(f"cannot load {file}", f"get it from {ADAIN_RELEASE}"):
+                weights = torch.load(file, map_location="cpu", weights_only=True)
                 network.load_state_dict({key: weights[key] for key in network.state_dict()})
 
     @torch.no_grad()
@@ -338,12 +316,8 @@ def last_feature_map(model: nn.Module, images: Tensor) -> nn.Module:
         elif is_map and (layers or isinstance(layer, nn.Conv2d)):
             layers.append(layer)
 
-    hooks = [layer.register_forward_hook(watch) for layer in model.modules()]
-    try:
+    with nn.modules.module.register_module_forward_hook(watch):
         predict(model, images[:1].clone())
-    finally:
-        for hook in hooks:
-            hook.remove()
     if not layers or layers[-1] is None:
         raise NotApplicable("it has no convolutional feature map at its end, and is no ViT of timm")
     return layers[-1]
@@ -351,15 +325,12 @@ def last_feature_map(model: nn.Module, images: Tensor) -> nn.Module:
 
 def evidence(model: nn.Module, images: Tensor, layer: Any = None, targets: Any = None) -> Tensor:
     """Grad-CAM at the layer's own resolution -> N x h x w."""
-    vits = [each for each in model.modules() if hasattr(each, "num_prefix_tokens")]  # timm's
-    vit: Any = vits[0] if vits else None
+    vit: Any = next((m for m in model.modules() if hasattr(m, "num_prefix_tokens")), None)  # timm's
     prefix = None if vit is None else vit.num_prefix_tokens
-    if isinstance(layer, str):
-        layer = model.get_submodule(layer)
+    layer = model.get_submodule(layer) if isinstance(layer, str) else layer
     if layer is None and hasattr(vit, "blocks"):
         layer = getattr(vit.blocks[-1], "norm1", None)  # later, no patch reaches the class token
-    if layer is None:
-        layer = last_feature_map(model, images)
+    layer = last_feature_map(model, images) if layer is None else layer
     outputs: list[Tensor] = []
 
     def keep(layer: nn.Module, inputs: Any, output: Any) -> Tensor | None:
@@ -454,10 +425,8 @@ def test_fourier(study: Study) -> Finding:
     example = test.largest()[:1] / 255
     steps = sorted([2**n for n in range(10)] + [3 * 2**n for n in range(9)])
     cutoffs = [cutoff for cutoff in steps if cutoff <= 0.75 * example.shape[-1]][:-9:-1]
-    filters: dict[str, list[Change]] = {
-        "low_pass": [partial(low_pass, cutoff=cutoff) for cutoff in cutoffs],
-        "hamming": [partial(hamming_filter, radius=radius) for radius in radii],
-    }
+    filters: dict[str, list[Change]] = {"low_pass": [partial(low_pass, cutoff=c) for c in cutoffs]}
+    filters["hamming"] = [partial(hamming_filter, radius=radius) for radius in radii]
     scores = {name: study.sweep(test, changes) for name, changes in filters.items()}
     rows = study.measure(lambda model: {name: scores[name][model] for name in filters})
     pictures = {name: [change(example)[0] for change in each] for name, each in filters.items()}
@@ -490,8 +459,8 @@ def test_texture(study: Study) -> Finding:
         return {"all_styles": support.study.combine([*each.values()]), "per_style": each}
 
     method = "AdaIN" if args.adain else "Fourier amplitude transfer"
-    result = test.size() | {"method": method, "strengths": strengths}
-    return result | {"models": study.measure(score)}, pictures
+    result = {"method": method, "strengths": strengths, "models": study.measure(score)}
+    return test.size() | result, pictures
 
 
 DOGS = sorted(set(range(152, 269)) - {192, 204, 227, 242, 251, 258, 260, 264})
@@ -587,12 +556,9 @@ def test_pgd(study: Study) -> Finding:
         return {"accuracy": [*map(percent, hits)]} | {k: percent(v) for k, v in signs.items()}
 
     rows = study.measure(score)
-    study.warn_all(
-        (name, f"it may mask its gradients, and be weaker than it looks: {sign}")
-        for name, row in rows.items()
-        for sign, seen in MASKING.items()
-        if any(map(seen, row["runs"]))
-    )
+    for name, row in rows.items():
+        if seen := "; ".join(sign for sign, on in MASKING.items() if any(map(on, row["runs"]))):
+            study.warn(f"{name} may mask its gradients, and be weaker than it looks: {seen}")
     settings = {"eps_out_of_255": radii, "steps": args.pgd_steps, "restarts": args.restarts}
     return test.size() | settings | {"models": rows}, None
 
@@ -630,14 +596,6 @@ def test_grad_cam(study: Study) -> Finding:
 
 
 TESTS = ["accuracy", "reliance", "shortcuts", "ood", "fourier", "texture", "pgd", "ece", "gradcam"]
-OOD_FOLDERS = {  # sets that are tried unasked, if they are in the data folder
-    "imagenet-r": "imagenet-r",
-    "imagenet-a": "imagenet-a",
-    "imagenet-blurry": "blurry_images",
-    "imagenet-c": "ImageNet-C",
-    "tiny-imagenet-c": "Tiny-ImageNet-C",
-    "cifar10-c": "CIFAR-10-C",
-}
 
 
 def plan_tests(study: Study) -> dict[str, dict[str, Any]]:
@@ -661,7 +619,7 @@ def plan_tests(study: Study) -> dict[str, dict[str, Any]]:
     add("pgd", "pgd", ["pgd"], test_pgd)
     add("ece", "ece", ["ece", "test"], test_calibration)
     add("gradcam", "gradcam", ["gradcam"], test_grad_cam)
-    at_hand = [n for n, folder in OOD_FOLDERS.items() if datasets.present(args.data_dir, folder)]
+    at_hand = [n for n, each in datasets.SHIFTS.items() if datasets.present(args.data_dir, each)]
     shifts = args.ood or [name for name in at_hand if name != args.dataset]
     for shift in shifts:
         ends = [Path(each).name for each in shifts]
@@ -679,10 +637,9 @@ def plan_tests(study: Study) -> dict[str, dict[str, Any]]:
 def load_model(run_or_file: str | Path, network: str | None = None, arch: Any = None) -> nn.Module:
     """A run's main network, on the CPU and in eval mode, with its `.classes` and `.image_size`.
 
-    A run of inbiased.py may also have a "shape" network, and the "ensemble" of the two.
-    A run that had a network of your own needs it again, as `arch`.
+    A run of inbiased.py may have a "shape" network too, and an "ensemble". `arch` is your own.
     """
-    if support.models.read_model(Path(run_or_file))["script"] == "inbiased":
+    if support.saved.read_saved(Path(run_or_file))["script"] == "inbiased":
         return inbiased.load_model(run_or_file, network, arch=arch)
     if network not in (None, "rgb"):
         raise ValueError(f"{run_or_file} has no {network!r} network, only rgb")
@@ -767,7 +724,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("data").add_argument
     add("--dataset", help="the set whose test images to use (default: the runs' own)")
-    sets = ", ".join(OOD_FOLDERS)
+    sets = ", ".join(datasets.SHIFTS)
     add("--ood", **many, help=f"shifted test sets: folders, .csv lists, corruptions, {sets}")
     add("--data-dir", help="where data sets and the cache are kept (default: the runs' own)")
     add("--limit", type=count, help="keep this many images of each test set, stratified")

@@ -37,16 +37,8 @@ elif not ALONE:
 elif __name__ == "__main__":
     raise SystemExit("error: to train, copy datasets.py and support/ beside this script")
 
-__all__ = [
-    "attack",
-    "decision_alignment",
-    "feature_alignment",
-    "invariant_sobel",
-    "load_model",
-    "parse_args",
-    "sobel",
-    "train",
-]
+__all__ = ["sobel", "invariant_sobel", "decision_alignment", "feature_alignment", "attack"]
+__all__ += ["parse_args", "train", "load_model"]
 
 # Edges. An edge function maps images in [0, 1] to N x 3 x H x W in the same range.
 
@@ -134,14 +126,11 @@ class Classifier(nn.Module):
         self.networks, self.edges = nn.ModuleDict(networks), edges
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = [
-            network(self.edges(images) if name == "shape" else images)[0]
-            for name, network in self.networks.items()
-        ]
+        views = (self.edges(images) if name == "shape" else images for name in self.networks)
+        logits = [network(x)[0] for network, x in zip(self.networks.values(), views, strict=True)]
         if len(logits) == 1:
             return logits[0]
-        # The logarithm of the mean softmax.
-        return torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))
+        return torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))  # log mean p
 
 
 def classifiers(networks: nn.ModuleDict, edges: EdgeFunction) -> dict[str, Classifier]:
@@ -314,9 +303,7 @@ def build_networks(record: dict[str, Any], arch: str | nn.Module, download: bool
 
 @torch.no_grad()
 def stack_edges(images: Tensor, edges: EdgeFunction, batch_size: int = 128) -> Tensor:
-    """uint8 images -> N x 6 x H x W with their edges, taken before any crop, whose padding would
-    be outlined.
-    """
+    """uint8 images -> N x 6 x H x W with their edges. A crop comes later, or it is outlined."""
     pairs = images.repeat(1, 2, 1, 1)
     for chunk in pairs.split(batch_size):
         chunk[:, 3:] = (255 * edges(chunk[:, :3] / 255).clamp(0, 1)).round()
@@ -355,8 +342,7 @@ def train(
 ) -> dict[str, Any] | None:
     """Train as `parse_args` describes, but with any edge function, network or data that you pass.
 
-    `on_epoch` is called with each epoch's metrics. Returns the content of result.json, or None if
-    the time limit came first.
+    `on_epoch` gets each epoch's metrics. Returns result.json's content, or None if time ran out.
     """
     with support.run.Run("inbiased", args, on_epoch, dataset=data, edges=edges, arch=arch) as run:
         args = run.args
@@ -385,9 +371,8 @@ def train(
                 losses = forward(views, labels, run.offsets(batch))
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()  # each reaches its own network
-                if args.clip:
-                    for network in networks.values():
-                        nn.utils.clip_grad_norm_(network.parameters(), args.clip)
+                for network in networks.values() if args.clip else ():
+                    nn.utils.clip_grad_norm_(network.parameters(), args.clip)
                 optimiser.step()
                 run.log(losses)
             run.score(model)
@@ -403,17 +388,13 @@ def finish(run: "support.run.Run", models: dict[str, Classifier]) -> dict[str, A
     if scores.get("shape") and scores["shape"] > scores[main] + 10:
         gap = f"the RGB network is far below its peer ({scores[main]:.1f} to {scores['shape']:.1f})"
         run.warn(f"{gap}, and leans on colour: try --preset strong, or raise --decision-weights")
-    advice = "If it fell, a shortcut has won: diagnose.py names it, and its cure."
-    if others:
-        advice = f"Or lower --decision-weights and --feature-weights. {advice}"
+    advice = "Or lower --decision-weights and --feature-weights. " if others else ""
+    advice += "If it fell, a shortcut has won: diagnose.py names it, and its cure."
     return run.finish(models[main], advice, test_accuracy_by_network=scores)
 
 
 def load_model(
-    run_or_file: str | Path,
-    network: str | None = None,
-    edges: EdgeFunction | None = None,
-    arch: str | nn.Module | None = None,
+    run_or_file: str | Path, network: str | None = None, edges: Any = None, arch: Any = None
 ) -> Classifier:
     """A saved model on the CPU, in eval mode: the run's main network, unless you name another.
 
@@ -468,9 +449,7 @@ TABLE_4: dict[str, dict[str, Any]] = {  # all its rows, as changes to PAPER
     "colored-mnist-bg": COLORED_MNIST | {"clip": 2.0},
     "colored-mnist-both": COLORED_MNIST | {"clip": 2.0},
     "skewed-celeba": {"crop_padding": 0, "flip": False},
-    "stl10": {},
-    "cifar10": {},
-    "cifar100": {},
+    **dict.fromkeys(["stl10", "cifar10", "cifar100"], {}),
     "tiny-imagenet": {"epochs": 250},
     "part-imagenet": {"arch": "resnet18", "epochs": 100, "batch_size": 64, "schedule": "multistep"},
 }

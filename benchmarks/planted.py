@@ -8,6 +8,8 @@ backdrop        MNIST digits off the centre, each class in front of its own phot
 frame           MNIST digits in a thin frame, whose brightness is the class.
 pets-on-scenes  Oxford-IIIT pets, cut out, each breed in front of its own kind of scene. It is a
                 list, list.csv, whose groups are the scenes. It needs --pets and --scenes.
+pets-in-studio  The same pets, large and centred: one breed on black, and the others on grey. The
+                test images are other pets' own photographs.
 styles          PACS's animals, each class in one style but for 2 images of each other style. Its
                 test images are biased too. styles-shifted and styles-tuning have every pair of a
                 class and a style equally often. It needs DATA_DIR/pacs/<style>/<class>/.
@@ -36,7 +38,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import support
 
-NAMES = ["watermark", "stamp", "backdrop", "frame", "pets-on-scenes", "styles"]
+NAMES = ["watermark", "stamp", "backdrop", "frame", "pets-on-scenes", "pets-in-studio", "styles"]
 SIZE = 64
 INITIALS = ["AK", "BW", "CT", "DX", "EO", "FS", "GY", "HZ", "JM", "NR"]
 HORSE = 6  # its label in STL-10
@@ -135,7 +137,7 @@ def list_pets(pets: Path, breeds: list[str]) -> dict[str, list[str]]:
         return found
     if unknown := [breed for breed in breeds if breed not in found]:
         raise ValueError(
-            f"{pets} has no {support.images.some(unknown)}, only {support.images.some(found)}"
+            f"{pets} has no {support.messages.some(unknown)}, only {support.messages.some(found)}"
         )
     return {breed: found[breed] for breed in breeds}
 
@@ -218,6 +220,22 @@ def write_pets(root: Path, pets: Path, scenes: Path, breeds: list[str], biased: 
         csv.writer(table).writerows(rows)
 
 
+def write_studio(root: Path, pets: Path, breeds: list[str]) -> None:
+    clear(root)
+    for number, (breed, names) in enumerate(list_pets(pets, breeds).items()):
+        for name in names[:60]:
+            if pet := cut_out(pets, name):
+                pet = ImageOps.contain(pet, (112, 112))
+                image = Image.new("RGB", (SCENE_SIZE, SCENE_SIZE), "grey" if number else "black")
+                image.paste(
+                    pet, ((SCENE_SIZE - pet.width) // 2, (SCENE_SIZE - pet.height) // 2), pet
+                )
+                save(image, root / "train" / breed / f"{name}.png", None)
+        (root / "test" / breed).mkdir(parents=True)
+        for name in names[60:120]:
+            shutil.copy(pets / "images" / f"{name}.jpg", root / "test" / breed)
+
+
 STYLES = {"dog": "photo", "elephant": "art_painting", "giraffe": "cartoon", "horse": "sketch"}
 
 
@@ -242,6 +260,8 @@ def plant(name: str, args: argparse.Namespace) -> None:
     """Write one set and its unbiased twin."""
     if name == "styles":
         return write_styles(args.data_dir / "planted" / name, args.data_dir / "pacs")
+    if name == "pets-in-studio":
+        return write_studio(args.data_dir / "planted" / name, args.pets, args.breeds)
     load = partial(datasets.load, data_dir=args.data_dir, limit=args.limit)
     writer: Callable[..., None]
     if name == "watermark":
@@ -278,10 +298,10 @@ def main(argv: list[str] | None = None) -> None:
     args.pets = args.pets or args.data_dir / "oxford-iiit-pet"
     args.scenes = args.scenes or args.data_dir / "scenes"
     if not pets_asked_for and not (args.pets.is_dir() and args.scenes.is_dir()):
-        support.images.note(f"skipped pets-on-scenes, which needs {args.pets} and {args.scenes}")
-        names = [name for name in NAMES if name != "pets-on-scenes"]
+        support.messages.note(f"skipped the pets, which need {args.pets} and {args.scenes}")
+        names = [name for name in NAMES if not name.startswith("pets")]
     if not args.names and not (args.data_dir / "pacs").is_dir():
-        support.images.note(f"skipped styles, which needs {args.data_dir / 'pacs'}")
+        support.messages.note(f"skipped styles, which needs {args.data_dir / 'pacs'}")
         names = [name for name in names if name != "styles"]
     for name in names:
         plant(name, args)

@@ -51,10 +51,8 @@ def is_own(arch: str) -> bool:
 @cache
 def timm_config(arch: str) -> Any:
     """A timm model's entry in timm's own tables, so nothing is downloaded."""
-    try:
+    with blaming(f"{arch} needs timm", "pip install timm"):
         import timm
-    except ImportError as error:
-        raise ValueError(f"{arch} needs timm: pip install timm") from error
     name, known = arch.removeprefix("timm/"), timm.list_pretrained()
     if not is_timm(arch) or not any(name in (each, each.partition(".")[0]) for each in known):
         near = difflib.get_close_matches(name, known, 1)
@@ -132,9 +130,7 @@ class Attending(Backbone):
         return (attention[:, :, None] * tokens).sum(1)
 
 
-def backbone(
-    arch: Arch, size: int, class_count: int, download: bool, attending: bool = False
-) -> tuple[Backbone, nn.Linear]:
+def backbone(arch: Arch, size: int, class_count: int, download: bool, attending: bool) -> Any:
     """An encoder and a head for it. A last linear layer with an output for each class is kept."""
     if is_timm(arch):
         network = timm_model(str(arch), size, download, num_classes=0)
@@ -150,9 +146,7 @@ def backbone(
             if isinstance(layer, nn.Linear) and not is_timm(arch):
                 keep = partial(lambda name, _, x, y: made_by.append((name, y.clone())), name)
                 hooks.enter_context(layer.register_forward_hook(keep))
-        need = (
-            f"--arch {encoder.arch} must map N x 3 x {size} x {size} images to logits or features"
-        )
+        need = f"--arch {encoder.arch} must map N x 3 x {size} x {size} to logits or features"
         with blaming(need, "try another --image-size"):
             _, width = (output := encoder(torch.rand(2, 3, size, size, generator=seeded(0)))).shape
     encoder.train()

@@ -40,12 +40,11 @@ def fingerprints(split: Split, data_dir: Path) -> Tensor:
             return fingerprint(image)
         return torch.zeros(WIDTH, dtype=torch.uint8)  # decoding names the broken file
 
-    if split.prints is None and files is None:
-        split.prints = torch.stack([*map(read, range(len(split)))])
-    elif split.prints is None and files is not None:
+    if split.prints is None and files is not None:
         key = "fingerprints", files[0], len(files)
         split.prints = cached(read, (len(files), WIDTH), data_dir, key, file_state(files))[0]
-    assert split.prints is not None
+    elif split.prints is None:
+        split.prints = torch.stack([*map(read, range(len(split)))])
     return split.prints
 
 
@@ -95,7 +94,8 @@ def find_copies(prints: Tensor) -> Tensor:
         ours, theirs = details(prints[a]), details(prints[b])
         crowd = 1 - F.cosine_similarity(ours.flatten(1), details(prints[stranger]).flatten(1))
         busy = (ours.abs() > 0.25).float().mean((1, 2))  # plain strokes agree by chance
-        limit, found = 0.45 * busy**3 * crowd**2 + 0.003, torch.zeros(len(a), dtype=torch.bool)
+        limit = 0.45 * busy**3 * crowd.clamp(max=1) ** 2 + 0.003
+        found = torch.zeros(len(a), dtype=torch.bool)
         for detail, colour in ((theirs, colours[b]), (theirs.flip(2), colours[b].flip(2))):
             unlike = 1 - F.cosine_similarity(ours.flatten(1), detail.flatten(1))
             found |= (unlike < limit) & ((colours[a] - colour).abs().amax((1, 2, 3)) < 40)
@@ -124,9 +124,7 @@ def identities(split: Split, data_dir: Path) -> Tensor:
     """N x 2 hashes, of each image's picture and of its path. A run keeps those it trained on."""
     pictures = [row.tobytes() for row in fingerprints(split, data_dir).numpy()]
     names = [""] * len(split) if split.names is None else split.names
-    paths = [
-        os.fsencode(n) if os.path.isabs(n) else p for n, p in zip(names, pictures, strict=True)
-    ]
+    paths = [os.fsencode(n) if os.path.isabs(n) else pictures[i] for i, n in enumerate(names)]
     digests = bytearray().join(hashlib.sha256(each).digest()[:8] for each in pictures + paths)
     return torch.frombuffer(digests, dtype=torch.long).view(2, -1).T
 

@@ -84,9 +84,7 @@ def file_facts(names: np.ndarray) -> Tensor:
         with Image.open(name) as image:
             coarseness = sum(map(sum, getattr(image, "quantization", {}).values()))
             width, height = image.size
-            facts.append(
-                (width, height, width / height, coarseness, f"{image.format} {image.mode}")
-            )
+            facts.append((width, height, width / height, coarseness, f"{image.format}{image.mode}"))
     columns = []
     for values in map(np.array, zip(*facts, strict=True)):
         columns += [values == value for value, _ in Counter(values).most_common(16)]

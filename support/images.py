@@ -7,7 +7,7 @@ import shutil
 import statistics
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -42,12 +42,8 @@ class Split:
         return len(self.labels)
 
     def __getitem__(self, index: Tensor) -> "Split":
-        part: dict[str, Any] = {
-            key: rows[index if isinstance(rows, Tensor) else index.numpy()]
-            for key, rows in vars(self).items()
-            if isinstance(rows, Tensor | np.ndarray)
-        }
-        return Split(**part)
+        rows: Any = {key: each for key, each in vars(self).items() if hasattr(each, "shape")}
+        return Split(**{key: each[index.numpy()] for key, each in rows.items()})
 
     def at_most(self, count: int | None) -> "Split":
         return self[stratified(self.labels, count)] if count and count < len(self) else self
@@ -100,9 +96,6 @@ def positions(labels: Tensor) -> Tensor:
 def stratified(labels: Tensor, count: int) -> Tensor:
     """A fixed random choice of `count` images that keeps each class's share, as a mask."""
     return positions(labels).argsort(stable=True).argsort() < count
-
-
-# Decoding images
 
 
 PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # a colour profile may be far larger than Pillow's 1 MB
@@ -163,9 +156,6 @@ def native_size(split: Split) -> int:
     return sides[0] if max(sides) == min(sides) <= 512 else min(statistics.median_low(sides), 224)
 
 
-# The cache
-
-
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """A temporary folder. It is locked while in use, so that a killed job's can be deleted."""
@@ -184,9 +174,7 @@ def cache_folder(data_dir: Path) -> Path:
     return folder
 
 
-def cached(
-    read: Callable[[int], Tensor], shape: Sequence[int], data_dir: Path, key: Any, state: str
-) -> tuple[Tensor, bytes]:
+def cached(read: Callable[[int], Tensor], shape: Any, data_dir: Path, key: Any, state: str) -> Any:
     """uint8 rows `read(i)`, memory-mapped, and their checksum. A `key` keeps its newest `state`."""
     folder, slot = cache_folder(data_dir), hashlib.sha256(ascii((key, shape[1:])).encode())
     path, length = folder / f"{slot.hexdigest()[:16]}-{state[:16]}.uint8", math.prod(shape)

@@ -19,16 +19,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backbones import (
-    CUSTOM,
-    Attending,
-    Backbone,
-    Normalise,
-    find_function,
-    is_timm,
-    timm_config,
-    timm_model,
-)
+from . import backbones
+from .backbones import CUSTOM, is_timm, timm_config, timm_model
 from .images import MAX_IMAGE_SIZE, Data, View, seeded
 from .messages import blaming, note, some
 from .saved import read_saved, replacing, settings
@@ -91,15 +83,6 @@ class Ensemble(nn.Module):
         return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
 
 
-def read_model(run_or_file: Path) -> dict[str, Any]:
-    if not (path := run_or_file / "model.pt" if run_or_file.is_dir() else run_or_file).is_file():
-        raise ValueError(f"there is no {path}: give a run folder, or the model.pt in it")
-    try:
-        return read_saved(path)
-    except ValueError as error:
-        raise ValueError(f"{error} (a network of your own goes to --model)") from error
-
-
 @dataclass(eq=False)
 class Model:
     network: nn.Module
@@ -128,7 +111,7 @@ def run_folder(path: Path) -> Path:
 
 
 def open_run(path: Path, load: Loader) -> Model:
-    saved, folder = read_model(path), run_folder(path)
+    saved, folder = read_saved(path), run_folder(path)
     view = View(saved["data"]["image_size"], saved["config"]["grey_bits"])
     about = {key: saved[key] for key in ("script", "config", "data")}
     model = Model(load(path), saved["data"]["classes"], view, path, about, trained=saved["trained"])
@@ -257,7 +240,7 @@ def build_network(source: str, device: str) -> tuple[Foreign, dict[str, Any]]:
     parts, notes = re.fullmatch(r"(.+?:\w+)(?:=(.*))?", source), {"about.json": "{}"}
     about: dict[str, Any] = {}
     if parts:
-        build = partial(find_function(parts[1]), *filter(None, [parts[2]]))
+        build = partial(backbones.find_function(parts[1]), *filter(None, [parts[2]]))
     elif source.endswith(".pt2") and os.path.isfile(source):
         build = partial(torch.export.load, source, extra_files=notes)
     elif source.startswith("timm/"):
@@ -283,7 +266,7 @@ def build_network(source: str, device: str) -> tuple[Foreign, dict[str, Any]]:
             raise ValueError(f"{source} has a fixed batch size of {batch}: {remedy}")
         about |= {"image_size": size} if isinstance(size, int) else {}
     timm = getattr(network, "pretrained_cfg", None)  # a wrapper around it does its own normalising
-    normalise = Normalise(timm["mean"], timm["std"]) if timm else nn.Identity()
+    normalise = backbones.Normalise(timm["mean"], timm["std"]) if timm else nn.Identity()
     about |= json.loads(notes["about.json"]) | declared(network)
     return Foreign(network, normalise).to(device), about
 
@@ -303,7 +286,6 @@ def open_network(source: str, folders: list[str], sizes: list[int], device: str)
             break
     if network.gives_probabilities:
         warnings.append("its outputs look like probabilities, so their logarithms serve as logits")
-
     if classes is None and outputs == 1000 != len(folders):
         classes, size = imagenet_classes(), about.get("image_size") or 224
         note(f"{source} has 1,000 outputs and no .classes: taking them for ImageNet's")
@@ -362,17 +344,17 @@ def export(model: nn.Module, file: str | Path) -> None:
 
 def timm_weights(model: nn.Module) -> dict[str, Tensor]:
     """The state dict of a run with --arch timm/NAME, for timm's model with as many classes."""
-    backbones = [each for each in model.modules() if isinstance(each, Backbone)]
-    if len(backbones) != 1 or not is_timm(backbones[0].arch):
+    found = [each for each in model.modules() if isinstance(each, backbones.Backbone)]
+    if len(found) != 1 or not is_timm(found[0].arch):
         raise ValueError("this is not one network that was trained with --arch timm/NAME")
-    if isinstance(backbones[0], Attending):
+    if isinstance(found[0], backbones.Attending):
         raise ValueError("timm's model reads the class token: train with --no-attend, or export")
-    weights = backbones[0].network.state_dict()
+    weights = found[0].network.state_dict()
     head = [each for each in model.modules() if isinstance(each, nn.Linear)][-1]
-    names, about = timm_config(backbones[0].arch).classifier, vars(model)
+    names, about = timm_config(found[0].arch).classifier, vars(model)
     for name in [names] if isinstance(names, str) else names:  # a distilled model has two heads
         weights |= head.state_dict(prefix=f"{name}.")
-    theirs = timm_model(backbones[0].arch, about["image_size"], False, num_classes=len(head.weight))
+    theirs = timm_model(found[0].arch, about["image_size"], False, num_classes=len(head.weight))
     with blaming("this timm model has another kind of head", "export the run"):
         theirs.load_state_dict(weights)
     return {key: tensor.contiguous() for key, tensor in weights.items()}

@@ -52,7 +52,8 @@ def open_run(out: Path, script: str, resume: bool) -> dict[str, Any] | None:
     for path in filter(Path.exists, (out / "result.json", out / "checkpoint.pt")):
         if not resume:
             raise ValueError(f"{out} holds a run: add --resume to go on, or choose another --out")
-        return saved.read_saved(path, script)
+        found = saved.read_saved(path, script)
+        return found | {"result": path.suffix == ".json" and json.loads(path.read_bytes())}
     if (out / "model.pt").exists():
         raise ValueError(f"{out} holds a model but no checkpoint: choose another --out")
     return None
@@ -88,7 +89,7 @@ class Run(ExitStack):
             if rank() == 0 and not (self.out / "result.json").exists():
                 lock(self.out, starting)
             self.saved = devices.from_rank_0(open_run(self.out, script, args.resume))
-            self.result = self.saved if self.saved and "test_accuracy" in self.saved else None
+            self.result = self.saved and self.saved.pop("result", None)
             self.args = self.settle(config)
             self.enter_context(starting.pop_all())
         self.record: dict[str, Any] = {"format_version": saved.FORMAT_VERSION, "script": script}
@@ -336,10 +337,8 @@ class Run(ExitStack):
         score, chance = result["test_accuracy"], 100 / self.class_count
         commonest = 100 * int(self.data.test.labels.bincount().max()) / len(self.data.test)
         if score is not None and score <= max(chance + min(5, chance / 2), commonest):
-            advice = (
-                f"If the training loss stayed high, try a lower --lr or more --epochs. {advice}"
-            )
-            self.warn(f"{score:.1f}% is near chance: one class has {commonest:.1f}%. {advice}")
+            remedy = f"If the loss stayed high, try a lower --lr or more --epochs. {advice}"
+            self.warn(f"{score:.1f}% is near chance: one class has {commonest:.1f}%. {remedy}")
         result |= {"warnings": self.warnings, "seconds": self.seconds()}
         result |= saved.environment(self.device)
         with saved.replacing(self.out / "result.json") as file:

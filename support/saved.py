@@ -33,22 +33,17 @@ ABSENT = {  # what a run did before there was a setting for it
 }
 ABSENT_IN_ENTROPIC: dict[str, Any] = dict.fromkeys(["decoder_size", "gate", "decoys", "leak"], 0)
 ABSENT_IN_ENTROPIC |= {"decoder_lr": None, "running_statistics": False}
-RETIRED = {"config": ["noise", "entropic_encoder"], "data": ["test_sha256", "identical"]}
+RETIRED = "noise", "entropic_encoder"
 
 
 def migrate(saved: dict[str, Any]) -> dict[str, Any]:
     """Make an earlier release's file read as today's. No other code knows that there were any."""
-    config = (
-        ABSENT | ({} if saved["script"] == "inbiased" else ABSENT_IN_ENTROPIC) | saved["config"]
-    )
+    absent = ABSENT if saved["script"] == "inbiased" else ABSENT | ABSENT_IN_ENTROPIC
+    config = absent | saved["config"]
     if "keep_together" not in config:  # then, too, each deep grey image had a scale of its own
         config |= {"keep_together": False, "grey_bits": config["grey_bits"] or 0}
-    saved = saved | {"config": config}
-    if retired := [key for key in RETIRED["config"] if config.get(key)]:
-        saved["retired"] = retired
-    for part, keys in RETIRED.items():
-        saved[part] = {key: value for key, value in saved[part].items() if key not in keys}
-    return {"trained": None} | saved if "networks" in saved else saved
+    retired = [key for key in RETIRED if config.pop(key, None)]
+    return {"trained": None} | saved | {"config": config, "retired": retired}
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -96,9 +91,11 @@ def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
 
 def read_saved(path: Path, script: str | None = None) -> dict[str, Any]:
     """The content of a .pt file or result.json that a method script wrote. A folder's model.pt."""
-    path = path / "model.pt" if path.is_dir() else path
+    if not (path := path / "model.pt" if path.is_dir() else path).is_file():
+        raise ValueError(f"there is no {path}: give a run folder, or the model.pt in it")
     content, scripts = path.read_bytes(), [script] if script else ["inbiased", "entropic_aug"]
     foreign = "was not written by " + " or ".join(f"{name}.py" for name in scripts)
+    foreign += "" if script else " (a network of your own goes to --model)"
     with blaming(f"{path} is damaged, or {foreign}"):
         if path.suffix == ".json":
             saved = json.loads(content)

@@ -197,10 +197,8 @@ def test_shortcuts(study: Study) -> Finding:
         saved = read_saved(path)
         removed = saved["removed"].float()
         distinct = removed - removed.quantile(0.5, dim=0)  # what all classes share tells none apart
-        results[name] = {
-            saved["data"]["classes"][label]: peak(whole) | {"distinct": peak(part)}
-            for label, whole, part in zip(saved["labels"], removed, distinct, strict=True)
-        }
+        each = zip(map(model.classes.__getitem__, saved["labels"]), removed, distinct, strict=True)
+        results[name] = {k: peak(whole) | {"distinct": peak(part)} for k, whole, part in each}
         pictures[name] = distinct, saved["originals"].float(), saved["entropic"].float()
     if not results:
         raise NotApplicable("no model has a shortcuts.pt: give a finished run of entropic_aug.py")

@@ -1,6 +1,6 @@
-"""The sections of an evaluation's report. Each takes a test's result and yields paragraphs."""
+"""The sections of an evaluation's report. Each has the name of a key in results.json."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +120,7 @@ def shortcuts_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     yield report.gallery("shortcuts", rows, ("Mean change (% of white)", 0, 50))
 
 
-def shift_section(report: Report, result: Any, _: None, name: str) -> Paragraphs:
+def ood_section(report: Report, result: Any, _: None, name: str) -> Paragraphs:
     rows, columns = result["models"], {"Unmasked": ["unmasked"], "Masked": ["masked"]}
     corruptions = rows[report.rows[0]]["mean"].get("per_corruption", {})
     if usual := len(corruptions.keys() - EXTRA_CORRUPTIONS):
@@ -209,7 +209,7 @@ def pgd_section(report: Report, result: Any, _: None) -> Paragraphs:
     yield by_model(result["models"], columns, "eps, out of 255")
 
 
-def calibration_section(report: Report, result: Any, _: None, name: str) -> Paragraphs:
+def ece_section(report: Report, result: Any, _: None, name: str) -> Paragraphs:
     rows, figure = result["models"], new_figure(4, 3.6)
     axes = figure.subplots(subplot_kw={"xlabel": "Confidence (%)", "ylabel": "Accuracy (%)"})
     axes.plot([0, 100], [0, 100], "--", color="grey", lw=1)
@@ -227,7 +227,7 @@ def calibration_section(report: Report, result: Any, _: None, name: str) -> Para
     yield from (by_model(rows, {"ECE": ["ece"]}), report.save(figure, file))
 
 
-def grad_cam_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
+def gradcam_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
     originals, maps = pictures
     rows = [("True class", originals, [*map(report.label, result["classes"])])]
     text = "Bright is where a model finds the evidence for its own answer, which has ✗ if wrong."
@@ -237,26 +237,8 @@ def grad_cam_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
         images, evidence = maps[name]
         rows.append((name, 0.4 * images.mean(1, keepdim=True) + 0.6 * heat(evidence), titles))
         if min(size := result["map_size"][name]) < 4:
-            text += (
-                f" The map of {escape(name)} is only {size[0]} x {size[1]}: too coarse to trust."
-            )
+            text += f" The map of {escape(name)} is only {size[0]} x {size[1]}, so it is coarse."
     yield from ("## Grad-CAM", text, report.gallery("gradcam", rows, ("Evidence", 0, 1)))
-
-
-SECTIONS: dict[str, Callable[..., Paragraphs]] = {
-    "accuracy": accuracy_section,
-    "curves": curves_section,
-    "errors": errors_section,
-    "shortcuts": shortcuts_section,
-    "ood": shift_section,
-    "reliance": reliance_section,
-    "fourier": fourier_section,
-    "texture": texture_section,
-    "shape_bias": shape_bias_section,
-    "pgd": pgd_section,
-    "ece": calibration_section,
-    "gradcam": grad_cam_section,
-}
 
 
 def write_report(study: Study, outputs: Outputs) -> Report:
@@ -266,7 +248,8 @@ def write_report(study: Study, outputs: Outputs) -> Report:
     paragraphs = [*opening(report)]
     for (test, *name), pictures in study.pictures.items():
         with study.carrying_on(f"report on {test}"), matplotlib.rc_context(STYLE):
-            paragraphs += SECTIONS[test](report, dig(results, [test, *name]), pictures, *name)
+            section = globals()[f"{test}_section"]
+            paragraphs += section(report, dig(results, [test, *name]), pictures, *name)
     kinds = [(kind, *each) for kind in ("failed", "skipped") for each in results[kind].items()]
     if missing := [f"- {escape(name)} ({kind}): {escape(why)}" for kind, name, why in kinds]:
         paragraphs += ["## Not run", "\n".join(missing)]

@@ -20,23 +20,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from . import models
 from .backbones import Backbone, is_own, remember
 from .copies import copied, depth, families, fingerprints, identities
 from .devices import place
 from .images import Data, Split, View, decode, native_size, stratified
-from .messages import note, some
-from .models import (
-    Loader,
-    Model,
-    NotApplicable,
-    floats,
-    group_seeds,
-    make_ensembles,
-    match,
-    open_network,
-    open_runs,
-    predict,
-)
+from .messages import blaming, note, some
+from .models import Loader, Model, NotApplicable, floats, predict
 from .saved import DATA_OPTIONS, FORMAT_VERSION, data_options, environment
 
 CORRUPTED = ("imagenet-c", "tiny-imagenet-c", "cifar10-c")  # a group is "corruption/severity"
@@ -100,7 +90,7 @@ class Study:
     """`sets` is datasets.py, and `load` opens a run's network."""
 
     def __init__(self, args: argparse.Namespace, sets: Any, load: Loader) -> None:
-        runs, dead = open_runs(args.runs, load)
+        runs, dead = models.open_runs(args.runs, load)
         if not runs and not args.model:
             raise ValueError([*dead.values(), "give at least one run folder, or a --model"][0])
         args = self.args = argparse.Namespace(**vars(args), holdout=False, test_limit=args.limit)
@@ -108,23 +98,19 @@ class Study:
         theirs = folders.pop() if len(folders) == 1 else Path("data")
         args.data_dir = Path(args.data_dir or (theirs if theirs.is_dir() else "data")).expanduser()
 
-        self.sets, self.rows = sets, group_seeds(runs)  # a row is a model, or a run's seeds
-        self.ensembles: dict[str, list[Model]] = {}
+        self.sets, self.rows = sets, models.group_seeds(runs)  # a row is a model, or a run's seeds
         self.own: dict[str, Any] | None = None  # how the runs read --dataset, if it is theirs
         self.results: dict[str, Any] = {"warnings": [], "skipped": dead, "failed": {}}
         self.pictures: dict[tuple[str, ...], Any] = {}  # tensors, for the figures
-        self.data: dict[str, Data] = {}
-        self.test_sets: dict[Any, TestSet] = {}
+        self.data, self.test_sets = dict[str, Data](), dict[Any, TestSet]()
         for path, reason in dead.items():
             self.warn(f"left out {path}: {reason}")
-        if runs and not args.predict and not args.export:
+        if testing := runs and not args.predict and not args.export:
             self.choose_data(runs)
-            self.ensembles = make_ensembles(self.rows, load)
+        self.ensembles = models.make_ensembles(self.rows, load) if testing else {}
         self.open_networks()
         named = [(m.run or name, m) for name, row in self.rows.items() for m in row]
         self.warn_all((name, each) for name, model in named for each in model.warnings)
-
-    # Models and their data
 
     def models(self, ensembles: bool = False) -> list[Model]:
         rows = self.rows | (self.ensembles if ensembles else {})
@@ -139,7 +125,7 @@ class Study:
                 data = self.sets.plan(source, args.data_dir, **options or {}, **more)
             else:
                 flags = args.data_dir, args.columns, args.images_dir
-                data = self.sets.own_images(Path(source), *flags, **more or {"test_only": True})
+                data = self.sets.own_images(Path(source), *flags, more.get("together"))
             if os.path.isabs(source):
                 data.grey_bits = depth(data.splits().values(), args.data_dir)
             self.data[key] = data
@@ -214,13 +200,13 @@ class Study:
             name, source = named.groups() if named and not is_path else (text, text)
             if name in self.rows and name != source:
                 raise ValueError(f"two models are named {name}: give one another name")
-            self.rows[name] = [open_network(source, folders, [*dict.fromkeys(sizes)], args.device)]
-
-    # Test sets
+            self.rows[name] = [
+                models.open_network(source, folders, [*dict.fromkeys(sizes)], args.device)
+            ]
 
     def trained_on(self, split: Split) -> Tensor:
         """Which images any model was trained on: the same, a copy, or one of the same subject."""
-        data_dir, known = self.args.data_dir, dict[int, Tensor]()
+        data_dir, known = self.args.data_dir, dict[Any, Tensor]()
         ours, seen = identities(split, data_dir), torch.zeros(len(split), dtype=torch.bool)
         for model in self.models():
             parts = [model.data.train] if model.data else []
@@ -232,14 +218,13 @@ class Study:
                     data = self.read(self.args.dataset, together=False)
                     parts = [] if data.random_split else [data.train]
             for part in parts:
-                rows: Any = slice(None)
-                if model.trained is not None:
-                    rows = torch.isin(identities(part, data_dir), model.trained).any(1)
-                known[id(part)] = fingerprints(part, data_dir)[rows]
+                prints, listed = fingerprints(part, data_dir), model.trained
+                if listed is not None:
+                    prints = prints[torch.isin(identities(part, data_dir), listed).any(1)]
+                known[id(part), len(prints)] = prints
             if model.trained is not None:
                 seen |= torch.isin(ours, model.trained).any(1)
-        if known:
-            seen |= copied(split, [*known.values()], data_dir)
+        seen |= copied(split, [*known.values()], data_dir) if known else False
         if split.subjects is not None:
             family = families(split, data_dir)
             seen = torch.isin(family, family[seen])
@@ -257,7 +242,9 @@ class Study:
         if not source:
             raise NotApplicable("there is no test set: give --dataset")
         data = self.read(source, None if shift else self.own, **more)
-        outputs = {m: torch.tensor(match(data.classes, m.classes)) for m in self.models(True)}
+        outputs = {
+            m: torch.tensor(models.match(data.classes, m.classes)) for m in self.models(True)
+        }
         known, split = (torch.stack([*outputs.values()]) >= 0).all(0), data.test
         unknown = [data.classes[i] for i in (~known).nonzero()]
         if unknown and known[split.labels.unique()].sum() < 2:
@@ -295,10 +282,8 @@ class Study:
 
     def corrupted(self) -> TestSet:
         """A sample of the test images under each corruption and severity, as logits alone."""
-        try:
+        with blaming("no corruptions", "run pip install imagecorruptions-imaug"):
             from imagecorruptions import get_corruption_names
-        except ImportError as error:
-            raise NotApplicable(f"run: pip install imagecorruptions-imaug ({error})") from error
         clean, parts = self.test_set(sample=self.args.sample), []
         count, cells = len(clean.split), [*product(get_corruption_names("all"), range(1, 6))]
         for name, severity in progress(cells, "corruptions"):
@@ -313,15 +298,11 @@ class Study:
         logits = {model: torch.cat([part[model] for part in parts]) for model in parts[0]}
         return replace(clean, groups=names, split=split, about=about, logits=logits)
 
-    # Measuring
-
     def batch_size(self, view: View) -> int:
         """Above 224 pixels a batch has fewer images, so that it needs no more memory."""
         return max(1, int(self.args.batch_size * min(1, (224 / view.size) ** 2)))
 
-    def logits(
-        self, images: dict[View, Tensor], change: Change = floats, ensembles: bool = False
-    ) -> dict[Model, Tensor]:
+    def logits(self, images: Any, change: Change = floats, ensembles: bool = False) -> Any:
         """Every model's, on the changed images. Models of one size share the work of changing."""
         logits: dict[Model, list[Tensor]] = {model: [] for model in self.models(ensembles)}
         for view, all_images in images.items():
@@ -360,10 +341,7 @@ class Study:
         return rows
 
     def run(self, tests: dict[str, dict[str, Any]]) -> Iterator[None]:
-        """Fill in the results, pausing after each word of --tests.
-
-        Each word has some tests: a name -> its keys in the results, and its function.
-        """
+        """Fill in the results, pausing after each word of --tests. See `plan_tests`."""
         args, results = self.args, self.results
         results |= {"format_version": FORMAT_VERSION, **environment(torch.device(args.device))}
         results["config"] = json.loads(json.dumps(vars(args), default=str))
@@ -394,8 +372,6 @@ class Study:
             for name, why in reasons.items():
                 self.leave_out(name, why, failed=is_error or word == "ood" and bool(args.ood))
             yield
-
-    # What went wrong
 
     def warn(self, message: str, about: Iterable[Any] = ()) -> None:
         message = f"{who}: {message}" if (who := some(about)) else message
