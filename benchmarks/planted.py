@@ -15,7 +15,8 @@ styles          PACS's animals, each class in one style but for 2 images of each
                 class and a style equally often. It needs DATA_DIR/pacs/<style>/<class>/.
 
 A test image has a random class's shortcut; a test pet stands once before each kind of scene.
-In a folder named *-unbiased, the training images have a random class's shortcut too.
+In *-unbiased, the training images have a random class's shortcut too. The folders
+*-biased, and the pets' biased.csv, have test images with their own class's.
 
 The true masks of the training images, white where there is no shortcut, mirror them in
 data/planted/true-masks/NAME and data/planted/pets-on-scenes/true-masks.
@@ -112,15 +113,19 @@ def clear(*folders: Path) -> None:
 
 def write(root: Path, data: datasets.Data, draw: Callable[..., Image.Image], biased: bool) -> None:
     true_masks = root.parent / "true-masks" / root.name
-    clear(root / "train", root / "test", true_masks)
-    for name, split in (("train", data.train), ("test", data.test)):
+    clear(root / "train", root / "test", true_masks, Path(f"{root}-biased"))
+    parts = {"train": data.train, "test": data.test}
+    for name, split in (parts | {"biased": data.test} if biased else parts).items():
         chance = random.Random(name)
         for i, (image, label) in enumerate(zip(split.images, split.labels.tolist(), strict=True)):
             other = chance.randrange(len(data.classes))
-            has_own = biased and name == "train"
+            has_own = biased and name != "test"
             drawing = draw(image, label if has_own else other, chance)
             file = Path(name, data.classes[label], f"{i}.png")
-            save(drawing, root / file, true_masks / file if has_own else None)
+            if name == "biased":
+                save(drawing, Path(f"{root}-biased", *file.parts[1:]), None)
+            else:
+                save(drawing, root / file, true_masks / file if has_own else None)
 
 
 # Pets on scenes
@@ -218,6 +223,9 @@ def write_pets(root: Path, pets: Path, scenes: Path, breeds: list[str], biased: 
                     rows.append([file, breed, split, kind])
     with open(root / "list.csv", "w", encoding="utf-8", newline="") as table:
         csv.writer(table).writerows(rows)
+    own = {(breed, "test", kinds[number % len(kinds)]) for number, breed in enumerate(names)}
+    with open(root / "biased.csv", "w", encoding="utf-8", newline="") as table:
+        csv.writer(table).writerows([rows[0], *(row for row in rows if tuple(row[1:]) in own)])
 
 
 def write_studio(root: Path, pets: Path, breeds: list[str]) -> None:

@@ -148,7 +148,9 @@ def parse_run_flags(
             setattr(args, key, os.path.abspath(os.path.expanduser(path)))
     out = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
     values = {"out": out, "freeze": 0.0, "attend": False, "keep_together": True} | preset(args)
-    args.keep_together, args.least_steps = None, values.get("least_steps", 0)  # these have no flag
+    values["head_boost"] = None if is_timm(args.arch) and args.preset != "paper" else 1
+    args.keep_together = args.head_boost = None  # these three have no flag
+    args.least_steps = values.get("least_steps", 0)
     args.left_open = {key: values.get(key) for key, given in vars(args).items() if given is None}
     vars(args).update(args.left_open)
     args.weights = None if args.weights == "none" else args.weights

@@ -2,9 +2,11 @@
 
 import argparse
 import hashlib
+import itertools
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -24,6 +26,7 @@ from .devices import gather, rank, send, world_size
 from .images import Data, seeded
 from .masks import load_masks, redraw_unkept
 from .messages import note, some
+from .models import predict
 from .report import draw_samples
 
 SCHEDULES: dict[str, Callable[[float], float]] = {  # progress, from 0 to 1 -> the rate's share
@@ -110,7 +113,7 @@ class Run(ExitStack):
             if key in left_open and config[key] == left_open[key]:
                 if key == "arch" and is_own(value) or value == CUSTOM:  # never run a file's code
                     raise ValueError(f"{self.out} had your own {key} ({value}): pass it again")
-                if config[key] != value and key not in ("grey_bits", "keep_together"):
+                if config[key] not in (value, None) and key != "keep_together":
                     note(f"--{key.replace('_', '-')} is {value}, as when this run was started")
                 config[key] = value
             # Masks may have moved, and their checksum is in the data's.
@@ -216,9 +219,12 @@ class Run(ExitStack):
         return None if self.log_odds is None else send(self.log_odds[batch], self.device)
 
     def freeze(self, encoder: nn.Module) -> None:
-        backbones.freeze(encoder, self.args.freeze)
-        if self.args.freeze == 1:
+        backbones.freeze(encoder, share := self.args.freeze)
+        if share == 1:
             backbones.remember(encoder, self.data_dir)
+        elif self.args.head_boost is None:  # on small features, a new head would learn too slowly
+            features = predict(encoder, self.data.train.images[self.shown])
+            self.args.head_boost = 10 if features.square().mean() < 1 else 1
 
     def place(self, step: Any) -> Any:
         quick = self.args.channels_last and not is_own(self.args.arch)  # theirs may call `view`
@@ -237,6 +243,13 @@ class Run(ExitStack):
     def track(self, networks: nn.Module, optimiser: Any, key: str = "networks") -> None:
         """These are saved after each epoch, and restored now if there is a checkpoint."""
         self.networks, self.optimiser, self.key = networks, optimiser, key
+        if (boost := self.args.head_boost or 1) > 1:
+            heads = {w for n, w in networks.named_parameters() if re.match(r"(?!first)\w+.head", n)}
+            optimiser.param_groups = [
+                group | {"params": [*weights], "lr": group["lr"] * (boost if is_head else 1)}
+                for group in optimiser.param_groups
+                for is_head, weights in itertools.groupby(group["params"], heads.__contains__)
+            ]
         if self.saved:
             saved.restore(networks, self.saved[key])
             states = {"state": self.saved["optimiser"]["state"]}

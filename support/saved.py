@@ -29,7 +29,7 @@ DATA_OPTIONS = "holdout", "counter_examples", "label_noise", "columns", "images_
 ABSENT = {  # what a run did before there was a setting for it
     **dict.fromkeys(["balance_classes", "balance_cues", "balance_groups", "attend", "zoom"], False),
     **dict.fromkeys(["columns", "images_dir", "masks"]),
-    **{"grey_bits": 16, "freeze": 0.0, "optimiser": "sgd", "crop_padding": 0},
+    **{"grey_bits": 16, "freeze": 0.0, "optimiser": "sgd", "crop_padding": 0, "head_boost": 1},
 }
 ABSENT_IN_ENTROPIC: dict[str, Any] = dict.fromkeys(["decoder_size", "gate", "decoys", "leak"], 0)
 ABSENT_IN_ENTROPIC |= {"decoder_lr": None, "running_statistics": False}
