@@ -368,8 +368,6 @@ def grad_cam(model: nn.Module, images: Tensor, layer: Any = None, targets: Any =
 
 # The tests. Each takes the study, and returns its entry in results.json and any pictures.
 
-RELIES = 0.25  # of a model's lead over guessing. True cues, such as the sky for planes, cost less.
-
 
 def test_reliance(study: Study, cue: str) -> Finding:
     args, test = study.args, study.test_set(sample=study.args.sample)
@@ -399,8 +397,9 @@ def test_reliance(study: Study, cue: str) -> Finding:
     for name, row in rows.items():
         seeds = torch.stack([hits[model] for model in study.rows[name]])
         row["interval"] = support.scores.paired_difference(seeds[:, 0], seeds[:, 1])["interval"]
-        lead = row["mean"]["own"] - test.size()["chance"]
-        row["relies"] = row["interval"][0] > 0 and row["mean"]["drop"] > RELIES * lead
+        # It must double the errors, or halve the lead over guessing. The sky for planes costs less.
+        bar = min(100 - (own := row["mean"]["own"]), (own - test.size()["chance"]) / 2)
+        row["relies"] = row["interval"][0] > 0 and row["mean"]["drop"] >= max(bar, 10)
 
     name = max(rows, key=lambda name: rows[name]["mean"]["drop"])
     model, labels = study.rows[name][0], test.split.labels

@@ -77,7 +77,9 @@ def follow(name: str, seeds: int) -> dict[str, Any]:
     lines = diagnosis["commands"]
     for line in lines:
         execute(line)
-    result["seconds"] = time.monotonic() - started
+    if not (clock := Path(out, "seconds")).exists():  # a second time, nothing is trained
+        clock.write_text(str(time.monotonic() - started))
+    result["seconds"] = float(clock.read_text())
 
     training = [line for line in lines if record.trains(line.split()[1])]
     if name in CLEAN:

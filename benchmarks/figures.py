@@ -31,7 +31,7 @@ import datasets
 import entropic_aug
 import inbiased
 import support
-from evaluate import COLOURS, new_figure, show
+from support.report import COLOURS, new_figure
 
 OUT = table.ROOT / "docs" / "figures"
 
@@ -63,7 +63,9 @@ def rows(figure: Any, strips: dict[str, Tensor], title: str = "") -> None:
     grid = figure.subplots(len(strips), 1, squeeze=False)[:, 0]
     for axes, (name, images) in zip(grid, strips.items(), strict=True):
         framed = torch.nn.functional.pad(images, [1, 1, 0, 0], value=1)
-        show(axes, torch.cat([*framed], 2)).set_ylabel(name, rotation=0, ha="right", va="center")
+        axes.imshow(torch.cat([*framed], 2).permute(1, 2, 0).clamp(0, 1), interpolation="nearest")
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        axes.set_ylabel(name, rotation=0, ha="right", va="center")
     grid[0].set_title(title)
 
 
@@ -140,7 +142,6 @@ FIGURES: dict[str, Callable[[], Figure | Path]] = {  # a figure to save, or a fi
     "entropic-1": entropic_1,
     "entropic-4": entropic_4,
     "samples": samples,
-    "shortcuts": partial(drawn_by, plans.SHORTCUT_MAPS, "shortcuts"),
     "tiny-imagenet-corruptions": partial(drawn_by, plans.tiny_imagenet("fast"), "corruptions"),
     "tiny-imagenet-gradcam": partial(drawn_by, plans.tiny_imagenet("fast"), "gradcam"),
 }

@@ -21,7 +21,6 @@ from plans import (
     as_a_user,
     folder,
     train,
-    ungated,
 )
 
 Keys = tuple[str | int, ...]  # the way to a figure in a record
@@ -215,8 +214,7 @@ def entropic_1() -> Table:
 
 def entropic_2(size: str) -> Table:
     def row(method: str, tag: str = "", flags: str = "") -> dict[str, Cell]:
-        runs = {name: train(ENTROPIC, name, size, method, tag, flags) for name in PATCHES}
-        return {name: Cell(ungated(run) if size == "fast" else run) for name, run in runs.items()}
+        return {name: Cell(train(ENTROPIC, name, size, method, tag, flags)) for name in PATCHES}
 
     table = {}
     for eps in (0.0001, 0.001, 0.01, 0.1, 1):
@@ -241,18 +239,28 @@ def entropic_5(size: str) -> Table:
     unbiased = ceiling(size, "lenet", "--arch lenet") if size == "paper" else ceiling(size)
     table = with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
     if size == "fast":
-        longer = train(ENTROPIC, PATCHES[2], size, "entropic", "long", "--epochs 12", seeds=3)
-        table["Entropic, `--epochs 12`"] = {PATCHES[2]: Cell(longer)}
+        table["Entropic, longer"] = {
+            name: Cell(train(ENTROPIC, name, size, "entropic", "long", f"--epochs {epochs}"))
+            for name, epochs in ((PATCHES[0], 10), (PATCHES[2], 24))
+        }
     return table
 
 
 def entropic_6(size: str) -> Table:
     table = eleven_rows(size, "counter", "--counter-examples 0.01")
-    if size == "fast":
-        table["Entropic, ungated"] = {
-            name: Cell(ungated(cell.run)) for name, cell in table["Entropic"].items()
-        }
     return with_published(table, published.ENTROPIC_6)
+
+
+def unaided() -> Table:
+    """The entropic method as published, beside plain training of the same LeNet."""
+    table = {"Plain": {name: Cell(plans.unaided(name, "plain")) for name in PATCHES}}
+    for eps, names in ((None, PATCHES[:1]), (0.005, PATCHES[:1]), (0.02, PATCHES)):
+        table[f"Entropic, eps {eps or 0.001}"] = {
+            name: Cell(plans.unaided(name, "entropic", eps), published=figure)
+            for name, figure in published.ENTROPIC_5["Entropic"].items()
+            if name in names
+        }
+    return table
 
 
 # Ours
@@ -265,23 +273,24 @@ def bar() -> Table:
         "InBiaseD": ("", INBIASED, "resnet18-inbiased", RESNET, 3),
         "Entropic": ("Entropic", ENTROPIC, "resnet18-entropic", RESNET, 3),
         "LfF": ("LfF", BASELINES, "resnet18-lff", f"{RESNET} --method lff", 1),
-        "Frozen DINOv2-small": ("", INBIASED, "dinov2-plain", f"{DINO} --method plain", 3),
+        "Plain, from `a1_in1k`": ("", INBIASED, "a1-plain", f"{plans.A1} --method plain", 1),
     }
     table = {}
     for row, (theirs, script, tag, flags, seeds) in runs.items():
         figure = published.ENTROPIC_1[theirs]["bar"] if theirs else None
         run = as_a_user(script, "bar", tag, flags, seeds)
         table[row] = {"bar": Cell(run, published=figure)}
+    plain = replace(table["Plain"]["bar"].run, seeds=1)
+    masked = plans.masked(plain, plans.diagnosis("bar", "backgrounds"))
+    table["Plain, with object masks"] = {"bar": Cell(masked)}
     return table
 
 
 def pretrained_defaults() -> Table:
     """One change at a time, on a few hundred training images."""
-    resnet = f"{RESNET} --limit 400"
+    resnet = f"{RESNET} --limit 400 --epochs 3"
     half, weights = f"{resnet} --freeze 0.5", f"{resnet} --decision-weights"
     strong = f"{weights} 5 0 --feature-weights 5 0"
-    small = f"{resnet} --decoder-batch 16 --transplant --entropic-encoder --overshoot 0"
-    small += " --no-running-statistics"
     rows = {  # the script, the method, the tag and the flags
         "ResNet-18, plain": (INBIASED, "plain", "freeze", resnet),
         "`--freeze 0.5`": (INBIASED, "plain", "base", half),
@@ -291,8 +300,6 @@ def pretrained_defaults() -> Table:
         "lambda 1": (INBIASED, "inbiased", "middle", f"{weights} 1 0"),
         "lambda and gamma 5": (INBIASED, "inbiased", "strong", strong),
         "Entropic": (ENTROPIC, "entropic", "all", resnet),
-        "with three more additions": (ENTROPIC, "entropic", "coarse", small),
-        "and `--decoder-size 0`": (ENTROPIC, "entropic", "whole", f"{small} --decoder-size 0"),
     }
     return {
         row: {
@@ -314,6 +321,8 @@ def atypical() -> Table:
     for row, (tag, flags) in rows.items():
         run = as_a_user(INBIASED, plans.ATYPICAL, tag, f"{DINO} --method plain {flags}")
         table[row] = {"Atypical images": Cell(run)}
+    run = as_a_user(INBIASED, plans.ATYPICAL, "a1", f"{plans.A1} --method plain")
+    table["ResNet-18, `a1_in1k`"] = {"Atypical images": Cell(run)}
     return table
 
 
@@ -328,11 +337,7 @@ def ablations() -> Table:
         "--no-train-on-hybrids": ("hybrids", [digits]),
         "--no-instance-norm": ("norm", [digits]),
         "--decoder-momentum 0.9": ("momentum", [digits]),
-        "--no-entropic-encoder": ("encoder", [patch, mean, digits]),
-        "--noise 0": ("noise", [patch, mean, digits]),
-        "--leak 0": ("leak", [digits]),
         "--leak 0 --overshoot 0": ("overshoot", [digits]),
-        "--epochs 12": ("long", [place]),
     }
     table: Table = {}
     for flags, (tag, names) in rows.items():
@@ -341,24 +346,6 @@ def ablations() -> Table:
             size = "--image-size 32 --epochs 10" if name == tint else "--epochs 2"
             run = train(ENTROPIC, name, "fast", "entropic", tag, f"{size} {flags}")
             row[name] = Cell(plans.held_out(run))
-    return table
-
-
-def one_epoch() -> Table:
-    """Can InBiaseD's three epochs on the digits be one?"""
-    rows = {
-        "small": "--batch-size 32",
-        "adam": "--batch-size 64 --optimiser adam --lr 0.01",
-        "linear": "--batch-size 64 --optimiser adam --lr 0.005 --schedule linear",
-        "decay": "--batch-size 64 --weight-decay 0.01",
-        "rate": "--batch-size 64 --lr 0.04 --weight-decay 0.002",
-        "slow": "--batch-size 48 --lr 0.003 --weight-decay 0.03",
-        "decision": "--batch-size 48 --weight-decay 0.01 --decision-weights 10 0",
-    }
-    name, table = "colored-mnist-both", {}
-    for tag, flags in rows.items():
-        run = train(INBIASED, name, "fast", "inbiased", tag, f"--epochs 1 {flags}")
-        table[f"`{flags}`"] = {name: Cell(plans.held_out(run))}
     return table
 
 
@@ -391,21 +378,10 @@ def crossed() -> Table:
     for name in PATCHES:
         smaller = "--image-size 32 --epochs 4" if "cifar10" in name else ""
         table[f"`{name}`"] = {
-            "Plain": Cell(train(ENTROPIC, name, "fast", "plain")),
+            "Plain": Cell(plans.compared(name, "fast", "standard")),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "cross", smaller)),
             "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic")),
         }
-    return table
-
-
-def automatic_eps() -> Table:
-    table: Table = {f"eps {eps}": {} for eps in (0.001, 0.003, 0.01, 0.03, 0.1, "auto")}
-    for name in PATCHES:
-        preset, others = (0.001, (0.003, 0.01)) if "mnist" in name else (0.03, (0.01, 0.1))
-        table[f"eps {preset}"][name] = Cell(ungated(train(ENTROPIC, name, "fast", "entropic")))
-        for eps in others:
-            table[f"eps {eps}"][name] = Cell(plans.with_eps(name, eps))
-        table["eps auto"][name] = Cell(plans.with_eps(name, "auto"))
     return table
 
 
@@ -420,10 +396,6 @@ def no_shortcut() -> Table:
             "Plain (inbiased.py)": Cell(train(INBIASED, name, "fast", "plain", "sgd", inbiased)),
             "InBiaseD": Cell(train(INBIASED, name, "fast", "inbiased", "", inbiased)),
             "Plain (entropic_aug.py)": Cell(train(ENTROPIC, name, "fast", "plain", "", entropic)),
-            "Ungated, fixed eps": Cell(
-                ungated(train(ENTROPIC, name, "fast", "entropic", "", entropic))
-            ),
-            "Ungated": Cell(plans.with_eps(name, "auto", entropic)),
             "Entropic": Cell(train(ENTROPIC, name, "fast", "entropic", "", entropic)),
         }
         for name, (inbiased, entropic) in flags.items()
@@ -438,60 +410,23 @@ def planted(name: str) -> dict[str, Run]:
     return {
         "Plain": as_a_user(INBIASED, path, "plain", plain),
         "InBiaseD": as_a_user(INBIASED, path, "inbiased", "--preset fast"),
-        "Entropic": ungated(as_a_user(ENTROPIC, path, "entropic")),
+        "Entropic": as_a_user(ENTROPIC, path, "entropic"),
         "Masks (ours)": plans.masked(as_a_user(INBIASED, path, "plain", plain, seeds), found),
         "No shortcut": as_a_user(INBIASED, f"{path}-unbiased", "plain", plain),
     }
 
 
-def pretrained(dataset: str, seeds: int) -> dict[str, Run]:
-    """The runs from ResNet-18 on a set whose shortcut is its backgrounds."""
-    plain = as_a_user(INBIASED, dataset, "resnet18-plain", f"{RESNET} --method plain", 3)
-    found = plans.diagnosis(dataset, "backgrounds")
+def headline(table: Table, baseline: str, method: str) -> Table:
     return {
-        "Plain": plain,
-        "InBiaseD": as_a_user(INBIASED, dataset, "resnet18-inbiased", RESNET, 3),
-        "Entropic": as_a_user(ENTROPIC, dataset, "resnet18-entropic", RESNET, 3),
-        "Masks (ours)": plans.masked(replace(plain, seeds=seeds), found),
+        f"`{n}`": {"Plain": table[baseline][n], method: table[method][n]} for n in table[method]
     }
-
-
-def cures() -> Table:
-    """Each kind of shortcut against each cure."""
-
-    def cells(runs: dict[str, Run]) -> dict[str, Cell]:
-        return {column: Cell(run) for column, run in runs.items()}
-
-    papers = crossed()
-    table = {"Colour: `colored-mnist-fg`": papers["`colored-mnist-fg`"]}
-    for name in PATCHES[1:]:
-        plain = train(ENTROPIC, name, "fast", "plain", seeds=3)
-        ours = {"Masks (ours)": plans.masked(plain, plans.diagnosis(name, "marks"))}
-        ours["No shortcut"] = train(ENTROPIC, "cifar10", "fast", "plain")
-        table[f"Patch: `{name}`"] = papers[f"`{name}`"] | cells(ours)
-    for name in ("watermark", "frame", "backdrop"):
-        table[name.capitalize()] = cells(planted(name))
-
-    pets = pretrained(plans.PETS, seeds=3)
-    table["Background: pets on scenes"], worst = cells(pets), {}
-    for column, tag in (("Plain", "plain"), ("Masks (ours)", "masked")):
-        scored = plans.evaluation(f"pets-on-scenes-groups-{tag}", [pets[column]], WORST_GROUP)
-        worst[column] = measured(scored, {"": pets[column]}, GROUPS)[""]["Worst group"]
-    table["The same, worst group"] = worst
-    return table | {"Background: `bar`": cells(pretrained("bar", seeds=1))}
-
-
-def headline(table: Table, baseline: str, method: str, script: str) -> Table:
-    """A method beside its own script's --method plain, and the baseline's published figure."""
-    rows = {}
-    for name, cell in table[baseline].items():
-        plain = Cell(train(script, name, "fast", "plain"), published=cell.published)
-        rows[f"`{name}`"] = {"Plain": plain, method: table[method][name]}
-    return rows
 
 
 # The tiers
 
+CROPS = train(
+    INBIASED, SHORTCUTS[1], "paper", "inbiased", "crops", "--epochs 30 --crop-padding 4 --flip", 1
+)
 CPU = {
     "inbiased-10": inbiased_10("fast"),
     "inbiased-8": ordinary(),
@@ -505,16 +440,25 @@ CPU = {
     "crossed": crossed(),
     "tiny-imagenet": tiny_imagenet("fast", OVERVIEW),
     "edges": edge_functions(),
-    "automatic-eps": automatic_eps(),
+    "unaided": unaided(),
     "no-shortcut": no_shortcut(),
-    "ten-seeds": {"Entropic": {"drawn-digits": Cell(plans.TEN_SEEDS)}},
-    "cures": cures(),
+    "leak": {
+        row: {"drawn-digits": Cell(as_a_user(ENTROPIC, "drawn-digits", tag, flags, seeds=3))}
+        for row, tag, flags in (
+            ("`fast`", "entropic", ""),
+            ("`--leak 0`", "entropic-leak0", "--leak 0"),
+        )
+    },
+    "planted": {
+        name.capitalize(): {column: Cell(run) for column, run in planted(name).items()}
+        for name in ("watermark", "frame", "backdrop")
+    },
 }
 TUNING = {  # every run here is scored on held-out training images
     "pretrained": pretrained_defaults(),
     "atypical": atypical(),
     "ablations": ablations(),
-    "one-epoch": one_epoch(),
+    "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},
 }
 PAPER = {
     "inbiased-1": with_published(inbiased_1("paper"), published.INBIASED_1),
@@ -547,8 +491,8 @@ CAPTIONS = {  # of the paper tier's tables, each of which appears once part of i
     "entropic-6": "The entropic paper's Table VI, counter-examples",
 }
 HEADLINES = {
-    "inbiased": headline(CPU["inbiased-10"], "Baseline", "InBiaseD", INBIASED),
-    "entropic": headline(CPU["entropic-5"], "Standard training", "Entropic", ENTROPIC),
+    "inbiased": headline(CPU["inbiased-10"], "Baseline", "InBiaseD"),
+    "entropic": headline(CPU["entropic-5"], "Standard training", "Entropic"),
 }
 
 

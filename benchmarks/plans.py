@@ -4,7 +4,6 @@ A run's `size` is its preset: "paper" has the paper's settings, and "fast" is wh
 "small" is a run cut down by flags of its own, which name the preset.
 """
 
-import re
 from dataclasses import dataclass, replace
 
 import record
@@ -14,8 +13,7 @@ SHORTCUTS = ["tinted-stl10", "colored-mnist-fg", "colored-mnist-bg", "colored-mn
 PATCHES = ["colored-mnist-mean", "colored-patch-cifar10", "located-patch-cifar10"]
 THREE_SEEDS = {  # beside every run of the papers' size
     *(f"{dataset}-fast-inbiased" for dataset in SHORTCUTS),
-    *(f"{dataset}-fast-entropic" for dataset in PATCHES),
-    *(f"{dataset}-fast-plain" for dataset in [*SHORTCUTS, *PATCHES]),
+    *(f"{dataset}-fast-plain" for dataset in SHORTCUTS),
     "colored-mnist-mean-fast-entropic-counter",
 }
 
@@ -54,22 +52,13 @@ def train(
     command = f"{script} --dataset {dataset} {preset} --method {method} {flags}"
     if seeds is None:
         seeds = 3 if size in ("paper", "gentle") or name in THREE_SEEDS else 1
+        seeds = 4 if name in (f"{each}-fast-entropic" for each in PATCHES) else seeds
     return Run(name, " ".join(command.split()), seeds)
 
 
 def held_out(run: Run) -> Run:
     """The run for tuning: it is scored on held-out training images, not on the test set."""
     return replace(run, name=f"{run.name}-holdout", command=f"{run.command} --holdout")
-
-
-def ungated(run: Run) -> Run:
-    """A run of entropic_aug.py with the plainer decoder: no gate, and by default a fixed eps."""
-    name = run.command.split()[2]
-    flags = "--no-running-statistics --gate 0 --decoys 0"
-    flags += " --leak 0" if "mnist" in name else " --overshoot 0"
-    if "/" not in name and not re.search("no-entropy|--entropy-weight", run.command):
-        flags += f" --entropy-weight {0.001 if 'mnist' in name else 0.03}"
-    return replace(run, name=f"{run.name}-ungated", command=f"{run.command} {flags}")
 
 
 def diagnosis(dataset: str, find: str) -> Run:
@@ -129,31 +118,28 @@ def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "
     script = ENTROPIC if method == "entropic" else BASELINES
     if size == "fast" and not tag and method in ("lff", "jtt", "ldd"):
         flags = "--epochs 2"  # as the other rows: there is no counter-example to meet again
-    run = train(script, dataset, size, method, tag, flags)
-    return ungated(run) if (size, method, tag) == ("fast", "entropic", "noise") else run
+    return train(script, dataset, size, method, tag, flags)
 
 
-def with_eps(dataset: str, eps: float | str, flags: str = "") -> Run:
-    flags = f"--entropy-weight {eps} {flags}"
-    seeds = 3 if dataset in PATCHES else 1
-    return ungated(train(ENTROPIC, dataset, "fast", "entropic", f"eps{eps}", flags, seeds))
+def unaided(dataset: str, method: str, eps: float | None = None) -> Run:
+    """The paper's method with no addition, at a width and a length that a CPU can do."""
+    flags = "--preset paper --width 0.25 --batch-size 32 --lr 5e-4 --schedule linear"
+    flags += f" --epochs {3 if 'mnist' in dataset else 7}"
+    flags += " --optimiser adam" * (method == "plain") + f" --entropy-weight {eps}" * bool(eps)
+    return train(ENTROPIC, dataset, "small", method, f"eps{eps}" if eps else "", flags)
 
 
 # Ours: pretrained networks, and shortcuts that neither paper has
 
-RESNET = "--arch timm/resnet18.tv_in1k"
+RESNET, A1 = "--arch timm/resnet18.tv_in1k", "--arch timm/resnet18.a1_in1k"
 DINO = "--arch timm/vit_small_patch14_reg4_dinov2.lvd142m"
 ATYPICAL = "data/planted/bar-atypical/list.csv"  # training images only: see atypical.py
-PETS = "data/planted/pets-on-scenes/list.csv"
 
 
 def as_a_user(script: str, dataset: str, tag: str, flags: str = "", seeds: int = 1) -> Run:
     """A run that names no preset."""
     command = f"{script} --dataset {dataset} {flags}".strip()
     return Run(f"{record.short_name(dataset)}-{tag}", command, seeds)
-
-
-TEN_SEEDS = as_a_user(ENTROPIC, "drawn-digits", "entropic", seeds=10)
 
 
 # The runs behind a picture or a sentence, which are in no table
@@ -163,18 +149,10 @@ NOISE_CURVES = {
     "Standard training": compared(PATCHES[0], "fast", "standard", "curve", SHORT_EPOCHS),
     "LfF": compared(PATCHES[0], "fast", "lff", "curve", SHORT_EPOCHS),
 }
-SHORTCUT_MAPS = evaluation(
-    "shortcut-maps",
-    [with_eps(name, "auto") for name in ("colored-mnist-mean", "located-patch-cifar10", "cifar10")],
-    "--tests shortcuts --dataset cifar10",
-)
-FIRST_500_STEPS = train(
-    ENTROPIC, PATCHES[0], "paper", "entropic", "cut", "--epochs 20 --epoch-steps 25", seeds=1
-)
 SHAPE_BIAS = Run(
     "resnet50-shape-bias", "evaluate.py --model benchmarks/models.py:resnet50 --tests texture"
 )
-OTHERS = [*NOISE_CURVES.values(), SHORTCUT_MAPS, FIRST_500_STEPS, SHAPE_BIAS]
+OTHERS = [*NOISE_CURVES.values(), SHAPE_BIAS]
 
 GPU_SHORT = [  # the most telling first
     train(INBIASED, "tinted-stl10", "paper", "inbiased", seeds=1),

@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py
     python benchmarks/speed.py --cases inbiased-mlp --compile
+    python benchmarks/speed.py --cases recipe  # whole processes: see recipe.py
 
 Ours is the script's own `train`. After each of its epochs, every other loop runs an epoch of as
 many steps, on a copy of the networks. The first round warms up, and the rest give a median.
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import recipe
 import torch
 from record import RESULTS, machine
 from torch import Tensor, nn
@@ -170,7 +172,8 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     seconds: dict[str, list[float]] = {"ours": []}
     loops: dict[str, Loop] = {}
     seen: dict[str, Any] = {}
-    real_batches, real_load = support.devices.batches, datasets.load
+    real_batches, real_load = support.run.Run.batches, datasets.load
+    real_accelerate = support.run.Run.accelerate
 
     def now() -> float:
         if cuda:
@@ -188,26 +191,25 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
 
     def watch(run: support.run.Run, step: nn.Module) -> Callable[..., Any]:
         def forward(*batch: Any) -> Any:
-            seen.setdefault("batch", batch)
-            return step(*batch)
+            seen.setdefault("batch", batch[:2])
+            return accelerated(*batch)
 
-        seen["step"] = step
+        seen["step"], accelerated = step, real_accelerate(run, step)
         return forward
 
-    def count(*_: Any) -> None:
-        seen["steps"] = seen.get("steps", 0) + 1
-
-    def end_epoch(*_: Any) -> float:
-        if not (done := seen.pop("steps", 0)):  # the final scores
+    def end_epoch(run: support.run.Run, *_: Any) -> float:
+        if "started" not in seen:  # the final scores
             return 0.0
-        seconds["ours"].append(now() - seen["started"])
+        done = run.step_count
+        seconds["ours"].append(now() - seen.pop("started"))
         if not loops:
             seen["memory"] = {"host": peak_megabytes()}
             if cuda:
                 seen["memory"]["device"] = torch.cuda.max_memory_allocated() // 2**20
             step, split, seen["done"] = seen["step"], seen["data"].train, done
             variants: dict[str, dict[str, bool]] = {"floor": {}}  # first: nearest in time to ours
-            for switch in ("cuda_graph", "bf16") if cuda else ("channels_last", "fused"):
+            variants |= {"--cuda-graph": {"cuda_graph": True}} if cuda else {}
+            for switch in ("bf16",) if cuda else ("channels_last", "fused"):
                 variants[f"--no-{switch.replace('_', '-')}"] = {switch: False}
             variants |= {"--bf16": {"bf16": True}} if options.bf16 else {}
             variants |= {"--compile": {"compile": True}} if options.compile else {}
@@ -223,8 +225,9 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
 
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.multiple(datasets, load=load, batches=start_epoch, save_run=lambda *_: None),
-        patch.multiple(support.run.Run, accelerate=watch, accuracy=end_epoch, log=count),
+        patch.object(datasets, "load", load),
+        patch.object(support.saved, "save_run", lambda *_: None),
+        patch.multiple(support.run.Run, accelerate=watch, accuracy=end_epoch, batches=start_epoch),
     ):
         own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
         args = script.parse_args([*flags.split(), *own, *extra])
@@ -244,7 +247,13 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.epilog = "Other flags, such as --data-dir, go to the method script."
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    add(
+        "--cases",
+        nargs="+",
+        choices=[*CASES, "recipe"],
+        default=[*CASES],
+        help="default: the loops",
+    )
     add(
         "--rounds", type=support.flags.at_least(1, int), default=5, help="timed epochs of each loop"
     )
@@ -262,6 +271,13 @@ def main(argv: list[str]) -> None:
 
     (case,) = options.cases
     result: dict[str, Any] = {"command": shlex.join(["python", "benchmarks/speed.py", *argv])}
+    if case == "recipe":
+        result |= recipe.measure(options.device) | support.saved.environment(
+            torch.device(options.device)
+        )
+        result["hardware"] |= machine()
+        (options.out / "recipe.json").write_text(json.dumps(result, indent=2) + "\n")
+        return print(json.dumps(result["seconds"], indent=2))
     result |= measure(case, options, extra)
     case = result["case"] = f"{case}-{options.tag}" if options.tag else case
     (options.out / f"{options.device}-{case}.json").write_text(json.dumps(result, indent=2) + "\n")

@@ -13,8 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import advice
 import diagnoses
 import layouts
+import recipe
 import record
 from layouts import Cell, Table
 from plans import Run
@@ -127,7 +129,7 @@ def hardware() -> str:
     )
 
 
-# The records of speed.py and loading.py
+# The records of speed.py
 
 
 def timings(pattern: str) -> list[Record]:
@@ -163,34 +165,6 @@ def switches(device: str) -> str:
     return markdown("Case", rows)
 
 
-def loading() -> str:
-    rows = {
-        f"{row['images']:,}": {
-            "First start, seconds": f"{row['first_start']['seconds']:.1f}",
-            "Second start, seconds": f"{row['second_start']['seconds']:.1f}",
-            "First start, MB": f"{row['first_start']['working_megabytes']:.0f}",
-            "Second start, MB": f"{row['second_start']['working_megabytes']:.0f}",
-        }
-        for row in read(record.RESULTS / "speed/loading.json")["rows"]
-    }
-    return markdown("Images", rows)
-
-
-def race() -> str:
-    def text(found: dict[str, float]) -> str:
-        details = (
-            f", {found['accuracy']:.1f}%, {found['megabytes']:,.0f} MB" if len(found) > 1 else ""
-        )
-        return f"{found['seconds']:.1f} s{details}"
-
-    rows = {
-        row: {"First release": text(found), "This version": text(case["ours"][row])}
-        for case in timings("race-*")
-        for row, found in case["earlier"].items()
-    }
-    return markdown("", rows)
-
-
 TABLES: dict[str, Callable[[], str]] = {
     **{f"headline {name}": partial(results, t) for name, t in layouts.HEADLINES.items()},
     **{f"cpu {name}": partial(of_tier, "cpu", name, t) for name, t in layouts.CPU.items()},
@@ -201,8 +175,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "speed cpu": partial(speed, "cpu"),
     "speed cuda": partial(speed, "cuda"),
     "switches cpu": partial(switches, "cpu"),
-    "loading": loading,
-    "race": race,
+    "recipe": lambda: markdown("Whole processes", recipe.rows()),
+    "advice": lambda: markdown("Set", advice.advice_rows()),
+    "reliance": lambda: f"{markdown('Model', advice.reliance_rows())}\n\n{advice.ranking()}",
     "speed hardware": lambda: machines(timings("*")),
 }
 

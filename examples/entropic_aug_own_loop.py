@@ -1,4 +1,8 @@
-"""Entropic augmentation in a loop of your own. It prints the accuracy without it, then with it."""
+"""Entropic augmentation in a loop of your own. It prints the accuracy without it, then with it.
+
+Copy entropic_aug.py alone into your project, and import from it as below. Our datasets.py only
+supplies the digits here.
+"""
 
 import sys
 from itertools import chain, islice
@@ -9,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # once installed: from noshortcuts import ...
+sys.path.insert(0, str(Path(__file__).parents[1]))  # where the copied file is
 import datasets
 from entropic_aug import EntropicAugmentation
 

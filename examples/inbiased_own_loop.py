@@ -1,4 +1,8 @@
-"""InBiaseD in a loop of your own. It prints the accuracy without the method, and then with it."""
+"""InBiaseD in a loop of your own. It prints the accuracy without the method, and then with it.
+
+Copy inbiased.py alone into your project, and import from it as below. Our datasets.py only
+supplies the digits here.
+"""
 
 import sys
 from itertools import chain
@@ -9,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # once installed: from noshortcuts import ...
+sys.path.insert(0, str(Path(__file__).parents[1]))  # where the copied file is
 import datasets
 from inbiased import decision_alignment, feature_alignment, invariant_sobel
 

@@ -128,7 +128,9 @@ def open_run(path: Path, load: Loader) -> Model:
 def open_runs(paths: list[str], load: Loader) -> tuple[list[Model], dict[str, str]]:
     """The runs that open, and why any others do not: runs/* takes in whatever lies there."""
     runs, dead, outputs = [], {}, ("results.json", "predictions.csv")
-    files = {(p / "model.pt" if p.is_dir() else p).resolve(): p for p in map(Path, paths)}
+    files: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        files.setdefault((path / "model.pt" if path.is_dir() else path).resolve(), path)
     for file, path in files.items():
         try:
             if file.exists() or not any((path / name).exists() for name in outputs):

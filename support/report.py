@@ -162,8 +162,8 @@ def verdict(report: Report, result: dict[str, Any], key: str, where: str) -> str
         if "ood" in report.results or result["random_split"] and not cues:
             doubt = "Images like the training images share their shortcuts, and reward cheating. "
         for cue, name in product(cues, best):
-            drops = [row["mean"]["drop"] for row in cue.values()]
-            if cue[name]["relies"] and cue[name]["mean"]["drop"] > min(drops):
+            more = cue[name]["mean"]["drop"] - min(row["mean"]["drop"] for row in cue.values())
+            if cue[name]["interval"][0] > 0 and more > (0 if cue[name]["relies"] else 5):
                 doubt = "But it relies more than a rival does on a cue that these images share. "
     standing = "tie for best, with" if best[1:] else "is best, with"
     standing = "scores" if doubt or len(scores) == 1 else standing

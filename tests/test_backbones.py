@@ -99,7 +99,6 @@ def test_freezing_holds_weights_and_batchnorm_from_the_input_up(script, share, m
 
 @pytest.mark.parametrize("script, method", [(inbiased, "self-distil"), (baselines, "lff")])
 def test_frozen_backbones_see_each_image_once(script, method):
-    datasets.features_seen.cache_clear()
     seen = []
 
     def watch(module, inputs):
@@ -198,7 +197,7 @@ def test_weights_load_from_a_trainers_checkpoint(prefix, key):
     saved, fresh = torchvision.models.resnet18(), inbiased.resnet18(32)[0]
     state = saved.state_dict(prefix=prefix)
     torch.save({key: state, "epoch": 3} if key else state, "saved.pt")
-    support.backbones.load_weights("saved.pt", [fresh])
+    support.backbones.load_weights("saved.pt", fresh)
     assert fresh.layer4[1].conv2.weight.equal(saved.layer4[1].conv2.weight)
 
 

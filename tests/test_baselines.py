@@ -202,7 +202,7 @@ def test_the_validation_set_alone_picks_the_epoch(flags, kept, epochs, tmp_path,
     data.val = data.test[torch.arange(10)]
     scores, heads = iter([50, 1, 99, 2, 99, 3, 60, 4]), []
 
-    def accuracy(run, model, split):
+    def accuracy(run, model, split="test"):
         heads.append(model.head[-1].weight.detach().clone())
         return next(scores)
 

@@ -29,7 +29,7 @@ def cached(root):
 
 def test_images_are_decoded_once_for_each_size(root, monkeypatch):
     first = [load(root, size).describe() for size in (16, 8)]
-    monkeypatch.delattr(datasets, "fit")
+    monkeypatch.delattr(support.images, "read_image")
     assert [load(root, size).describe() for size in (16, 8)] == first
 
 
@@ -44,7 +44,7 @@ def test_a_changed_file_is_noticed_even_with_its_old_size_and_date(root):
     assert torch.equal(after.train.images[5], before.train.images[5] + 60)
     file.rename(root / "train/dog/9.bmp")
     assert load(root).train.labels.bincount().tolist() == [5, 6]
-    assert len(cached(root)) == 2  # outdated copies are gone
+    assert len(cached(root)) == 4  # outdated copies are gone
 
 
 def test_neither_a_cut_cache_nor_a_changed_tensor_lasts(root):
@@ -62,7 +62,7 @@ def test_two_jobs_decode_at_once(root, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         one, other = pool.map(load, [root, root])
     assert one.describe() == other.describe() == load(root).describe()
-    assert len(cached(root)) == 2
+    assert len(cached(root)) == 4
 
 
 def test_a_full_disk_leaves_no_cache(root, monkeypatch):
@@ -96,7 +96,7 @@ def test_a_set_larger_than_memory_is_mapped_read_only(root, monkeypatch):
 
 
 def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, monkeypatch):
-    monkeypatch.setattr(datasets, "LARGE", 0)
+    monkeypatch.setattr(support.images, "LARGE", 0)
     data = load(root)
     before = data.describe()
     data.train.images.zero_()
@@ -108,17 +108,17 @@ def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, mon
 
 def test_what_a_killed_job_left_is_cleared_but_not_a_live_jobs(root):
     (folder := root.parent / "data/.cache").mkdir(parents=True)
-    (folder / "tmpdead").mkdir()
-    with support.images.scratch(folder, "tmp") as live:
-        for each in (live, folder / "tmpdead"):
+    (folder / ".partial-dead").mkdir()
+    with support.images.scratch(folder) as live:
+        for each in (live, folder / ".partial-dead"):
             (each / "part").write_bytes(b"half")
         load(root)
-        assert [*folder.glob("tmp*")] == [live]
+        assert [*folder.glob(".partial-*")] == [live]
 
 
 def test_a_set_enlarged_beyond_memory_is_mapped_and_has_the_same_checksum(tmp_path, monkeypatch):
     resident = datasets.load("drawn-digits", tmp_path, 40, limit=20).describe()
     assert not any(tmp_path.iterdir())
-    monkeypatch.setattr(datasets, "LARGE", 0)
+    monkeypatch.setattr(support.images, "LARGE", 0)
     assert datasets.load("drawn-digits", tmp_path, 40, limit=20).describe() == resident
     assert len([*tmp_path.glob(".cache/*.uint8")]) == 2

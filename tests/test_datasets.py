@@ -47,7 +47,7 @@ def distinct(images):
     ],
 )
 def test_colored_mnist_colours(variant, threshold, ground, digit):
-    shortcut = datasets.find(f"colored-mnist-{variant}").shortcut
+    shortcut = datasets.DATASETS[f"colored-mnist-{variant}"].shortcut
     train = shortcut(grey_levels([threshold - 1, threshold]), torch.arange(10))
     assert (pixels(train, 0), pixels(train, 1)) == (ground, digit)
 
@@ -118,7 +118,7 @@ def white_mnist(monkeypatch):
     """colored-mnist-mean on white pixels, each of which shows its colour."""
     data = datasets.Data(list("0123456789"), grey_levels([255], 20_000), None, None, "white")
     data.test = grey_levels([255], 10_000)
-    recipe = replace(datasets.find("colored-mnist-mean"), source=lambda _: replace(data))
+    recipe = replace(datasets.DATASETS["colored-mnist-mean"], source=lambda _: replace(data))
     monkeypatch.setitem(datasets.DATASETS, "white", recipe)
     return partial(datasets.load, "white")
 

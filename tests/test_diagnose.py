@@ -1,19 +1,17 @@
 """diagnose.py names the shortcut that was planted, and no other, and its masks cover it."""
 
 import json
-import shlex
 
 import diagnoses
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms.functional import gaussian_blur, to_pil_image
 
 import datasets
 import diagnose
-import inbiased
 import support
 
 COUNT, SIZE = 60, 32
@@ -28,7 +26,7 @@ def clouds(count=3 * COUNT, size=SIZE):
 
 
 def examine(images, labels=LABELS):
-    cues, marks = diagnose.examine(images, F.one_hot(labels).bool(), np.array(["0"]))
+    cues, marks = diagnose.examine(images, F.one_hot(labels).bool(), np.array(["0"]), range(10))
     suspects = [name for name, cue in cues.items() if cue["finding"] == "suspect"]
     return suspects, diagnose.mark_masks(marks, images, images.shape[-1])
 
@@ -118,39 +116,48 @@ def test_a_logo_that_moves_on_one_class_is_covered(rows, mask_count):
     assert not keep.flatten(1).all(1).any()  # to have a hole must not tell the class
 
 
+@pytest.mark.parametrize("marked", [[1, 2], [0]])
+def test_a_mark_that_varies_or_that_classes_share_is_covered(marked):
+    images, chosen = clouds(size=64), torch.isin(LABELS, torch.tensor(marked))
+    digits = 255 * torch.randint(2, (int(chosen.sum()), 1, 5, 14)).byte()
+    images[chosen, :2, 57:62, 48:62] = digits
+    suspects, keep = examine(images)
+    assert suspects == ["marks"]
+    assert not keep[..., 57:62, 48:62].any() and keep.float().mean() > 0.8
+
+
+def test_a_logo_that_the_centre_crop_cuts_off_is_found(tmp_path):
+    images = clouds(size=96)[..., :64, :]
+    images[FIRST, :, -10:-2, -10:-2] = 255
+    assert run(write(tmp_path / "set", images), tmp_path)["suspects"] == ["marks"]
+
+
+def test_copies_are_counted_and_odd_names_stay_text(tmp_path, capsys, recwarn):
+    folder = write(tmp_path / "set", clouds())
+    for i in (1, 2, 3):
+        ImageOps.mirror(Image.open(folder / f"train/a/{i}.png")).save(folder / f"train/a/{i}b.png")
+    for split in ("train", "test"):
+        for old, new in (("a", "<b>x`"), ("b", "猫\n$x^$")):
+            (folder / split / old).rename(folder / split / new)
+    assert not run(folder, tmp_path)["suspects"]
+    assert "3 of the 183 files are copies" in capsys.readouterr().out
+    report = (tmp_path / "out/report.md").read_text(encoding="utf-8")
+    assert "<b>" not in report and r"| 猫 \$x^\$ |" in report and not recwarn
+
+
 def test_copies_and_small_classes_are_left_out():
     images = clouds()
     images[COUNT : COUNT + 30] = images[COUNT + 30 : 2 * COUNT] + 1
     images[2 * COUNT :] = images[-1].clone()
-    chosen = diagnose.sample(datasets.Split(images, LABELS))
+    chosen = diagnose.sample(LABELS, support.copies.families(datasets.Split(images, LABELS), None))
     assert LABELS[chosen].bincount().tolist() == [COUNT, 30]
 
 
 def test_a_class_in_another_format_is_suspected(tmp_path):
     folder = write(tmp_path / "set", clouds(), lambda label: ".bmp" if label == 1 else ".png")
     results = run(folder, tmp_path)
-    assert results["suspects"] == ["files"] and "`b` can be told" in results["verdict"][0]
+    assert results["suspects"] == ["files"] and "*b* can be told" in results["verdict"][0]
     assert json.loads((tmp_path / "out/results.json").read_text()) == results
-
-
-def test_the_suggested_commands_lead_to_masks_and_a_clean_set_removes_them(tmp_path):
-    def suggested(results):
-        return shlex.split(next(line for line in results["verdict"] if line.startswith("    ")))
-
-    images, masks = clouds(), tmp_path / "out/masks"
-    images[FIRST, :, :4, :4] = 255
-    words = suggested(run(write(tmp_path / "Jo's set", images), tmp_path))
-    assert words[:2] == ["python", "diagnose.py"] and not masks.exists()
-    args = inbiased.parse_args(suggested(diagnose.diagnose(diagnose.parse_args(words[2:])))[2:])
-    assert args.data_dir == str(tmp_path / "my data") and args.masks == str(masks)
-    train = datasets.load(args.dataset, args.data_dir, SIZE).train
-    assert not support.masks.load_masks(masks, train, tmp_path)[..., :4, :4].any()
-    for figure in ("leaks.png", "masks.png"):
-        assert f"]({figure})" in (tmp_path / "out/report.md").read_text()
-        Image.open(tmp_path / "out" / figure).verify()
-
-    results = run(write(tmp_path / "clean", clouds()), tmp_path, "--find", "marks")
-    assert results["suspects"] == [] and not list((tmp_path / "out").glob("masks*"))
 
 
 def test_too_few_images_are_called_so(tmp_path):
@@ -162,7 +169,7 @@ def test_too_few_images_are_called_so(tmp_path):
 def test_another_report_is_not_overwritten(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/results.json").write_text("{}")
-    with pytest.raises(ValueError, match="not a diagnosis"):
+    with pytest.raises(ValueError, match="would be lost"):
         run("drawn-digits", tmp_path)
 
 
@@ -171,7 +178,7 @@ def test_the_attention_is_the_model_s_own():
     attention, saved = model.blocks[-1].attn, []
     attention.fused_attn = False  # so that timm computes the whole matrix
     attention.attn_drop.register_forward_hook(lambda module, inputs, output: saved.append(output))
-    shares = diagnose.attend(model, clouds(2) / 255)[1]
+    shares = support.backbones.attend(model, clouds(2, diagnose.VIT_SIZE) / 255)[1]
     expected = F.normalize(saved[0][:, :, 0, model.num_prefix_tokens :], p=1, dim=2).mean(1)
     torch.testing.assert_close(shares, expected)
 
@@ -182,12 +189,12 @@ def test_rough_attention_becomes_each_image_s_own_object(monkeypatch):
         mask[:, 3 * i : 3 * i + 24, 36 - 2 * i : 60 - 2 * i] = True
 
     def attend(model, images):
-        shares = F.adaptive_avg_pool2d(images[:, :1], 12).flatten(1) ** 0.3
+        shares = F.adaptive_avg_pool2d((images[:, :1] > 0).float(), 12).flatten(1) ** 0.3
         return shares[..., None] + torch.rand(*shares.shape, 2) / 100, F.normalize(shares, p=1)
 
     model = support.backbones.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1)
-    monkeypatch.setattr(datasets, "timm_model", lambda *args, **options: model)
-    monkeypatch.setattr(diagnose, "attend", attend)
+    monkeypatch.setattr(support.backbones, "timm_model", lambda *args, **options: model)
+    monkeypatch.setattr(support.backbones, "attend", attend)
     masks = diagnose.object_masks(255 * true.byte().repeat(1, 3, 1, 1), "cpu")
     assert (masks & true).sum() / (masks | true).sum() > 0.95
 

@@ -69,8 +69,9 @@ def run_command(words):
         script, tiny = SCRIPTS[name]
         args = script.parse_args(argv + tiny.split())
         assert not evaluate.compare(args)["failed"] if script is evaluate else script.train(args)
-    else:  # a benchmark, which would rewrite a record or a page
-        assert Path(words[0]).is_file()
+    else:  # a benchmark would rewrite a record or a page, so it only has its flags checked
+        usage = subprocess.check_output([sys.executable, words[0], "--help"], text=True)
+        assert all(word in usage for word in argv if word.startswith("--"))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The mathematics of entropic_aug.py: networks, each term's value and reach, our additions."""
 
 import copy
+import dataclasses
 import math
 
 import pytest
@@ -113,15 +114,33 @@ def test_every_term_matches_the_equations():
     torch.testing.assert_close(measures, {"entropy": entropic_aug.entropy(Cf(entropic))})
 
 
+@pytest.mark.parametrize("arch", ["lenet", "resnet18-cifar"])
+def test_the_paper_preset_runs_figure_2_and_our_step_agrees_with_it(arch, monkeypatch):
+    step, x = build(f"{SMALL} --arch {arch}")
+    twin, our_step = copy.deepcopy(step), entropic_aug.our_step
+    monkeypatch.delattr(entropic_aug, "our_step")
+    both = step(x, LABELS), our_step(twin, x, LABELS, None)
+    torch.testing.assert_close(*both)
+    for losses, _ in both:
+        sum(losses.values()).backward()
+    torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (step, twin)))
+
+
+def test_the_defaults_are_the_fast_preset_on_digits():
+    args = entropic_aug.parse_args(["--preset", "fast", "--dataset", "colored-mnist-mean"])
+    keywords = [f for f in dataclasses.fields(entropic_aug.EntropicAugmentation) if f.kw_only]
+    assert all(field.default == getattr(args, field.name) for field in keywords)
+    decoder = entropic_aug.EntropicAugmentation(nn.LazyLinear(3), 3, 16).optimiser().param_groups[3]
+    assert (decoder["lr"], decoder["betas"][0]) == (args.lr, args.decoder_momentum)
+
+
 CLASSIFIERS = {"first_ce": {"first"}, "final_ce": {"final"}}
 BOTH = {"encoder", "decoder"}
 EQ_1 = dict.fromkeys(["reconstruction", "hybrid_code", "consistency"], BOTH)
 EQ_2 = dict.fromkeys(["uniform_ce", "expected_image", "entropic_code"], {"decoder"})
 
 
-@pytest.mark.parametrize(
-    "setting", [f"{SMALL} --arch lenet", SMALL, "--decoder-batch 4 --no-entropic-encoder"]
-)
+@pytest.mark.parametrize("setting", [f"{SMALL} --arch lenet", SMALL, "--decoder-batch 4"])
 @pytest.mark.parametrize(
     "flags, expected",
     [
@@ -133,11 +152,6 @@ EQ_2 = dict.fromkeys(["uniform_ce", "expected_image", "entropic_code"], {"decode
 )
 def test_each_term_reaches_only_its_networks(setting, flags, expected):
     assert networks_reached(f"{setting} {flags}") == expected
-
-
-def test_entropic_encoder_lets_eq_2_reach_the_encoder():
-    reach = networks_reached(f"{SMALL} --entropic-encoder")
-    assert reach == CLASSIFIERS | dict.fromkeys(EQ_1 | EQ_2, BOTH)
 
 
 def networks_reached(flags):
@@ -221,7 +235,7 @@ def test_overshoot_lets_the_decoder_reach_past_black(overshoot, darkest):
     assert step.eval().figure_3(x)["entropic x1"].min() == pytest.approx(darkest)
 
 
-GATED = "--dataset cifar10 --noise 0"
+GATED = "--dataset cifar10"
 
 
 @pytest.mark.parametrize("bias, opening", [(-100, 0), (100, 1)])
@@ -236,7 +250,8 @@ def test_the_gate_chooses_between_the_original_and_the_drawing_at_a_cost(bias, o
 def test_a_gated_image_cannot_learn_the_label_from_the_first_classifier():
     step, x = build(GATED)
     features = step.first.features(x)
-    assert step.entropic(x, features).equal(step.entropic(x, features.roll(1, 0)))
+    one, other = (step.redraw(x, step.encoder(x), f)[0] for f in (features, features.roll(1, 0)))
+    assert one.equal(other)
 
 
 def test_decoys_come_through_small_gates_only():
@@ -288,23 +303,18 @@ def test_a_coarse_decoder_keeps_the_fine_detail():
     torch.testing.assert_close(checked - plain, checks.expand_as(plain))
 
 
-def test_plain_training_gets_the_noise_too():
-    step, x = build("--method plain --noise 0.3")
-    assert (seen_by_final(step, x)[0] - x).std() == pytest.approx(0.3, rel=0.05)
-
-
 @pytest.mark.parametrize(
     "flags, expected",
     [
         ("--dataset colored-mnist-mean", "arch=lenet optimiser=adam lr=0.0001 epochs=100"),
         ("--dataset located-patch-cifar10", "alpha=1.0 beta=0.1 gamma=0.1 mu=1.0 nu=0.1"),
         ("--dataset bar", "arch=resnet18 weights=imagenet entropy_weight=0.001 batch_size=128"),
-        ("--dataset bar", "noise=0.0 transplant=False train_on_hybrids=False decoder_batch=0"),
-        ("--dataset bar", "instance_norm=False entropic_encoder=False decoder_momentum=0.9"),
+        ("--dataset bar", "transplant=False train_on_hybrids=False decoder_batch=0"),
+        ("--dataset bar", "instance_norm=False decoder_momentum=0.9"),
         ("--dataset bar --weights none", "weights=None flip=False epoch_steps=None"),
         ("--dataset bar --method plain", "optimiser=sgd lr=0.001"),
         ("--dataset bar --method no-entropy", "beta=1.0 gamma=1.0 entropy_weight=0.0 nu=0.0"),
-        ("--dataset cifar10 --no-transplant --noise 0", "preset=fast transplant=False noise=0.0"),
+        ("--dataset cifar10 --no-transplant", "preset=fast transplant=False"),
     ],
 )
 def test_presets(flags, expected):
@@ -326,7 +336,7 @@ def test_a_blank_decoder_still_learns_through_the_leak(leak):
 
 
 def test_the_frozen_first_classifier_is_the_one_that_was_trained():
-    step, x = build("--noise 0")
+    step, x = build("")
     step.train_first([(x, torch.arange(len(x)) % 2)] * 3)
     frozen = step.first(x)
     torch.testing.assert_close(frozen, step.first.train()(x), rtol=0.05, atol=0.05)

@@ -12,7 +12,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from comparing import QUICK, compare, mean, measure, report, warned
+from comparing import QUICK, compare, mean, measure, open_study, report
+from PIL import Image
 from tiny_runs import contents, make_folders, picture, run
 
 import datasets
@@ -83,9 +84,11 @@ def test_a_comparison_needs_only_the_runs():
     assert results == json.loads(Path("out/results.json").read_text())
     assert not results["failed"] and set(results["skipped"]) == {"ood", "shape bias"}
     drawn = "training errors shortcuts fourier texture pgd calibration gradcam"
+    drawn += " fourier-examples texture-examples"
     figures = {f"{name}.png" for name in drawn.split()}
-    assert set(re.findall(r"\((\w+\.png)\)", report())) == figures
-    assert set(contents(Path("out"))) == figures | {"report.md", "results.json"}
+    assert set(re.findall(r"\((?!reliance)([\w-]+\.png)\)", report())) == figures
+    figures |= set(re.findall(r"\((reliance-\w+\.png)\)", report()))
+    assert set(contents(Path("out"))) == figures | {"report.md", "results.json", ".written.json"}
 
     own = {n: json.loads(Path("runs", n, "result.json").read_text()) for n in names}
     seeds = [own[name]["test_accuracy"] for name in names[:2]]
@@ -125,16 +128,20 @@ def test_load_model_gives_a_shape_runs_only_network():
 
 
 def test_large_images_go_in_smaller_batches_and_lack_of_memory_gets_one_line(monkeypatch):
-    study = evaluate.Study(evaluate.parse_args([]))
-    assert [study.batch_size((size, None)) for size in (32, 224, 1024)] == [128, 128, 6]
+    study = open_study("runs/mlp")
+    assert [study.batch_size(support.images.View(size)) for size in (32, 224, 1024)] == [
+        128,
+        128,
+        6,
+    ]
     monkeypatch.setattr(evaluate, "low_pass", lambda images, cutoff: torch.empty(2**50))
-    assert measure("runs/mlp", "fourier")["failed"]["fourier"].startswith(
-        "the host is out of memory"
-    )
+    assert "can't allocate memory" in measure("runs/mlp", "fourier")["failed"]["fourier"]
 
 
 def test_ood_classes_match_by_name_with_and_without_masking():
     make_folders(Path("shifted"), splits=[""], classes=["cat", "wolf", "Dog"])  # as bright as foxes
+    for file in Path("shifted").rglob("*.png"):  # or they would be copies of the training images
+        Image.open(file).rotate(90).save(file)
     results = measure("--model mine:backwards --dataset pets --ood shifted", "accuracy ece")
     assert mean(results["accuracy"], "mine:backwards")["accuracy"] == 100
     ood = results["ood"]["shifted"]
@@ -174,14 +181,12 @@ def test_the_19_corruptions_come_from_the_library(monkeypatch):
     assert "pip install imagecorruptions-imaug" in compare(flags)["failed"]["ood corruptions"]
 
 
-def test_a_random_split_is_flagged_and_odd_class_names_stay_text():
+def test_odd_class_names_stay_text():
     make_folders(Path("odd"), splits=[""], classes=["$x^$", "a|b", "<b>"], count=6)
     run(inbiased, "run", "--dataset odd --method plain")
     results = compare("run --tests accuracy gradcam")
-    assert not results["failed"] and warned(results, "--ood FOLDER")
+    assert not results["failed"]
     assert all(f"\n| {name} | " in report() for name in (r"\$x^\$", r"a\|b", r"\<b\>"))
-    picture(0, 99).save("odd/a|b/new.png")
-    assert warned(measure("run"), "some test images were training")
 
 
 def test_a_csv_lists_groups_are_scored_with_their_sizes():
@@ -195,9 +200,8 @@ def test_a_csv_lists_groups_are_scored_with_their_sizes():
 
 
 def test_what_does_not_apply_is_skipped_unless_it_is_asked_for(monkeypatch, capsys):
-    monkeypatch.setattr(evaluate, "TESTS", ["shortcuts", "ood", "gradcam"])
-    skipped = compare("runs/mlp")["skipped"]
-    assert set(skipped) == {"shortcuts", "ood", "gradcam of mlp"}
+    skipped = compare("runs/mlp --eps 8")["skipped"]
+    assert set(skipped) == {"shortcuts", "ood", "shape bias", "gradcam of mlp"}
     assert "skipped: gradcam of mlp: it has no convolutional" in capsys.readouterr().err
     for test, name in (("gradcam", "gradcam of mlp"), ("ood", "ood")):
         assert set(compare(f"runs/mlp --tests {test}")["failed"]) == {name}

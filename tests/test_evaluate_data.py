@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from comparing import mean, measure, warned
+from comparing import mean, measure, open_study, warned
 from PIL import Image
 from tiny_runs import make_folders, picture, run
 
 import datasets
-import evaluate
 import inbiased
+import support
 
 
 @pytest.fixture(autouse=True)
@@ -28,24 +28,21 @@ def train(flags, out="run", released=False):
     result = run(inbiased, out, f"--method plain {flags}")
     if released:
         saved = torch.load(f"{out}/model.pt")
-        del saved["data"]["test_sha256"], saved["data"]["identical"], saved["config"]["grey_bits"]
+        del saved["trained"], saved["config"]["keep_together"], saved["config"]["grey_bits"]
         torch.save(saved, f"{out}/model.pt")
-        Path(out, "result.json").write_text(json.dumps(result | {"warnings": []}))
     return result
 
 
 def open_test_set(flags):
-    return evaluate.open_test_set(evaluate.open_study(evaluate.parse_args(flags.split())))
+    return open_study(flags).test_set()
 
 
 @pytest.mark.parametrize("flags", ["--label-noise 0.01 --counter-examples 0.3", "--holdout"])
 def test_a_run_meets_its_own_test_set(flags):
     result, test = train(flags), open_test_set("run")
-    own = datasets.Split(test.largest(), test.split.labels)
-    assert own.sha256() == result["data"]["test_sha256"]
-    results = measure("run")
-    assert mean(results["accuracy"])["accuracy"] == result["test_accuracy"]
-    assert not warned(results, "has changed")
+    options = support.saved.data_options(result["config"])
+    assert test.largest().equal(datasets.load("drawn-digits", image_size=16, **options).test.images)
+    assert mean(measure("run")["accuracy"])["accuracy"] == result["test_accuracy"]
 
 
 def test_runs_with_different_test_sets_are_refused():
@@ -68,15 +65,15 @@ def test_another_set_is_scored_whole_and_untouched(splits, released):
 @pytest.mark.parametrize("released", [False, True])
 def test_a_moved_folder_keeps_its_split_and_a_changed_one_is_flagged(released):
     train("--dataset flat", released=released)
-    held = open_test_set("run").split.names
-    shutil.copytree("flat", "moved")
-    picture(0, 40).save(held[0])
-    assert warned(measure("run"), "has changed since run trained on it")
-    shutil.rmtree("flat")
-    results = measure("run --dataset moved")
-    assert results["accuracy"]["images"] == 4 and not warned(results, "not there")
+    held = [Path(name).parts[-2:] for name in open_test_set("run").split.names]
+    Path("flat").rename("moved")
+    assert [
+        Path(name).parts[-2:] for name in open_test_set("run --dataset moved").split.names
+    ] == held
     picture(0, 40).save("moved/cat/new.png")
-    assert warned(measure("run --dataset moved"), "its training images are not there")
+    results = measure("run --dataset moved")
+    assert warned(results, "training images are gone") == released
+    assert results["accuracy"]["images"] == (21 if released else 5)
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -84,26 +81,25 @@ def test_images_that_were_trained_on_are_counted_once(released):
     for i in range(3):
         shutil.copy(f"pets/train/cat/{i}.png", f"pets/test/cat/{i} copy.png")
     train("--dataset pets", released=released)
-    warnings = measure("run --ood pets/train")["warnings"]
-    own, shifted = (warning for warning in warnings if "identical" in warning)
-    assert "3 of the 13" in own and "10 of the 10" in shifted
+    results = measure("run --ood pets/train")
+    assert (results["accuracy"]["images"], results["accuracy"]["copies"]) == (10, 3)
+    assert "ood" not in results and "all 10 images" in str(results["failed"])
 
 
-def test_a_cold_cache_decodes_the_test_images_once_and_survives_a_broken_training_image():
+def test_scoring_survives_a_broken_training_image():
     result = train("--dataset pets")
     shutil.rmtree("data")
     Path("pets/train/cat/0.png").write_text("broken")
     results = measure("run")
-    assert not results["failed"] and mean(results["accuracy"])["train"] is not None
+    assert not results["failed"]
     assert mean(results["accuracy"])["accuracy"] == result["test_accuracy"]
-    assert [file.stat().st_size // 768 for file in Path("data").rglob("*.uint8")] == [10]
 
 
 def test_each_run_gets_deep_grey_as_it_was_trained_on_it():
-    train("--dataset pets", "new"), train("--dataset pets --lr 0.1", "old", released=True)
     Image.fromarray(np.arange(256, dtype=np.uint16).reshape(16, 16)).save("pets/test/cat/0.png")
+    train("--dataset pets", "new"), train("--dataset pets --lr 0.1", "old", released=True)
     images = open_test_set("new old").images
-    assert (len(images[16, None][0].unique()), len(images[16, 16][0].unique())) == (256, 2)
+    assert (len(images[16, 8, 1][0].unique()), len(images[16, 16, 1][0].unique())) == (256, 2)
 
 
 @pytest.mark.parametrize("given", ["run", "run/model.pt", "run/checkpoint.pt"])
@@ -129,10 +125,10 @@ def test_an_eps_in_the_wrong_unit_is_flagged(eps, suspect):
     assert warned(measure(f"run --eps {eps}", "pgd"), "--eps is out of 255") == suspect
 
 
-def test_a_run_that_was_trained_on_anothers_test_images_is_flagged():
-    shutil.copytree("pets/test", "leaky/train")
-    shutil.copytree("pets/train", "leaky/test")
+def test_what_any_run_was_trained_on_is_left_out_for_all():
+    make_folders(Path("leaky"), ["test", "val"])
+    Path("leaky/val").rename("leaky/train")
+    Path("leaky/train/cat/0.png").unlink()
     train("--dataset pets", "fair"), train("--dataset leaky", "cheat")
-    warnings = measure("fair cheat --dataset pets")["warnings"]
-    (warning,) = (each for each in warnings if "identical" in each)
-    assert warning.startswith("cheat: 10 of the 10 images")
+    found = measure("fair cheat --dataset pets")["accuracy"]
+    assert (found["images"], found["copies"]) == (1, 9)

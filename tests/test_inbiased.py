@@ -1,6 +1,7 @@
 """The mathematics: edges, losses, where gradients go, attacks, networks and presets."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,14 @@ def settings(flags=""):
 def build_networks(args, size, classes):
     record = {"config": vars(args), "data": {"image_size": size, "classes": range(classes)}}
     return inbiased.build_networks(record, args.arch, download=False)
+
+
+def make_views(pairs, labels, rgb, args):
+    def augment(images):
+        return support.devices.crop_and_flip(images, args.crop_padding, args.flip)
+
+    run = SimpleNamespace(args=args, take=lambda _: (pairs, labels), augment=augment)
+    return inbiased.make_views(run, None, inbiased.sobel, rgb)[0]
 
 
 # Edges
@@ -85,19 +94,19 @@ def test_a_grey_image_has_the_edges_of_its_rgb_copy(edges):
 
 def test_views_share_a_crop_and_flip_and_the_padding_has_no_edge():
     args, images = settings("--dataset cifar10"), torch.randint(256, (32, 3, 8, 8)).byte()
-    views = inbiased.make_views(inbiased.stack_edges(images, lambda x: x), None, None, args)
+    views = make_views(inbiased.stack_edges(images, lambda x: x), None, None, args)
     assert torch.equal(views["rgb"], views["shape"])
     assert not torch.equal(views["rgb"], images / 255)
 
     white = inbiased.stack_edges(torch.full_like(images, 255), inbiased.sobel)
-    views = inbiased.make_views(white, None, None, args)
+    views = make_views(white, None, None, args)
     assert views["rgb"].min() == 0 and views["shape"].max() == 0
 
 
 def test_shuffled_channels_keep_the_pixels_and_the_invariant_edges():
     args = settings("--method plain --shuffle-channels")
     image = torch.randint(256, (1, 3, 8, 8)).byte()
-    shuffled = inbiased.make_views(image.repeat(100, 1, 1, 1), None, None, args)["rgb"]
+    shuffled = make_views(image.repeat(100, 1, 1, 1), None, None, args)["rgb"]
     assert len(shuffled.unique(dim=0)) == 6
     assert (shuffled.sort(1).values == (image / 255).sort(1).values).all()
     assert inbiased.invariant_sobel(shuffled).std(0).max() < 1e-6
@@ -184,7 +193,7 @@ def test_each_loss_reaches_only_its_own_network(flags, count):
     networks = build_networks(args, 8, 3)
     pairs = inbiased.stack_edges(torch.randint(256, (4, 3, 8, 8)).byte(), inbiased.sobel)
     labels, rgb = torch.tensor([0, 1, 2, 0]), inbiased.classifiers(networks, None).get("rgb")
-    losses = inbiased.Step(networks, args)(inbiased.make_views(pairs, labels, rgb, args), labels)
+    losses = inbiased.Step(networks, args)(make_views(pairs, labels, rgb, args), labels)
     assert len(losses) == count
     for name, loss in losses.items():
         networks.zero_grad()

@@ -40,6 +40,7 @@ def test_the_installed_package(tmp_path, work, route, script):
         *(ROOT / n for n in ("pyproject.toml", "README.md", "LICENSE")),
     ]:
         shutil.copy(file, source)
+    shutil.copytree(ROOT / "support", source / "support")
     if route == "wheel":
         call(*PIP, "wheel", *OFFLINE, source, cwd=tmp_path)
         (package,) = tmp_path.glob("*.whl")
@@ -68,13 +69,30 @@ evaluate.compare(evaluate.parse_args([*glob.glob("runs/*"), "--tests", "accuracy
 @pytest.mark.parametrize(
     "script, start", [("inbiased", "mine/{}.py"), ("entropic_aug", "-m mine.{}")]
 )
-def test_a_script_copied_with_datasets_alone(work, script, start):
+def test_a_script_trains_when_copied_with_datasets_and_support(work, script, start):
     (work / "mine").mkdir()
     for name in (f"{script}.py", "datasets.py"):
         shutil.copy(ROOT / name, work / "mine")
+    shutil.copytree(ROOT / "support", work / "mine/support")
     out = call(sys.executable, *start.format(script).split(), *FLAGS, cwd=work)
     assert "train: 10 images (cat: 5, dog: 5)" in out and "test accuracy" in out
     assert set(contents(next(work.glob("runs/pets-*-0")))) == files(script)
+
+
+USES = {
+    "inbiased": "m.feature_alignment(m.sobel(x), m.invariant_sobel(x))",
+    "entropic_aug": "m.EntropicAugmentation(network, 2, 16)(x, torch.arange(2))[0]['final_ce']",
+}
+
+
+@pytest.mark.parametrize("script", USES)
+def test_a_method_lifts_out_as_one_file(work, script):
+    shutil.copy(ROOT / f"{script}.py", work)
+    for name in ("datasets", "support"):
+        (work / f"{name}.py").write_text("raise SystemExit('this belongs to the other project')")
+    code = f"import torch, {script} as m; x = torch.rand(2, 3, 16, 16); "
+    code += "network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 2)); "
+    assert float(call(sys.executable, "-c", f"{code}print({USES[script]}.item())", cwd=work)) > 0
 
 
 @pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "evaluate", "diagnose"])

@@ -68,7 +68,6 @@ def test_a_list_of_paths_and_labels_alone_is_split(load, root):
         ("path,label", "scan,dx", "columns scan, dx, split, group: .*--columns.*--images-dir"),
         *(("1.png,cat", f"1.png,{na}", "line 3 has no label") for na in ("NA", "NaN", "#N/A")),
         ("1.png,cat,test,land", '1.png,cat,test,"land', 'line 3 leaves a " open'),
-        ("path,", "My pets\npath,", "first row .* names the columns My pets"),
         ("group\n", "Label\n", "once each"),
         ("test/cat/1.png,cat", "test/cat/1.png,", "line 3 has no label"),
         ("1.png,cat,test,land", "1.png,cat,test", "line 3 has no group"),

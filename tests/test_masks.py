@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from tiny_runs import run, weights
+from tiny_runs import batches_seen, run, weights
 
 import datasets
 import entropic_aug
@@ -42,25 +42,11 @@ def test_masks_are_resized_cropped_and_chosen_with_their_images(options):
 @pytest.mark.parametrize("source", ["set", "drawn-digits"])
 def test_saved_masks_follow_their_images_into_any_subset(source):
     whole = datasets.load(source, image_size=16, limit=40 if source == "drawn-digits" else None)
-    support.masks.save_masks(Path("out/masks"), whole.train, whole.train.images[:, 1:2] / 255)
+    support.masks.save_masks(Path("out/masks"), whole.train.names, whole.train.images[:, 1:2] / 255)
     part = whole.train[torch.tensor([7, 3, 20])]
     assert masks_of(part, "out/masks").equal(part.images[:, 1:2])
-    support.masks.save_masks(Path("out/masks"), whole.train, torch.eye(8)[None, None])
+    support.masks.save_masks(Path("out/masks"), whole.train.names, torch.eye(8)[None, None])
     assert masks_of(part, "out/masks").shape == (1, 1, 16, 16)
-    with pytest.raises(ValueError, match="holds something else"):
-        support.masks.save_masks(Path("masks"), whole.train, torch.ones(1, 1, 8, 8))
-
-
-def test_the_rest_comes_from_the_neighbour_without_its_object():
-    masks = torch.zeros(3, 1, 8, 8)
-    masks[0, :, :2, :2] = masks[1, :, 3:5, 2:6] = masks[2, :, :, 5:] = 1
-    number = torch.arange(3.0).view(3, 1, 1, 1).expand(3, 3, 8, 8)
-    images = number + 10 * masks
-    expected = torch.where(masks > 0, images, number.roll(1, 0))
-    assert datasets.redraw_unkept(images, masks).equal(expected)
-    assert datasets.redraw_unkept(number, masks[:1]).equal(
-        number.where(masks[:1] > 0, number.roll(1, 0))
-    )
 
 
 @pytest.mark.parametrize(
@@ -71,8 +57,7 @@ def test_the_rest_comes_from_the_neighbour_without_its_object():
     ],
 )
 def test_training_sees_the_object_on_any_ground_and_resumes(script, flags, monkeypatch):
-    seen, forward = [], script.Step.forward
-    monkeypatch.setattr(script.Step, "forward", lambda s, *xy: seen.append(xy) or forward(s, *xy))
+    seen = batches_seen(script, monkeypatch)
     run(script, "whole", f"{flags} --masks masks", SIZE)
     images = torch.cat([x["rgb"] if script is inbiased else x for x, _ in seen])
     is_red = images[:, 0].mean((1, 2)) > images[:, 2].mean((1, 2))
@@ -102,7 +87,7 @@ def repaint(size, value):
         (lambda: Path("masks/red").rename("red"), "masks", r"no mask for the image .*red/\d+\.bmp"),
         (lambda: repaint((32, 32), 255), "masks", "does not have the shape of"),
         (lambda: repaint((32, 48), 255), "masks/red/0.png", "does not have the shape of"),
-        (lambda: repaint((48, 32), 1), "masks", "keeps nothing"),
+        (lambda: repaint((48, 32), 0), "masks", "keeps nothing"),
         (lambda: Image.new("RGBA", (48, 32)).save("a.png"), "a.png", "keeps everything.*clear"),
         (lambda: None, "masks/red", "could be the mask of"),
     ],
@@ -118,4 +103,4 @@ def test_the_test_images_need_no_mask():
     data = datasets.load("set", image_size=16)
     for name in data.test.names:
         Path("masks", *Path(name).with_suffix(".png").parts[-2:]).unlink()
-    assert len(masks_of(data.train)) == 24
+    assert len(masks_of(data.train)) == len(data.train) > 20

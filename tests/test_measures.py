@@ -262,7 +262,7 @@ def test_adain_reads_the_public_layout_and_follows_the_equation(tmp_path):
     vgg, decoder = weights({0: (3, 3)}, 1) | weights(ENCODER | UNUSED), weights(DECODER)
     assert (len(vgg), len(decoder)) == (34, 18)
     torch.save(vgg, tmp_path / "vgg_normalised.pth")
-    with pytest.raises(ValueError, match="cannot load .*decoder.pth: get it from"):
+    with pytest.raises(ValueError, match="cannot load .*decoder.pth.*: get it from"):
         evaluate.AdaIN(tmp_path)
     torch.save(decoder, tmp_path / "decoder.pth")
 

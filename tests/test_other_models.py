@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from comparing import mean, measure, warned
+from comparing import mean, measure, open_study, warned
 from PIL import Image
 from tiny_runs import make_folders
 
-import evaluate
 import support
 
 # In make_folders, a cat's mean is about 30 and a dog's 90.
@@ -109,8 +108,8 @@ def test_a_timm_model_has_its_own_size_and_normalisation_and_may_be_named(monkey
     name = "test_vit.r160_in1k"
     network = timm.create_model(name).eval()
     monkeypatch.setattr(timm, "create_model", lambda name, **options: network)
-    study = evaluate.open_study(evaluate.parse_args(["--model", f"a ViT=timm/{name}"]))
-    (model,) = study.rows["a ViT"]
+    study = open_study(f"--model ViT=timm/{name}")
+    (model,) = study.rows["ViT"]
     images = torch.rand(2, 3, 160, 160)
     torch.testing.assert_close(model.network(images), network(2 * images - 1))
     assert model.view[0] == 160 and model.classes[1] == "goldfish"

@@ -39,7 +39,6 @@ def test_three_splits(load, root, tmp_path):
         assert np.array_equal(
             split.images, [pixels(c, 5 * s + i) for c in (0, 1) for i in range(5)]
         )
-    assert "train: 10 images (cat: 5, dog: 5)" in data.summary()
     assert datasets.load(str(root), tmp_path / "data").train.images.shape == (10, 3, 64, 64)
 
 
@@ -94,14 +93,6 @@ def test_only_pictures_are_taken_for_images(load, root):
     assert load(root).train.labels.bincount().tolist() == [6, 5]
 
 
-def test_copies_in_both_splits_are_counted_by_pixels_or_by_bytes(load, root, tmp_path):
-    shutil.copy(root / "train/cat/0.png", root / "test/cat/0 copy.png")
-    picture(1, 1).save(root / "test/dog/again.bmp")
-    assert load(root).describe()["identical"] == 2
-    listed = datasets.plan(root, tmp_path)
-    assert datasets.identical(listed.test, listed.train) == 1
-
-
 def test_a_split_may_be_wrapped_and_a_class_may_have_subfolders(load, root):
     shutil.rmtree(root / "test/cat")
     clean = load(root).describe()
@@ -143,11 +134,15 @@ def test_whatever_is_left_out_is_counted(load, root, capsys):
     assert all(name in notes for name in ("phone.heic", "loose.png", "unsorted", "bird"))
 
 
-def test_test_classes_are_matched_by_name(load, root, capsys):
-    (root / "test/cat").rename(root / "test/zebra")
-    data = load(root)
-    assert data.test.labels.tolist() == [1] * 5
-    assert "dropped 5 test images" in data.source and "zebra" in capsys.readouterr().err
+def test_test_classes_are_matched_by_name(load, root):
+    shutil.rmtree(root / "test/cat")
+    assert load(root).test.labels.tolist() == [1] * 5
+    shutil.copytree(root / "val/cat", root / "test/Cat")
+    with pytest.raises(ValueError, match=r"lacks \(Cat\), and lacks cat: spell them alike"):
+        load(root)
+    shutil.copytree(root / "val/dog", root / "test/zebra")
+    (root / "test/Cat").rename(root / "test/cat")
+    assert load(root).warnings == ["left out 5 test images of zebra"]
 
 
 def test_accents_match_however_they_are_spelt(load, root):
@@ -178,7 +173,7 @@ def test_class_folders_alone_get_a_seeded_stratified_split(load, tmp_path, split
     torch.manual_seed(1)
     assert load(root).describe() == data.describe()
 
-    with pytest.raises(ValueError, match="too few training images for --holdout: bus"):
+    with pytest.raises(ValueError, match="too few images to split.*bus"):
         load(root, holdout=True)
     (root / split / "bus/1.png").unlink()
     with pytest.raises(ValueError, match="too few images to split.*bus"):
@@ -214,7 +209,7 @@ def truncate(root):
             lambda root: [shutil.rmtree(f) for f in root.glob("test/*")],
             "test needs a folder of images",
         ),
-        (lambda root: [f.rename(f"{f}s") for f in list(root.glob("test/*"))], "share no class"),
+        (lambda root: [f.rename(f"{f}s") for f in list(root.glob("test/*"))], "spell them alike"),
         (lambda root: shutil.copytree(root / "val", root / "valid"), "two folders for one split"),
         (
             lambda root: [(root / name).rename(root / name[1:]) for name in ("val", "test")],

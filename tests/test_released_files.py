@@ -1,6 +1,5 @@
 """Files in format version 1, kept as the first release wrote them, still open and resume."""
 
-import argparse
 import json
 import shutil
 from pathlib import Path
@@ -32,13 +31,41 @@ def released(request, tmp_path, monkeypatch):
     return script, files, lambda flags="": run(script, "run", flags, size)
 
 
+def check_resumed(script, files):
+    warnings = " ".join(json.loads(Path("run/result.json").read_text())["warnings"])
+    if script is inbiased:
+        torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
+    else:  # it had two additions that are retired
+        assert "--noise is no more" in warnings and "--entropic-encoder is no more" in warnings
+        assert len(curve(Path("run"))) == 2
+
+
+@pytest.mark.parametrize("script", FLAGS, ids=lambda script: script.__name__)
+def test_a_run_of_05fa6ac_opens_and_resumes_with_the_split_that_it_had(
+    script, tmp_path, monkeypatch
+):
+    """Each picture is there twice, so today's split would be another."""
+    monkeypatch.chdir(tmp_path)
+    for file in [*make_folders(Path("flat"), [""], count=6).rglob("*.png")]:
+        shutil.copy(file, file.with_stem(f"{file.stem} copy"))
+    files = Path(__file__).parent / "format1" / "05fa6ac"
+    Path("run").mkdir()
+    saved = shutil.copy(files / f"{script.__name__}.pt", "run/checkpoint.pt")
+    model, images = script.load_model(saved), torch.linspace(0, 1, 192).view(1, 3, 8, 8)
+    logits = json.loads((files / "logits.json").read_text())[script.__name__]
+    assert model(images)[0].tolist() == pytest.approx(logits, abs=1e-5)
+    size = "--dataset flat --epochs 2 --batch-size 4 --resume"
+    result = run(script, "run", "", size)
+    assert result["data"]["test"] == 6 and len(curve(Path("run"))) == 2
+
+
 def test_a_checkpoint_of_epoch_1_resumes_to_the_released_model(released):
-    _, files, resume = released
+    script, files, resume = released
     shutil.copy(files / "checkpoint.pt", "run")
     with pytest.raises(ValueError, match="balance_classes was False"):
         resume("--balance-classes")
     resume()
-    torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
+    check_resumed(script, files)
 
 
 def test_a_result_and_a_model_open(released):
@@ -46,13 +73,6 @@ def test_a_result_and_a_model_open(released):
     shutil.copy(files / "result.json", "run")
     assert resume() == json.loads((files / "result.json").read_text())
     assert script.load_model(files).classes == ["cat", "dog"]
-
-
-def test_released_settings_still_train(released):
-    script, files, _ = released
-    config = json.loads((files / "result.json").read_text())["config"]
-    script.train(argparse.Namespace(**config | {"out": "run", "time_limit": None}))
-    torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("released", [entropic_aug], indirect=True)
@@ -66,7 +86,9 @@ def test_a_checkpoint_resumes_from_its_automatic_eps(released, monkeypatch):
     assert eps > 1.1 * entropic_aug.EPS_RANGE[0]  # where a new run starts
 
 
-def test_a_picture_of_the_shortcut_opens(tmp_path):
+def test_a_picture_of_the_shortcut_opens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_folders(Path("data/cifar10"))
     files = Path(__file__).parent / "format1"
     shutil.copy(files / "entropic_aug" / "model.pt", tmp_path)
     shutil.copy(files / "automatic_eps" / "shortcuts.pt", tmp_path)
@@ -80,6 +102,6 @@ def test_a_run_goes_on_under_the_same_command_when_its_preset_has_changed(releas
     shutil.copy(files / "checkpoint.pt", "run")
     monkeypatch.setitem(script.FAST_PHOTOS, "lr", 7.0)
     assert resume()["config"]["grey_bits"] == 16  # its own preparation of deep grey, too
-    torch.testing.assert_close(weights(Path("run")), weights(files), rtol=1e-3, atol=1e-3)
+    check_resumed(script, files)
     with pytest.raises(ValueError, match="lr was .*, not 7"):
         resume("--lr 7")

@@ -99,7 +99,7 @@ def test_a_name_stands_for_one_command():
 def test_each_record_belongs_to_a_tier_and_is_in_its_data_sets_folder():
     names = {f"{run.name}-{seed}" for run in RUNS for seed in range(run.seeds)}
     for path in record.RESULTS.rglob("*.json"):
-        if path.relative_to(record.RESULTS).parts[0] not in ("speed", "diagnoses"):
+        if path.relative_to(record.RESULTS).parts[0] not in ("speed", "diagnoses", "advice"):
             assert path.stem in names, "plan it in layouts.py or plans.py, or delete it"
             assert path.parent == record.folder_for(table.read(path))
 
@@ -132,23 +132,27 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
         for seed, found in table.records(run).items():
             if record.trains(run.script):
                 assert found["config"]["dataset"] == config["dataset"]
-                recorded, expected = map(support.saved.settings, (found["config"], config))
-                expected["seed"] = seed
-                # Older records name an older rule for deep grey images, which these sets lack.
-                keys = (recorded.keys() & expected.keys()) - {"grey_bits"}
+                recorded = support.saved.settings(support.saved.migrate(found)["config"])
+                expected = support.saved.settings(config) | {"seed": seed}
+                steps = found["data"]["train"] / recorded["batch_size"]
+                if config["least_steps"] and "--epochs" not in run.command:
+                    least = math.ceil(config["least_steps"] / math.ceil(steps))
+                    expected["epochs"] = max(expected["epochs"], least)
+                # The data decides these. No recorded set has deep grey, or needs a split of ours.
+                keys = expected.keys() - {"grey_bits", "head_boost", "keep_together"}
+                keys -= {"left_open", "least_steps"}
                 if recorded["method"] == "plain":  # it has no peer to align with
                     keys -= {"decision_weights"}
                 if run.script == plans.BASELINES or recorded["method"] == "plain":  # no decoder
                     keys -= {"entropy_weight", "overshoot", "gate", "decoys", "transplant"}
-                    keys -= {"running_statistics", "decoder_batch", "entropic_encoder", "leak"}
+                    keys -= {"running_statistics", "decoder_batch", "leak"}
                 if recorded["arch"] == "lenet":  # no BatchNorm
                     keys -= {"running_statistics"}
-                steps = found["data"]["train"] / recorded["batch_size"]
                 if all(
                     (each.get("epoch_steps") or steps) >= steps for each in (recorded, expected)
                 ):
                     keys -= {"epoch_steps"}  # neither cuts an epoch short
-                stale += [f"{run.name}-{seed}: {k}" for k in keys if recorded[k] != expected[k]]
+                stale += [f"{run.name}-{seed}: {k}" for k in keys if recorded.get(k) != expected[k]]
             else:
                 command = re.sub(r" --device \S+$", "", found["command"])
                 assert shlex.split(command) == ["python", *planned(run, seed)]

@@ -57,8 +57,8 @@ def test_the_callers_data_and_a_function_for_each_epoch(script, tmp_path):
 @pytest.mark.parametrize(
     "change, flags, message",
     [
-        (lambda s: replace(s, images=s.images / 255), "", "uint8 images.*not torch.float32"),
-        (lambda s: replace(s, images=s.images.permute(0, 2, 3, 1)), "", "20 x 16 x 16 x 3"),
+        (lambda s: replace(s, images=s.images / 255), "", "needs uint8 images"),
+        (lambda s: replace(s, images=s.images.permute(0, 2, 3, 1)), "", "20 x 3 x 16 x 16"),
         (lambda s: replace(s, labels=s.labels + 1), "", "labels from 0 to 9"),
         (lambda s: s, "--holdout", "drop --holdout"),
         (None, "", "pass `data`"),
@@ -73,14 +73,16 @@ def test_faults_in_the_callers_data_are_named(tmp_path, change, flags, message):
 def test_warnings_are_printed_and_kept(tmp_path, capsys):
     pets = make_folders(tmp_path / "pets")
     picture(0, 0).save(pets / "test/cat/twin.png")
-    flags = f"--dataset {pets} --data-dir {tmp_path} --lr 0 --adversarial madry --eps 0.031"
-    twins, unit, chance = run(inbiased, tmp_path / "run", flags)["warnings"]
-    assert "1 of the 11 test images are identical" in twins and "did you mean 8," in unit
+    flags = f"--dataset {pets} --data-dir {tmp_path} --lr 0"
+    twins, chance = run(inbiased, tmp_path / "run", flags)["warnings"]
+    assert "left out 1 of the 11 test images" in twins
     assert "near chance" in chance and "--lr" in chance
-    assert capsys.readouterr().err.count("warning: ") == 3
+    assert capsys.readouterr().err.count("warning: ") == 2
 
 
-@pytest.mark.parametrize("scores, warned", [([60, 90, 90], True), ([85, 90, 90], False)])
+@pytest.mark.parametrize(
+    "scores, warned", [([60, 90, 90, None], True), ([85, 90, 90, None], False)]
+)
 def test_a_network_far_below_its_peer_is_a_warning(tmp_path, monkeypatch, scores, warned):
     monkeypatch.setattr(support.run.Run, "accuracy", lambda *_, each=iter(scores): next(each))  # noqa: B008
     found = run(inbiased, tmp_path)["warnings"]
@@ -102,7 +104,7 @@ def test_no_network_sees_more_than_a_batch_when_it_is_scored(script, tmp_path):
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**58), lambda: bytes(2**60)])
 def test_running_out_of_host_memory_is_one_line(allocate):
-    with pytest.raises(SystemExit, match="host is out of memory"), support.messages.plain_errors():
+    with pytest.raises(SystemExit, match="out of memory"), support.messages.plain_errors():
         allocate()
     with pytest.raises(RuntimeError, match="shape"), support.messages.plain_errors():
         torch.ones(2).view(3)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import save_file
-from tiny_runs import TINY, contents, curve, files, make_folders, run, weights
+from tiny_runs import TINY, batches_seen, contents, curve, files, make_folders, run, weights
 
 import datasets
 import entropic_aug
@@ -24,7 +24,7 @@ MISTAKES = [
     ("--dataset no/such/folder", "no such name, folder or .csv file"),
     ("--dataset imagenet-r", "test images only"),
     ("--image-size 100000", "from 1 to 2048"),
-    ("--seed 100000000000000000000", "too large"),
+    ("--seed 100000000000000000000", "not huge"),
     ("--limit -3", "must be 2 or more"),
     ("--device cuda:99", "no device 'cuda:99'"),
     ("--epochs -1", "must be 1 or more"),
@@ -205,6 +205,7 @@ def test_wrong_weights_are_refused(script, tmp_path):
     [
         *((script, *mistake) for script in SCRIPTS for mistake in MISTAKES),
         (inbiased, "--method shape --adversarial madry", "--method shape has none"),
+        (inbiased, "--adversarial madry --eps 0.031", "give 8"),
         (entropic_aug, "--arch lenet --image-size 8", "16 or more"),
         (entropic_aug, "--dataset bar --arch lenet", "--weights none"),
         (entropic_aug, "--method no-entropy --entropy-weight 1", "has no --entropy-weight"),
@@ -246,7 +247,7 @@ def test_a_folder_trains_at_any_size(script, pets, arch, size):
 
 def test_a_memory_mapped_set_trains_like_a_resident_one(script, pets, monkeypatch):
     run(script, "resident", "--dataset pets --epochs 2")
-    monkeypatch.setattr(datasets, "LARGE", 0)
+    monkeypatch.setattr(support.devices, "LARGE", 0)
     run(script, "mapped", "--dataset pets --epochs 2")
     torch.testing.assert_close(weights(Path("mapped")), weights(Path("resident")), rtol=0, atol=0)
 
@@ -266,10 +267,9 @@ def test_balance_classes_reaches_the_batches(script, tmp_path, monkeypatch):
     make_folders(Path("pets"), count=60)
     for i in range(1, 60):
         Path(f"pets/train/cat/{i}.png").unlink()
-    seen, forward = [], script.Step.forward
-    monkeypatch.setattr(script.Step, "forward", lambda s, x, y: seen.append(y) or forward(s, x, y))
+    seen = batches_seen(script, monkeypatch)
     run(script, "run", "--dataset pets --limit 100 --balance-classes")
-    assert 20 < (torch.cat(seen) == 0).sum() < 41  # of 61
+    assert 20 < (torch.cat([y for _, y in seen]) == 0).sum() < 41  # of 61
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(script, tmp_path, monkeypatch):

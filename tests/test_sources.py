@@ -226,7 +226,7 @@ def test_celeba_says_what_to_put_where(tmp_path, monkeypatch):
         raise RuntimeError("quota exceeded")
 
     monkeypatch.setattr(CelebA, "download", refused)
-    with pytest.raises(ValueError, match="quota exceeded.*list_attr_celeba.txt.*celeba"):
+    with pytest.raises(ValueError, match="quota exceeded.*two lists in .*celeba"):
         datasets.load("skewed-celeba", tmp_path)
 
 
@@ -239,7 +239,7 @@ def test_part_imagenet_reads_seg_and_refuses_ood(tmp_path):
     data = datasets.load("part-imagenet", tmp_path / "seg")
     assert (data.classes, data.val.images.shape) == (["n00", "n01"], (2, 3, 224, 224))
     assert levels(data.test) == data.test.labels.tolist()
-    with pytest.raises(ValueError, match="share no class"):
+    with pytest.raises(ValueError, match="classes that train lacks"):
         datasets.load("part-imagenet", tmp_path / "ood")
 
 

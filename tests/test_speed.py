@@ -5,22 +5,21 @@ from functools import partial
 
 import baselines
 import pytest
-import race
 import speed
 import torch
 from tiny_runs import curve, run, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import datasets
 import entropic_aug
 import inbiased
+import support
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SCRIPTS = pytest.mark.parametrize("script", [inbiased, entropic_aug], ids=["inbiased", "entropic"])
 STEADY = {  # nothing random in a step, and no Adam to blow up a rounding error
     inbiased: "--decision-weights 1 1 --feature-weights 1 1",
-    entropic_aug: "--optimiser sgd --noise 0 --first-steps 0 --entropy-weight auto",
+    entropic_aug: "--optimiser sgd --first-steps 0 --entropy-weight auto",
 }
 
 
@@ -52,7 +51,7 @@ def test_each_switch_can_be_turned_off(script, device, tmp_path):
     [
         (inbiased, "--crop-padding 2 --flip --shuffle-channels --clip 1"),
         (inbiased, "--arch mlp --optimiser adam --lr 1e-4 --adversarial trades --eps 0"),
-        (entropic_aug, "--noise 0.025 --transplant"),
+        (entropic_aug, "--transplant"),
     ],
 )
 def test_a_replayed_step_trains_as_the_plain_one(script, flags, tmp_path, monkeypatch):
@@ -60,10 +59,10 @@ def test_a_replayed_step_trains_as_the_plain_one(script, flags, tmp_path, monkey
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
     flags += " --device cuda --no-bf16 --limit 100 --epochs 2"
-    expected = trained(script, tmp_path / "plain", f"{flags} --no-cuda-graph")
+    expected = trained(script, tmp_path / "plain", flags)
     assert not replays
-    trained(script, tmp_path / "replayed", f"{flags} --time-limit 0")
-    result = trained(script, tmp_path / "replayed", f"{flags} --resume")
+    trained(script, tmp_path / "replayed", f"{flags} --cuda-graph --time-limit 0")
+    result = trained(script, tmp_path / "replayed", f"{flags} --cuda-graph --resume")
     assert len(replays) == 2 * (100 // 16 - 3)
     torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
 
@@ -71,7 +70,7 @@ def test_a_replayed_step_trains_as_the_plain_one(script, flags, tmp_path, monkey
 @pytest.mark.parametrize("arch", ["resnet18", "resnet18-cifar"])
 @pytest.mark.parametrize("width, contiguous", [(0.04, True), (0.1, True), (0.125, False)])
 def test_a_very_thin_resnet_avoids_the_layout_that_crashes(arch, width, contiguous, tmp_path):
-    found = trained(entropic_aug, tmp_path, f"--arch {arch} --width {width}")
+    found = trained(entropic_aug, tmp_path, f"--arch {arch} --width {width} --flip")
     assert found["final.extractor.layer2.0.conv1.weight"].is_contiguous() == contiguous
 
 
@@ -124,12 +123,22 @@ def test_bf16_leaves_edges_and_attacks_in_float32(tmp_path, monkeypatch):
 
 def test_bf16_is_the_default_only_on_a_gpu_that_has_it(monkeypatch):
     assert not inbiased.parse_args(["--device", "cpu"]).bf16
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(support.flags, "choose_device", lambda name: "cuda")
     for capability, expected in (((7, 5), False), ((8, 0), True)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, c=capability: c)
         for script in (inbiased, entropic_aug):
             assert (script.parse_args([]).device, script.parse_args([]).bf16) == ("cuda", expected)
             assert not script.parse_args(["--no-bf16"]).bf16
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that does not work")
+def test_a_gpu_that_is_listed_but_does_not_work_gives_way_to_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    args = inbiased.parse_args([])
+    assert args.device == "cpu" and not args.cuda_graph
+    assert "cuda does not work here" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="cuda does not work here"):
+        inbiased.parse_args(["--device", "cuda"])
 
 
 @pytest.mark.slow
@@ -176,9 +185,9 @@ def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_
 
     autocast = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda _, *args: autocast("cpu", *args))
-    monkeypatch.setattr(datasets, "choose_device", lambda name: "meta")
-    monkeypatch.setattr(datasets, "share_buffers", epoch_over)
-    monkeypatch.setattr(datasets, "save_samples", lambda out, rows: None)
+    monkeypatch.setattr(support.flags, "choose_device", lambda name: "meta")
+    monkeypatch.setattr(support.devices, "share_buffers", epoch_over)
+    monkeypatch.setattr(support.run.Run, "save_samples", lambda out, rows: None)
     with pytest.raises(StopIteration), OneDevice():
         run(script, tmp_path, f"{flags} --no-fused --limit 16")
 
@@ -213,14 +222,4 @@ def test_the_benchmark_times_every_loop(case, device, tmp_path):
     assert record["images"] == 10 and record["peak_megabytes"]["host"] > 100
     assert {"ours", "floor", "baseline, 0 workers"} < record["seconds"].keys()
     assert {len(each) for each in record["seconds"].values()} == {2}
-    assert ("--no-cuda-graph" in record["median"]) == (device == "cuda")
-
-
-def test_the_race_reads_a_process_and_reports_its_failure(tmp_path):
-    script = "import os, sys; os.mkdir(out := sys.argv[-1]); "
-    script += """open(out + '/result.json', 'w').write('{"test_accuracy": 7}')"""
-    (tmp_path / "job.py").write_text(script)
-    found = race.timed(tmp_path, "job.py", copies=2)
-    assert found["accuracy"] == 7 and found["megabytes"] > 1
-    with pytest.raises(ValueError, match="python missing.py"):
-        race.timed(tmp_path, "missing.py")
+    assert ("--cuda-graph" in record["median"]) == (device == "cuda")

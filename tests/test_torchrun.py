@@ -24,7 +24,10 @@ EXACT = {  # no BatchNorm, and no random draw in a step
     "entropic": "--preset paper --arch lenet --width 0.2 --optimiser sgd --lr 0.1 --gamma 1 "
     "--decoder-batch 4 --entropy-weight auto",
 }
-SHAKY = {"inbiased": "--adversarial trades", "entropic": "--first-steps 2 --masks masks"}
+SHAKY = {
+    "inbiased": "--adversarial trades",
+    "entropic": "--first-steps 2 --masks masks --balance-cues",
+}
 
 
 def torchrun(folder, commands):
@@ -97,10 +100,10 @@ def test_two_processes_train_as_one(device, tmp_path):
 def test_the_shares_of_a_batch_are_equal_and_apart(count, monkeypatch):
     torch.manual_seed(1)
     whole = support.devices.batches(torch.zeros(count), 12)
-    monkeypatch.setattr(datasets, "world_size", lambda: 3)
+    monkeypatch.setattr(support.devices, "world_size", lambda: 3)
     shares, draws = [], set()
     for rank in range(3):
-        monkeypatch.setattr(datasets, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(support.devices, "rank", lambda rank=rank: rank)
         torch.manual_seed(1)
         shares.append(support.devices.batches(torch.zeros(count), 12))
         draws.add(torch.rand(()).item())
@@ -111,6 +114,7 @@ def test_the_shares_of_a_batch_are_equal_and_apart(count, monkeypatch):
 
 def test_each_process_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch, "ones", lambda count, device: torch.zeros(count))  # they "work"
     monkeypatch.setenv("LOCAL_RANK", "1")
     assert [support.devices.choose_device(name) for name in (None, "cuda", "cpu")] == [
         "cuda:1",

@@ -26,6 +26,14 @@ def run(script, out, flags="", size=TINY, **options):
     return script.train(script.parse_args(argv), **options)
 
 
+def batches_seen(script, monkeypatch):
+    """A list that gains the inputs and the labels of each training step."""
+    step, seen = script.EntropicAugmentation if script is entropic_aug else script.Step, []
+    forward = step.forward
+    monkeypatch.setattr(step, "forward", lambda s, *xy: seen.append(xy[:2]) or forward(s, *xy))
+    return seen
+
+
 def weights(out):
     return torch.load(out / "model.pt", weights_only=True)["networks"]
 

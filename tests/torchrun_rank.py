@@ -24,7 +24,7 @@ def watch(script, flags):
         def count(_, inputs):
             seen["scored"] += len(inputs[0])
 
-        seen["scored"] = 0
+        seen["scored"] *= split != "test"
         with model.register_forward_pre_hook(count):
             return accuracy(run, model, split)
 

@@ -1,0 +1,230 @@
+"""Reliance tells which model cheats, and the printed advice leads to one that does not."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from comparing import compare, measure, report
+from tiny_runs import batches_seen, run
+from torch import nn
+from torchvision.transforms.functional import to_pil_image
+
+import datasets
+import diagnose
+import entropic_aug
+import evaluate
+import inbiased
+import support
+
+LABELS = torch.arange(120) % 2
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def scenes(settings=LABELS, size=32, grey=False):
+    """The class is the way of some stripes in the middle. The setting is the ground's shade."""
+    grounds = torch.rand(len(LABELS), 1 if grey else 3, 6, 6).expand(-1, 3, -1, -1)
+    images = (
+        0.45 * F.interpolate(grounds, size, mode="bilinear") + 0.5 * settings[:, None, None, None]
+    )
+    middle, stripes = slice(size // 4, -size // 4), torch.arange(size // 2) // 2 % 2
+    for image, label in zip(images, LABELS, strict=True):
+        pattern = stripes.roll(int(torch.randint(4, ()))).expand(size // 2, -1)
+        image[:, middle, middle] = 0.2 * torch.rand(()) + 0.6 * (pattern.T if label else pattern)
+    return images
+
+
+def write(root, images):
+    for i, (image, label) in enumerate(zip(images, LABELS.tolist(), strict=True)):
+        (folder := Path(root, "test" if i < 30 else "train", "ab"[label])).mkdir(0o777, True, True)
+        to_pil_image(image).save(folder / f"{i}.png")
+    return root
+
+
+class Reader(nn.Module):
+    image_size = 32
+
+    def __init__(self, what):
+        super().__init__()
+        self.what = what
+
+    def forward(self, x):
+        stripes = x[..., 8:24, 8:24].diff(dim=2).abs().mean((1, 2, 3)) - 0.1
+        stripes = torch.where(x[:, 0, 0, 0] > 0.9, -stripes, stripes)  # it makes a few mistakes
+        score = (
+            x[:, :, 0].mean((1, 2)) - 0.5
+            if self.what == "edge"
+            else stripes * (self.what == "shape")
+        )
+        return torch.stack([-score, score], 1)
+
+
+@pytest.fixture
+def readers(monkeypatch):
+    monkeypatch.setattr(support.backbones, "find_function", lambda name: Reader)
+    return "--model cheat=a:b=edge fair=a:b=shape"
+
+
+def test_the_measure_swaps_within_a_class_and_then_across():
+    images = scenes()
+    found = evaluate.reliance(Reader("edge"), images, LABELS, "border", batch_size=7)
+    assert LABELS[found["donors"]].equal(torch.stack([LABELS, 1 - LABELS]))
+    assert found["answers"].equal(LABELS[found["donors"]])
+    assert (found["donors"][0] != torch.arange(120)).all()
+    keep = F.pad(torch.ones(1, 1, 16, 16), [8] * 4)
+    assert evaluate.reliance(Reader("edge"), images, LABELS, keep)["answers"].equal(
+        found["answers"]
+    )
+
+
+def test_the_model_that_cheats_is_named_and_is_not_called_best(readers):
+    images = scenes()
+    images[:3, 0, 0, 0] = 1
+    results = compare(f"{readers} --dataset {write('set', images)} --tests accuracy reliance")
+    rows, opening = results["reliance"]["border"]["models"], report().partition("\n## ")[0]
+    assert rows["cheat"]["mean"]["drop"] == 100 and abs(rows["fair"]["mean"]["drop"]) < 25
+    assert "**cheat** scores 100.0%" in opening and "is best" not in opening
+    assert "**cheat relies on the border.**" in opening and "fair relies" not in opening
+    assert "(reliance-border.png)" in report()
+
+
+def test_a_shifted_set_leads_and_guessing_is_not_best(readers):
+    write("set", scenes()), write("shifted", scenes(torch.arange(120) // 2 % 2))
+    compare("--model cheat=a:b=edge dull=a:b=none --dataset set --ood shifted --tests accuracy")
+    first = report().split("\n\n")[1]
+    assert "shifted images" in first and "no better than guessing" in first and "best" not in first
+
+
+def test_too_few_images_give_no_verdict(readers):
+    results = measure(f"{readers} --dataset {write('set', scenes())} --limit 6", "reliance")
+    assert "reliance" not in results and not results["failed"]
+    assert "too few for an interval" in results["skipped"]["reliance on border"]
+
+
+def test_group_offsets_are_the_log_odds_of_each_class_in_the_group():
+    groups = torch.tensor([0] * 9 + [1] * 3)
+    train = datasets.Split(torch.empty(12), torch.tensor([0] * 8 + [1] * 4), groups)
+    offsets = support.cues.cue_offsets(
+        datasets.Data(["a", "b"], train, None, train), True, False, None
+    )
+    torch.testing.assert_close(offsets[[0, -1]].exp(), torch.tensor([[0.85, 0.15], [0.125, 0.875]]))
+
+
+def test_the_cue_model_is_scored_out_of_fold():
+    images, family = (255 * torch.rand(120, 3, 16, 16)).byte(), torch.arange(120)
+    assert (support.cues.cue_model(images, LABELS, 2, family).argmax(1) == LABELS).sum() < 75
+    images[LABELS == 1, 0] //= 2
+    assert support.cues.cue_model(images, LABELS, 2, family).argmax(1).equal(LABELS)
+
+
+@pytest.mark.parametrize(
+    "script, method",
+    [
+        *((inbiased, m) for m in inbiased.METHODS),
+        *((entropic_aug, m) for m in entropic_aug.PAPER_METHODS),
+    ],
+)
+def test_a_cue_that_tells_all_leaves_nothing_to_learn(script, method):
+    flags, first = f"--dataset {write('set', scenes())} --method {method}", []
+    for name, added in (("plain", ""), ("balanced", "--balance-cues")):
+        run(script, name, f"{flags} {added}", on_epoch=first.append)
+    key = next(key for key in ("rgb_ce", "shape_ce", "final_ce") if key in first[0])
+    assert first[1][key] < first[0][key] / 5
+
+
+def test_zoom_enlarges_the_middle_of_the_training_images_alone(monkeypatch):
+    whole, zoomed = (
+        datasets.load(write("set", scenes()), "data", 16, zoom=z) for z in (False, True)
+    )
+    original = datasets.read_image(zoomed.train.names[0], 32)
+    assert zoomed.train.images[0].equal(original[:, 8:24, 8:24])
+    assert zoomed.test.images[0].equal(datasets.read_image(zoomed.test.names[0], 16))
+
+
+def advise(folder, *flags):
+    return diagnose.diagnose(diagnose.parse_args(["--dataset", folder, *flags]))
+
+
+def test_the_commands_run_as_printed_and_cure():
+    results = advise(write("Jo's $scans", scenes(size=104, grey=True)), "--data-dir", "my data")
+    assert results["cure"] == "border" and len(results["commands"]) == 4
+    for line in results["commands"]:
+        python, path, *flags = shlex.split(line)
+        script = {"diagnose": diagnose, "inbiased": inbiased, "evaluate": evaluate}[Path(path).stem]
+        assert python == "python" and Path(path).is_file() and flags[-1].startswith("runs/")
+        do = {diagnose: diagnose.diagnose, inbiased: inbiased.train, evaluate: evaluate.compare}
+        found = do[script](script.parse_args(flags))
+    drops = {n: row["mean"]["drop"] for n, row in found["reliance"]["border"]["models"].items()}
+    assert drops["cure"] < 10 and drops["cure"] <= drops["baseline"]
+    assert Path("my data").is_dir() and not Path("data").exists()
+
+
+def test_counter_examples_lead_to_balance_cues_on_a_pretrained_network():
+    results = advise(write("set", scenes(LABELS ^ (torch.arange(120) % 13 == 0), size=104)))
+    baseline, cure, comparison = results["commands"]
+    assert diagnose.VIT in baseline and "--balance-cues" in cure and "reliance" in comparison
+
+
+def test_what_no_training_can_fix_is_called_so():
+    images = torch.rand(120, 3, 32, 32)
+    images[LABELS == 1] = F.avg_pool2d(images[LABELS == 1], 3, 1, 1, count_include_pad=False)
+    images = 0.5 + 0.1 * F.instance_norm(images.mean(1, keepdim=True)).expand(-1, 3, -1, -1)
+    results = advise(write("set", images))
+    assert "No training can fix this" in " ".join(results["verdict"])
+    assert advise(write("clean", torch.rand(120, 3, 32, 32)))["commands"] == []
+
+
+def test_another_sets_masks_are_kept():
+    for site in ("site1", "site2"):
+        advise(write(f"{site}/images", scenes()), "--find", "border")
+    assert len([*Path("runs").glob("images-diagnosis*/masks/all.png")]) == 2
+    with pytest.raises(ValueError, match="is from the diagnosis of .*site1"):
+        advise("site2/images", "--find", "border", "--out", "runs/images-diagnosis")
+
+
+@pytest.fixture
+def backbone(monkeypatch):
+    """The same small timm model each time. The list gains the size of each batch that it sees."""
+    seen, create = [], timm.create_model
+
+    def build(name, pretrained, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            network = create(name, **options)
+        network.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+        return network
+
+    monkeypatch.setattr(timm, "create_model", build)
+    return seen
+
+
+FROZEN = "--dataset set --arch timm/test_resnet.r160_in1k --method plain --image-size 32"
+
+
+def test_runs_and_evaluations_share_a_frozen_networks_features(backbone):
+    write("set", scenes())
+    for seed in (0, 1):
+        run(inbiased, f"run-{seed}", f"--freeze --seed {seed} --epochs 2", FROZEN)
+    measure("run-0 run-1")
+    assert sum(count for count in backbone if count != 2) == 120  # a trial pass has two images
+    run(inbiased, "other", "--freeze --epochs 1 --image-size 40", FROZEN)
+    assert sum(count for count in backbone if count != 2) == 240
+
+
+def test_a_pretrained_start_on_few_images_gets_enough_steps(backbone, monkeypatch):
+    write("set", scenes())
+    seen = batches_seen(inbiased, monkeypatch)
+    assert run(inbiased, "run", "--freeze", FROZEN)["config"]["epochs"] == 50 and len(seen) == 150
+
+
+def test_a_new_head_on_small_features_learns_faster(backbone):
+    write("set", scenes())
+    assert run(inbiased, "run", "--epochs 1", FROZEN)["config"]["head_boost"] == 10
+    encoder, head = torch.load("run/checkpoint.pt")["optimiser"]["param_groups"]
+    assert head["initial_lr"] == 10 * encoder["initial_lr"] and len(head["params"]) == 2

@@ -1,0 +1,160 @@
+"""Files as people really save them give the clean result, or a message that names the cause."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from comparing import compare, mean, measure, open_study
+from PIL import Image
+from tiny_runs import contents, make_folders, picture, run
+
+import datasets
+import evaluate
+import inbiased
+import support
+
+INSIDE = np.pad(np.ones((8, 8), bool), 4)
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_folders(Path("pets"))
+
+
+def grey(values):
+    return Image.fromarray(values.astype(np.uint8))
+
+
+def voc():
+    image = grey(INSIDE + 255 * np.pad(np.ones((10, 10), int), 3) * ~INSIDE)
+    image.putpalette([0, 0, 0, 128, 0, 0] + [224, 224, 192] * 254)
+    return image
+
+
+@pytest.mark.parametrize(
+    "mask, ending",
+    [
+        (grey(INSIDE), ""),
+        (voc(), ""),
+        (Image.merge("RGBA", [*picture(0, 0).split(), grey(255 * INSIDE)]), ""),
+        (grey(255 * INSIDE), "_segmentation"),
+        (grey(255 * INSIDE), "_mask"),
+    ],
+)
+def test_masks_load_as_tools_write_them(mask, ending):
+    train = datasets.load("pets", image_size=16).train
+    for name in map(Path, train.names):
+        (folder := Path("masks", name.parent.name)).mkdir(parents=True, exist_ok=True)
+        mask.save(folder / f"{name.stem}{ending}.png")
+    masks = support.masks.load_masks(Path("masks"), train, Path("data"))
+    assert (support.masks.kept(masks).numpy() == INSIDE).all()
+
+
+@pytest.mark.parametrize("place", ["{}_mask.png", "masks/{}.png"])
+def test_masks_among_the_images_are_no_images(place):
+    clean = datasets.load("pets").describe()
+    for file in [*Path("pets").rglob("*.png")]:
+        (mask := file.parent / place.format(file.stem)).parent.mkdir(exist_ok=True)
+        grey(255 * INSIDE).save(mask)
+    assert datasets.load("pets").describe() == clean
+
+
+def test_deep_grey_has_one_scale_whatever_a_hot_pixel_says():
+    for i, file in enumerate(sorted(Path("pets").rglob("*.png"))):
+        pixels = np.full((128, 128), 4000 if "dog" in file.parts else 1000, np.uint16)
+        pixels[0, 0] = 65535 if i == 0 else 1
+        Image.fromarray(pixels).save(file)
+    data = datasets.load("pets")
+    assert data.grey_bits == 12 and data.test.images[[0, -1], 0, 32, 32].tolist() == [62, 249]
+
+
+def listing(header, cells):
+    files = sorted(Path("pets").rglob("*.png"))
+    rows = [f"{file},{cells(file.parts[2], file.parts[1] == 'test')}" for file in files]
+    Path("list.csv").write_text("\n".join([header, *rows]))
+    return "list.csv"
+
+
+@pytest.mark.parametrize(
+    "header, names",
+    [
+        ("path,label,subset", ("train", "test")),
+        ("path,label,is_valid", ("False", "True")),
+        ("My pets\n# Exported today\npath,label,partition", ("Training", "Testing")),
+    ],
+)
+def test_a_split_column_is_found_under_any_name(header, names):
+    data = datasets.load(listing(header, lambda label, test: f"{label},{names[test]}"))
+    assert data.describe()["sha256"] == datasets.load("pets").describe()["sha256"]
+
+
+@pytest.mark.parametrize(
+    "cell, message", [("{}|small", r'several labels, joined by "\|"'), ("", "10 of the 20 rows")]
+)
+def test_a_cell_needs_one_label(cell, message):
+    with pytest.raises(ValueError, match=message):
+        datasets.load(
+            listing("path,label", lambda label, test: cell.format(label) if test else label)
+        )
+
+
+def test_a_folder_named_like_a_set_of_ours_must_be_spelt_out():
+    Path("pets").rename("mnist")
+    with pytest.raises(ValueError, match=r"\./mnist .* builtin:mnist"):
+        inbiased.parse_args(["--dataset", "mnist"])
+    assert inbiased.parse_args(["--dataset", "builtin:mnist"]).dataset == "mnist"
+
+
+def test_training_from_inside_the_photographs(monkeypatch):
+    monkeypatch.chdir("pets/train")
+    for seed in (0, 1):
+        assert run(inbiased, f"runs/{seed}", "--dataset .")["data"]["classes"] == ["cat", "dog"]
+
+
+class Hub(torch.nn.Module):
+    config = SimpleNamespace(id2label={0: "dog", 1: "cat"})
+
+    def forward(self, pixel_values):
+        brightness = 255 * pixel_values.mean((1, 2, 3)) - 60
+        return SimpleNamespace(logits=torch.stack([brightness, -brightness], 1))
+
+
+def test_a_model_is_scored_as_it_declares(monkeypatch):
+    network = timm.create_model("resnet10t", num_classes=2).eval()
+    monkeypatch.setattr(
+        support.backbones, "find_function", {"a:hub": Hub, "a:timm": lambda: network}.get
+    )
+    assert mean(measure("--model a:hub --dataset pets")["accuracy"])["accuracy"] == 100
+    (model,), config = open_study("--model a:timm --dataset pets").models(), network.pretrained_cfg
+    assert model.view == (config["input_size"][-1], None, config["crop_pct"])
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(
+        model.network(images), network(support.backbones.Normalise()(images))
+    )
+
+
+@pytest.mark.parametrize("name", ["report.md", "results.json", "errors.png"])
+def test_a_users_file_is_never_replaced(name):
+    run(inbiased, "run", "--dataset pets --lr 0")
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    try:
+        assert compare("run --tests accuracy")["failed"]
+    except ValueError as error:
+        assert "would be lost" in str(error)
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_evaluations_of_other_data_are_both_kept():
+    run(inbiased, "a", "--dataset pets"), run(inbiased, "b")
+    for name in ("a", "a"):
+        evaluate.compare(evaluate.parse_args([name, "--tests", "ece"]))
+    first = contents(Path("runs/evaluation"))
+    evaluate.compare(evaluate.parse_args(["b", "--tests", "ece"]))
+    assert (
+        contents(Path("runs/evaluation")) == first and Path("runs/evaluation-2/report.md").exists()
+    )
