@@ -9,6 +9,7 @@ own, so all runs see the same images. torchvision is slow to import, so that wai
 
 import difflib
 import os
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -414,8 +415,7 @@ TEST_ONLY = {name: Recipe(partial(shifted, folder), size=224) for name, folder i
 TEST_ONLY["tiny-imagenet-c"] = replace(TEST_ONLY["tiny-imagenet-c"], size=64)
 TEST_ONLY["cifar10-c"] = Recipe(partial(cifar10_c, SHIFTS["cifar10-c"]))
 TEST_ONLY["cue-conflict"] = Recipe(cue_conflict, size=224)
-
-SETS = DATASETS | TEST_ONLY
+SETS = ChainMap(DATASETS, TEST_ONLY)
 
 
 def locate(source: str | Path, to_train: bool = False) -> str:

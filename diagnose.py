@@ -52,7 +52,6 @@ CHANCE = torch.tensor([0.5, 0.0])  # a score is a balanced accuracy and its vari
 # A cue tells the labels if it is surely above these: over all classes, or for one.
 BARS = dict.fromkeys(["background", "colour", "texture"], (0.80, 0.90)) | {"files": (0.70, 0.75)}
 FIXED_BAR, MOVING_BAR = 0.70, 0.80  # the same for one class's mark; a part of an object may recur
-ALWAYS = 0.985  # a score that leaves no room for counter-examples
 WIDE_CUES = ["background", "colour", "texture"]  # each shows in the other two
 VIT, VIT_SIZE = "timm/vit_small_patch14_reg4_dinov2.lvd142m", 168
 
@@ -170,7 +169,6 @@ def judge_mark(own: Tensor, others: Tensor, caution: float) -> Tensor:
 
 
 def box_sum(images: Tensor, side: int) -> Tensor:
-    """The sum under each side x side window, from running sums."""
     sums = F.pad(images, [1, 0, 1, 0]).cumsum(-1)
     sums = (sums[..., side:] - sums[..., :-side]).cumsum(-2)
     return sums[..., side:, :] - sums[..., :-side, :]
@@ -305,8 +303,7 @@ def find_marks(images: Tensor, truth: Tensor) -> tuple[list[Mark], Tensor, Tenso
     blank = images[order[:100]].transpose(0, 1).flatten(1).median(1).values[:, None, None]
     if alike(images[order[:100]], blank).float().mean() < 1 / 3:
         blank = torch.tensor(-255)  # these objects do not stand on an empty page
-    inner = slice(size // 4, size - size // 4)
-    marks: list[Mark] = []
+    inner, marks = slice(size // 4, size - size // 4), list[Mark]()
     scores, painted = CHANCE.repeat(class_count, 1), images
     # What recurs in the middle may be a part of the object. It has to tell more than the whole
     # middle does, or else be the same pixels in nearly every image.
@@ -315,8 +312,7 @@ def find_marks(images: Tensor, truth: Tensor) -> tuple[list[Mark], Tensor, Tenso
         found = []
         for k in tqdm(range(class_count), "looking for marks", delay=10, leave=False):
             own, others = order[truth[order, k]][:200], order[~truth[order, k]]
-            mark = search(painted[own], painted[others[: max(100, len(own))]])
-            if mark is None:
+            if (mark := search(painted[own], painted[others[: max(100, len(own))]])) is None:
                 continue
             central = mark.region[inner, inner].sum() >= mark.region.sum() / 4
             if not central or above(mark.score, min(centre[k, 0].item(), enough)):
@@ -376,8 +372,8 @@ def examine(images: Tensor, truth: Tensor, names: Any, classes: Any) -> tuple[An
     blame["texture"] &= ~blame["background"]
     if any(blame[cue][0] for cue in WIDE_CUES):  # then it explains the single classes too
         blame |= {cue: blame[cue] & blame[cue][0] for cue in WIDE_CUES}
-    if (background[1:] > ALWAYS).float().mean() <= 0.5:  # but not a backdrop that few classes have
-        blame["background"] |= strong["background"] & (background > ALWAYS)
+    if (own := backdrops(images, truth)).float().mean() <= 0.5:  # nothing explains a few backdrops
+        blame["background"][1:] |= own
 
     everywhere = len({mark.label for mark in marks}) == len(mark_scores)
     cues = {"marks": summarise("suspect" if marks else "weak", everywhere, mark_scores, classes)}
@@ -406,6 +402,13 @@ def inner_part(size: int) -> Tensor:
     """True on all but the border, which is an eighth of each side."""
     edge = round(size / 8)
     return F.pad(torch.ones(size - 2 * edge, size - 2 * edge, dtype=torch.bool), [edge] * 4)
+
+
+def backdrops(images: Tensor, truth: Tensor) -> Tensor:
+    """Which classes have a plain border that tells them every time."""
+    spread = images[..., ~inner_part(images.shape[-1])].float().std(2).mean(1)
+    plain = torch.stack([spread[own].median() < 20 for own in truth.T])
+    return plain & (probe(border(extract(cells, images)), truth)[:, 0] > 0.985)
 
 
 # Backgrounds. A self-supervised transformer attends to the object, but only roughly.
@@ -490,17 +493,16 @@ def choose_cure(cues: dict[str, Any], images: Tensor, truth: Tensor, kind: str) 
         return "marks"
     if kind == "scans" and cues["background"]["finding"] in ("suspect", "explained"):
         return "border"  # they have no object to cut out
-    told = probe(border(grid := extract(cells, images)), truth)[:, 0]
-    if kind == "photographs" and told.max() > ALWAYS:
-        own = images[truth[:, told.argmax()]].float()[..., ~inner_part(images.shape[-1])]
-        return "--zoom" if own.std(2).median() < 25 else "backgrounds"  # is its border plain?
+    if kind == "photographs" and backdrops(images, truth).any():
+        return "--zoom"
     labels = truth.nonzero()[:, 1]
     odds = support.cues.cue_model(images, labels, truth.shape[1], torch.arange(len(images)))
     if suspects != {"files"} and (odds[truth].exp() < 0.1).float().mean() > 0.03:
         return "--balance-cues"  # for 3% of the images, the cues speak firmly for another class
     if "background" in suspects and kind == "photographs":
         return "backgrounds"
-    if "background" in suspects and told.mean() > probe(middle(grid), truth)[:, 0].mean():
+    centre = 100 * probe(middle(extract(cells, images)), truth)[:, 0].mean()
+    if "background" in suspects and cues["background"]["accuracy"] > centre:
         return "border"
     return "--method inbiased" if "colour" in suspects else ""
 

@@ -6,8 +6,7 @@
 The first writes report.md, results.json and the figures into runs/evaluation. The tests are those
 of the InBiaseD paper, whose figure and table numbers these are. Accuracies and ECE are in percent.
 
-First come the measures: tensors in, numbers out, for any model that maps RGB images in [0, 1] to
-logits. Then the tests, which apply each measure to a study's models, and then the command.
+First come the measures, for any model from RGB in [0, 1] to logits; then the tests that apply them.
 """
 
 import argparse
@@ -249,7 +248,6 @@ def pgd(
     labels: Tensor,
     eps: float,
     steps: int = 10,
-    *,
     step_size: float | None = None,
     restarts: int = 1,
     generator: torch.Generator | None = None,
@@ -290,13 +288,11 @@ def as_map(output: Any, images: Tensor, prefix: int | None = None) -> Tensor | N
     def like_image(down: int, across: int) -> bool:
         return abs(down * width - across * height) < max(height, width)
 
-    if not isinstance(output, Tensor):
-        return None
-    if output.ndim == 3 and prefix is not None:
+    if isinstance(output, Tensor) and output.ndim == 3 and prefix is not None:
         patches = output[:, prefix:].transpose(1, 2)
         down = round(math.sqrt(patches.shape[2] * height / width))
         return patches.unflatten(2, (down, -1)) if down and patches.shape[2] % down == 0 else None
-    if output.ndim != 4:
+    if not isinstance(output, Tensor) or output.ndim != 4:
         return None
     channels_last = like_image(*output.shape[1:3]) and not like_image(*output.shape[2:])  # Swin
     return output.permute(0, 3, 1, 2) if channels_last else output
@@ -620,9 +616,8 @@ def plan_tests(study: Study) -> dict[str, dict[str, Any]]:
     add("gradcam", "gradcam", ["gradcam"], test_grad_cam)
     at_hand = [n for n, each in datasets.SHIFTS.items() if datasets.present(args.data_dir, each)]
     shifts = args.ood or [name for name in at_hand if name != args.dataset]
-    for shift in shifts:
-        ends = [Path(each).name for each in shifts]
-        name = Path(shift).name if ends.count(Path(shift).name) == 1 else shift
+    for shift, end in zip(shifts, ends := [Path(each).name for each in shifts], strict=True):
+        name = end if ends.count(end) == 1 else shift
         add("ood", f"ood {shift}", ["ood", name], scores.test_shift, shift=shift)
         add("ece", f"ece on {shift}", ["ece", f"ood: {name}"], test_calibration, shift=shift)
     if not shifts:
@@ -667,6 +662,20 @@ def predictions(study: Study, model: Model) -> str:
     return text.getvalue()
 
 
+def write_report(study: Study, report: "support.report.Report") -> None:
+    import matplotlib
+
+    results, paragraphs = study.results, [*support.report.opening(report)]
+    for (test, *name), pictures in study.pictures.items():
+        section = getattr(support.sections, f"{test}_section")
+        found = results[test][name[0]] if name else results[test]
+        with study.carrying_on(f"report on {test}"), matplotlib.rc_context(support.report.STYLE):
+            paragraphs += section(report, found, pictures, *name)
+    left = [f"{n} ({k}): {why}" for k in ("failed", "skipped") for n, why in results[k].items()]
+    paragraphs += ["## Not run"] * bool(left) + [f"- {support.report.escape(x)}" for x in left]
+    report.outputs.write_text("report.md", "\n\n".join(paragraphs) + "\n")
+
+
 def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Do what `parse_args` describes. Returns the content of results.json."""
     study = Study(args, datasets, partial(load_model, arch=args.arch))
@@ -694,7 +703,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
         for _ in study.run(plan_tests(study)):
             outputs.write_text("results.json", json.dumps(results, indent=1))
     finally:  # after an interruption too, with the tests that had finished
-        report = support.sections.write_report(study, outputs)
+        write_report(study, report := support.report.Report(results, outputs))
         outputs.write_text("results.json", json.dumps(results, indent=1))
         outputs.clear_stale("*.png")
     if found := results.get("accuracy"):

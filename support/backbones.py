@@ -29,8 +29,6 @@ Arch = str | nn.Module  # "timm/NAME", "FILE.py:FUNCTION" or a module; or a scri
 
 
 class Normalise(nn.Module):
-    """By default, as ImageNet's weights expect."""
-
     def __init__(self, mean: Any = (0.485, 0.456, 0.406), std: Any = (0.229, 0.224, 0.225)) -> None:
         super().__init__()
         self.mean = nn.Buffer(torch.tensor(mean)[:, None, None], persistent=False)
@@ -83,7 +81,6 @@ def find_function(name: str) -> Callable[..., Any]:
 
 
 def own_network(arch: Arch, class_count: int) -> nn.Module:
-    """A copy of the user's module, or what their function returns for this many classes."""
     if isinstance(arch, nn.Module):
         return copy.deepcopy(arch)
     function = find_function(arch)
@@ -134,8 +131,7 @@ def backbone(arch: Arch, size: int, class_count: int, download: bool, attending:
     """An encoder and a head for it. A last linear layer with an output for each class is kept."""
     if is_timm(arch):
         network = timm_model(str(arch), size, download, num_classes=0)
-        config = timm_config(str(arch))
-        kind = Attending if attending else Backbone
+        config, kind = timm_config(str(arch)), Attending if attending else Backbone
         encoder = kind(arch, network, Normalise(config.mean, config.std))
     else:
         encoder = Backbone(arch, own_network(arch, class_count), nn.Identity())
@@ -202,10 +198,7 @@ def freeze(encoder: nn.Module, share: float) -> None:
 
 
 def remember(encoder: nn.Module, data_dir: Path) -> None:
-    """A frozen encoder always gives an image the same features, so it need see each only once.
-
-    They are kept in SQLite beside the decoded images, for other runs and for evaluate.py too.
-    """
+    """A frozen encoder need see an image only once. All runs share its features, in SQLite."""
     encode = encoder.forward
 
     def digest(*tensors: Tensor) -> bytes:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from .images import Split, bits_needed, cached, file_state, fit, upright
 
-SIDE = 32  # a fingerprint is the image in grey at this size, then in colour at 4 x 4, then its bits
+SIDE = 32  # a fingerprint is the image in grey at this size, in colour at half of it, and its bits
 GREY, COLOUR = slice(SIDE**2), slice(SIDE**2, -1)
-WIDTH = SIDE**2 + 3 * 4 * 4 + 1
+WIDTH = SIDE**2 + 3 * SIDE**2 // 4 + 1
 
 
 def fingerprint(image: Image.Image) -> Tensor:
@@ -25,7 +25,7 @@ def fingerprint(image: Image.Image) -> Tensor:
     if image.mode.startswith("I"):  # deep grey. A few hot pixels must not set its scale.
         bits = bits_needed(deep := np.asarray(image), np.quantile(deep, 0.9999, method="lower"))
     small = Image.fromarray(fit(image, SIDE, bits).permute(1, 2, 0).numpy())
-    parts = small.convert("L").tobytes(), small.reduce(SIDE // 4).tobytes(), bytes([bits])
+    parts = small.convert("L").tobytes(), small.reduce(2).tobytes(), bytes([bits])
     return torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
 
 
@@ -78,8 +78,9 @@ def find_copies(prints: Tensor) -> Tensor:
 
     distinct, inverse = np.unique(prints.numpy().view(f"V{WIDTH}"), return_inverse=True)
     prints = torch.from_numpy(distinct.view(np.uint8).reshape(-1, WIDTH))
-    colours = prints[:, COLOUR].view(-1, 4, 4, 3).float()
-    grey = colours.mean(3) - colours.mean((1, 2, 3))[:, None, None]  # a burst's exposure varies
+    colours = prints[:, COLOUR].unflatten(1, (SIDE // 2, SIDE // 2, 3))
+    grey = torch.cat([F.avg_pool2d(part.float().mean(3), 4) for part in colours.split(1024)])
+    grey -= grey.mean((1, 2), keepdim=True)  # a burst's exposure varies
     left, right = grey[:, :, :2], grey[:, :, 2:].flip(2)
     layout = torch.cat([left + right, (left - right).abs()], 1).flatten(1)  # the same if mirrored
     layout = layout @ torch.linalg.eigh(layout.T @ layout)[1]  # a tree cuts along the axes
@@ -98,7 +99,9 @@ def find_copies(prints: Tensor) -> Tensor:
         found = torch.zeros(len(a), dtype=torch.bool)
         for detail, colour in ((theirs, colours[b]), (theirs.flip(2), colours[b].flip(2))):
             unlike = 1 - F.cosine_similarity(ours.flatten(1), detail.flatten(1))
-            found |= (unlike < limit) & ((colours[a] - colour).abs().amax((1, 2, 3)) < 40)
+            shift = colours[a].float() - colour
+            light = F.avg_pool2d(shift.mean(3), 4).abs().amax((1, 2))
+            found |= (unlike < limit) & (light < 30) & (shift.std(3).mean((1, 2)) < 10)
         same.append(found)
     pairs = triples[torch.cat(same), :2].numpy()
     return torch.from_numpy(linked(pairs, len(prints))[inverse.ravel()])
@@ -114,7 +117,6 @@ def families(split: Split, data_dir: Path) -> Tensor:
 
 
 def spare(splits: Collection[Split], data_dir: Path) -> list[str]:
-    """The files that are copies of an earlier one."""
     numbers = find_copies(torch.cat([fingerprints(split, data_dir) for split in splits]))
     names: Any = [split.names for split in splits]
     return np.delete(np.concatenate(names), np.unique(numbers, return_index=True)[1]).tolist()
@@ -126,7 +128,7 @@ def identities(split: Split, data_dir: Path) -> Tensor:
     names = [""] * len(split) if split.names is None else split.names
     paths = [os.fsencode(n) if os.path.isabs(n) else pictures[i] for i, n in enumerate(names)]
     digests = bytearray().join(hashlib.sha256(each).digest()[:8] for each in pictures + paths)
-    return torch.frombuffer(digests, dtype=torch.long).view(2, -1).T
+    return torch.frombuffer(digests, dtype=torch.long).view(2, -1).T.contiguous()
 
 
 def copied(split: Split, trained: Sequence[Tensor], data_dir: Path) -> Tensor:

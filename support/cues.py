@@ -1,7 +1,4 @@
-"""Cues: features that keep the border, colours or texture of an image, and lose its object.
-
-Images are N x 3 x H x W, in [0, 1].
-"""
+"""Cues: features of images in [0, 1] that keep a border, colour or texture, but no object."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -32,7 +29,6 @@ def colours(images: Tensor) -> Tensor:
 
 
 def spectrum(images: Tensor) -> Tensor:
-    """The log amplitude of each band of frequencies."""
     grey = F.instance_norm(images.mean(1, keepdim=True))
     window = torch.hann_window(grey.shape[-1])
     amplitude = torch.fft.rfft2(grey * window * window[:, None], norm="ortho").abs()
@@ -138,9 +134,9 @@ def cue_offsets(data: Data, by_group: bool, even_classes: bool, data_dir: Path) 
     (2019), and the logit adjustment of Menon et al. (2021).
     """
     train, classes = data.train, len(data.classes)
-    if by_group and train.groups is None:
-        raise ValueError("--balance-groups needs a list with a group column; or try --balance-cues")
-    if by_group and train.groups is not None:
+    if by_group:
+        if train.groups is None:
+            raise ValueError("--balance-groups needs a list with groups; or try --balance-cues")
         counts = torch.full([int(train.groups.max()) + 1, classes], 0.5)
         counts.index_put_((train.groups, train.labels), torch.tensor(1.0), accumulate=True)
         logits = counts.log()[train.groups]

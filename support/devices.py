@@ -1,4 +1,4 @@
-"""Devices, batches on them, and several processes under torchrun."""
+"""Devices, batches on them, and torchrun's processes. In one process, those change nothing."""
 
 import os
 from collections.abc import Iterator
@@ -38,7 +38,6 @@ def choose_device(name: str | None) -> str:
 
 
 def place(network: Any, device: Any, channels_last: bool) -> Any:
-    """Move a network there, and say which memory layout it has been given."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     # With AVX2, channels_last crashes torch on a strided 1x1 convolution of under 8 channels. It
     # has no meaning in five dimensions, and on a Mac's GPU BatchNorm's gradient is wrong in it.
@@ -73,8 +72,7 @@ def batches(labels: Tensor, batch_size: int, balance: bool = False) -> list[Tens
         need = f"{processes} processes need equal shares of a batch, of 2 images or more"
         raise ValueError(f"{need}: --batch-size is {batch_size}, for {count} training images")
     if balance:  # draw with replacement, each class as often as any other
-        classes = labels.cpu()
-        order = torch.multinomial(1 / classes.bincount()[classes].double(), count, True)
+        order = torch.multinomial(1 / labels.bincount()[labels].cpu().double(), count, True)
     else:
         order = torch.randperm(count)
     if processes > 1:  # from here on, each draws its own augmentation
@@ -92,11 +90,9 @@ def crop_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
     top, left = torch.randint(2 * padding + 1, (2, count, 1), device=images.device)
     rows, columns = top + arange(height), left + arange(width)
     if flip:
-        mirrored = torch.rand(count, 1, device=images.device) < 0.5
-        columns = torch.where(mirrored, columns.flip(1), columns)
+        columns = columns.flip(1).where(torch.rand(count, 1, device=images.device) < 0.5, columns)
     padded = F.pad(images, [padding] * 4).permute(0, 2, 3, 1)
-    cropped = padded[arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
-    return cropped.permute(0, 3, 1, 2)
+    return padded[arange(count)[:, None, None], rows[..., None], columns[:, None]].movedim(3, 1)
 
 
 class Replay:
@@ -132,9 +128,6 @@ class Replay:
         self.graph.replay()
 
 
-# Several processes, under torchrun. In a single one, these functions change nothing.
-
-
 def join(device: torch.device) -> None:
     """Meet the other processes. Only the first one, rank 0, prints and writes."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and world_size() == 1:
@@ -153,7 +146,6 @@ def rank() -> int:
 
 
 def shard(batch: Tensor) -> Tensor:
-    """This process's share."""
     return batch[rank() :: world_size()]
 
 

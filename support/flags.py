@@ -41,14 +41,10 @@ def add_data_flags(add: Callable[..., Any], sets: Iterable[str]) -> None:
     add("--grey-bits", type=int, choices=range(8, 17), metavar="N", help="of deep grey images")
 
 
-def add_run_flags(
-    parser: argparse.ArgumentParser, sets: Iterable[str], archs: Iterable[str], *presets: str
-) -> None:
-    """The flags that every training script has."""
+def add_run_flags(parser: Any, sets: Iterable[str], archs: Iterable[str], *presets: str) -> None:
     switch = argparse.BooleanOptionalAction
     data = parser.add_argument_group("data")
-    add = data.add_argument
-    add_data_flags(add, sets)
+    add_data_flags(add := data.add_argument, sets)
     add("--image-size", type=at_least(8, int), help="resize to this many pixels a side")
     either = data.add_mutually_exclusive_group().add_argument
     either("--masks", metavar="PATH", help="white is kept; the rest is redrawn in training")
@@ -133,19 +129,13 @@ def pretrained_preset(args: argparse.Namespace, digits: bool) -> dict[str, Any]:
     return row | HEAD_ALONE if args.freeze == 1 or args.freeze is None and fixed else row
 
 
-def parse_run_flags(
-    parser: argparse.ArgumentParser,
-    argv: list[str] | None,
-    preset: Callable[..., dict[str, Any]],
-    locate: Callable[..., str],
-) -> argparse.Namespace:
+def parse_run_flags(parser: Any, argv: Any, preset: Any, locate: Any) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
     args = parser.parse_args(argv)
     if args.dataset != CUSTOM or os.path.exists(CUSTOM):
         args.dataset = locate(args.dataset, to_train=True)
-    for key in ("images_dir", "masks"):
-        if path := getattr(args, key):
-            setattr(args, key, os.path.abspath(os.path.expanduser(path)))
+    for key in filter(vars(args).get, ("images_dir", "masks")):
+        setattr(args, key, os.path.abspath(os.path.expanduser(getattr(args, key))))
     out = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-{args.method}-{args.seed}"
     values = {"out": out, "freeze": 0.0, "attend": False, "keep_together": True} | preset(args)
     values["head_boost"] = None if is_timm(args.arch) and args.preset != "paper" else 1
@@ -179,7 +169,6 @@ def command_line(interrupted: str = "") -> Any:
 
 
 def train_command(parse_args: Callable[[], argparse.Namespace], train: Callable[..., Any]) -> None:
-    """A training script's command line."""
     with command_line("To go on from the last epoch, run the same command with --resume."):
         result = train(args := parse_args())
     if rank() == 0 and result is None:

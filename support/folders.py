@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,8 @@ from .images import Data, Split
 from .messages import note, some
 
 Rows = list[Any]  # of tuples: path, class, group or "", and in a list the subject or ""
-SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
 FILLERS = r"set|data|images?|imgs?|seg|[^a-z]"  # as in seg_train, train_images and test1
 HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir")
 SIDECARS = {".txt", ".json", ".xml", ".csv", ".md", ".db", ".ini"}  # skipped without a word
@@ -29,6 +27,7 @@ MASK_FOLDERS = {"mask", "masks", "segmentation", "segmentations"}
 LIKE_A_MASK = re.compile(r"(?i)[\\/](mask|segmentation)s?[\\/]|[\W_](mask|seg\w*)(_\d+)?\.\w+$")
 
 
+@cache
 def image_extensions() -> set[str]:
     kinds = Image.registered_extensions()
     readable = Image.OPEN.keys() - NOT_PICTURES | {"MPO"}  # a camera's MPO opens as a JPEG
@@ -45,11 +44,10 @@ def is_output(folder: Path) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        found = sorted(Path(e) for e in entries if e.is_dir() and not e.name.startswith(HIDDEN))
+    found = sorted(Path(e) for e in os.scandir(folder) if e.is_dir())
+    found = [each for each in found if not each.name.startswith(HIDDEN) and not is_output(each)]
     beside_images = any(each.name.lower() == "images" for each in found)
-    found = [each for each in found if not (beside_images and each.name.lower() in MASK_FOLDERS)]
-    return [each for each in found if not is_output(each)]
+    return [each for each in found if not (beside_images and each.name.lower() in MASK_FOLDERS)]
 
 
 def refuse_broken_links(folder: Path) -> None:
@@ -68,10 +66,8 @@ def innermost(folder: Path) -> Path:
 
 
 def image_files(folder: Path) -> list[str]:
-    """All the images under a folder, at any depth."""
     extensions, files, skipped = image_extensions(), [], []
-    with os.scandir(folder) as entries:
-        found = sorted((e.name, e.path, e.is_dir()) for e in entries)
+    found = sorted((e.name, e.path, e.is_dir()) for e in os.scandir(folder))
     for name, path, is_folder in (each for each in found if not each[0].startswith(HIDDEN)):
         extension = name[name.rfind(".") :].lower()
         if is_folder:
@@ -96,9 +92,8 @@ def masked_name(file: str) -> str:
 def class_images(folder: Path) -> list[str]:
     """A class's images, less any masks of them that lie there too."""
     files, start = image_files(folder), len(str(folder))
-    if not (suspects := {file for file in files if LIKE_A_MASK.search(file[start:])}):
-        return files
-    pictures = {masked_name(file) for file in files if file not in suspects}
+    suspects = {file for file in files if LIKE_A_MASK.search(file[start:])}
+    pictures = {masked_name(file) for file in files if suspects and file not in suspects}
     if masks := {file for file in suspects if masked_name(file) in pictures}:
         note(f"left out {len(masks)} masks in {folder}, which --masks can use")
     return [file for file in files if file not in masks]
@@ -122,9 +117,7 @@ def class_folders(folder: Path, group: str = "", may_be_empty: bool = False) -> 
     if not rows:
         remedy = "if a .csv list has the labels, give --dataset that list"
         raise ValueError(f"{folder} needs a folder of images for each class: {remedy}")
-    extensions = image_extensions()
-    loose = [p.name for p in folder.glob("[!.]*.*") if p.suffix.lower() in extensions]
-    if loose:
+    if loose := [p.name for p in folder.glob("[!.]*.*") if p.suffix.lower() in image_extensions()]:
         note(f"skipped {len(loose)} images in {folder} that are in no class folder: {some(loose)}")
     return rows
 

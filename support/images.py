@@ -102,8 +102,6 @@ PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # a colour profile may be far larger than
 
 
 class View(NamedTuple):
-    """How images are prepared for a network."""
-
     size: int
     grey_bits: int | None = None
     crop: float = 1.0  # the share of the short side that is kept; 0 squeezes the whole image in
@@ -207,7 +205,6 @@ def cached(read: Callable[[int], Tensor], shape: Any, data_dir: Path, key: Any, 
 
 
 def file_state(files: Iterable[str]) -> str:
-    """Changes whenever one of the files does."""
     state = hashlib.sha256()
     for file in files:
         s = os.stat(file)

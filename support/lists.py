@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from .folders import HIDDEN, SPLITS, Rows, image_extensions, nfc
 from .messages import note, some
@@ -23,7 +24,6 @@ Table = list[tuple[int, list[str]]]  # each row's first line in the file, and it
 
 
 def read_table(path: Path) -> tuple[Table, str]:
-    """The rows that are not empty, and the delimiter."""
     table, line = [], 1
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
@@ -70,7 +70,6 @@ def bare(name: str) -> str:
 
 
 def choose_columns(header: list[str], given: Sequence[str], path: Path) -> dict[str, int]:
-    """The place of the path and of whichever other columns there are."""
     names = [*map(bare, header)]
     wanted = {role: [*map(bare, each.split())] for role, each in COLUMNS.items()}
     if {"path", "label"} <= set(names):  # then a "place" is the user's own business
@@ -112,7 +111,6 @@ def name_splits(header: list[str], table: Table, places: dict[str, int]) -> None
 
 
 def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, Rows]:
-    """Read a row for each image: its path, its label, and perhaps its split and its group."""
     table, delimiter = read_table(path)
     if len(table) < 2:
         raise ValueError(f"{path} needs a row for each image, with its path and its label")
@@ -166,7 +164,6 @@ def read_csv(path: Path, columns: Sequence[str], images_dir: Path) -> dict[str, 
 
 
 def check_labels(labels: dict[int, str], path: Path) -> None:
-    """Each line must have one."""
     if blank := [line for line, label in labels.items() if not label or label.lower() in MISSING]:
         cause = f"line {blank[0]} has no label, like {len(blank)} of the {len(labels)} rows"
         raise ValueError(f"{path}, {cause}: fill them in, or drop those rows")
@@ -182,10 +179,7 @@ def check_labels(labels: dict[int, str], path: Path) -> None:
 
 
 def list_rows(records: dict[int, dict[str, str]], find: ImageFinder, path: Path) -> dict[str, Rows]:
-    """Check each line, and sort it into its split."""
-    splits: dict[str, Rows] = {}
-    listed: dict[str, int] = {}
-    spellings: dict[tuple[str, str], str] = {}
+    splits, listed, spellings = dict[str, Rows](), dict[str, int](), dict[Any, str]()
     for line, row in records.items():
         where = f"{path}, line {line}"
         for column, cell in row.items():

@@ -21,7 +21,7 @@ MASKS_NOTE = "masks.json"  # marks a folder from diagnose.py, whose masks are cr
 
 def save_masks(folder: Path, names: Sequence[str], masks: Tensor) -> None:
     """Write N x 1 x H x W masks in [0, 1] for the images of these names, or one for all."""
-    root = os.path.dirname(os.path.commonprefix(names)) or "."
+    root = os.path.dirname(os.path.commonprefix([*names])) or "."
     names = ["all"] if len(masks) == 1 else [os.path.relpath(name, root) for name in names]
     for name, mask in zip(names, masks, strict=True):
         (file := folder / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
@@ -121,9 +121,6 @@ def surroundings(images: Tensor, keep: Tensor) -> Tensor:
 
 
 def redraw_unkept(images: Tensor, masks: Tensor) -> Tensor:
-    """Where a mask is not white, take the surroundings of the neighbour in this shuffled batch.
-
-    Masks are N x 1 x H x W, or 1 x 1 x H x W for all.
-    """
+    """Where N x 1 x H x W masks, or one for all, are not white, take a neighbour's ground."""
     ground = surroundings(images, kept(masks)) if len(masks) > 1 else images
     return torch.where(kept(masks), images, ground.roll(1, 0))

@@ -8,7 +8,6 @@ from typing import Any
 
 
 def some(names: Iterable[Any], count: int = 8) -> str:
-    """The first few, for a message."""
     names = list(names)
     more = f" and {len(names) - count} more" if names[count:] else ""
     return ", ".join(map(str, names[:count])) + more

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -106,12 +107,8 @@ class Model:
         return settings(self.config) | found
 
 
-def run_folder(path: Path) -> Path:
-    return path if path.is_dir() else path.parent
-
-
 def open_run(path: Path, load: Loader) -> Model:
-    saved, folder = read_saved(path), run_folder(path)
+    saved, folder = read_saved(path), path if path.is_dir() else path.parent
     view = View(saved["data"]["image_size"], saved["config"]["grey_bits"])
     about = {key: saved[key] for key in ("script", "config", "data")}
     model = Model(load(path), saved["data"]["classes"], view, path, about, trained=saved["trained"])
@@ -177,12 +174,12 @@ class Foreign(nn.Module):
 
     classes: list[str]
     image_size: int
+    class_count: int | None = None  # picks the logits out of several outputs
+    gives_probabilities = False
 
     def __init__(self, network: nn.Module, normalise: nn.Module) -> None:
         super().__init__()
         self.network, self.normalise = network, normalise
-        self.class_count: int | None = None  # picks the logits out of several outputs
-        self.gives_probabilities = False
 
     def forward(self, images: Tensor) -> Tensor:
         scores = call(self.network, self.normalise(images), self.class_count)
@@ -238,7 +235,6 @@ def declared(network: nn.Module) -> dict[str, Any]:
 
 
 def build_network(source: str, device: str) -> tuple[Foreign, dict[str, Any]]:
-    """What --model names, and what it declares."""
     parts, notes = re.fullmatch(r"(.+?:\w+)(?:=(.*))?", source), {"about.json": "{}"}
     about: dict[str, Any] = {}
     if parts:
@@ -255,9 +251,7 @@ def build_network(source: str, device: str) -> tuple[Foreign, dict[str, Any]]:
     with blaming(f"--model {source} failed"):
         network = build()
     if isinstance(network, torch.export.ExportedProgram):  # `to` would leave its constants behind
-        from torch.export.passes import move_to_device_pass
-
-        network = move_to_device_pass(network, device).module()
+        network = import_module("torch.export.passes").move_to_device_pass(network, device).module()
     if not isinstance(network, nn.Module):
         raise ValueError(f"--model {source} must return an nn.Module, not {type(network).__name__}")
     if isinstance(network, torch.fx.GraphModule):  # an exported graph knows the shape of its input
@@ -326,8 +320,7 @@ def match(names: list[str], classes: list[str]) -> list[int]:
         alike = [i for i, (w, t) in enumerate(known) if (w == wnid if w and wnid else t == words)]
         alike = [classes.index(name)] if name in classes else alike
         found.append(alike[0] if len(alike) == 1 else -1)
-    twice = [name for name, i in zip(names, found, strict=True) if i >= 0 and found.count(i) > 1]
-    if twice:
+    if twice := [names[k] for k, i in enumerate(found) if i >= 0 and found.count(i) > 1]:
         raise ValueError(f"several classes match one of the model's: {some(twice)}")
     return found
 

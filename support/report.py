@@ -38,7 +38,6 @@ def table(header: list[Any], rows: list[list[Any]]) -> str:
 
 
 def dig(value: Any, keys: Sequence[Any]) -> Any:
-    """What lies at a path of keys, or None."""
     for key in keys:
         value = value[key] if isinstance(value, list) else (value or {}).get(key)
     return value
@@ -61,11 +60,6 @@ def new_figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure  # slow to import
 
     return Figure((width, height), layout="constrained")
-
-
-def draw_chance(axes: Any, chance: float) -> None:
-    axes.axhline(chance, color="grey", ls=":", lw=1)
-    axes.text(0.01, chance, "chance", transform=axes.get_yaxis_transform(), va="top", color="grey")
 
 
 def heat(shares: Tensor) -> Tensor:
@@ -110,7 +104,8 @@ class Report:
             mean, sd = (np.array(dig(row, [k, key]) or 0, float) for k in ("mean", "sd"))
             axes.plot(mean, markersize=4, clip_on=False, **look)
             axes.fill_between(range(len(xs)), mean - sd, mean + sd, fc=look["color"], alpha=0.2)
-        draw_chance(axes, result["chance"])
+        axes.axhline(chance := result["chance"], color="grey", ls=":", lw=1)
+        axes.text(0, chance, "chance", va="top", color="grey")
         axes.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
         axes.set(xlabel=label, ylabel="Accuracy (%)", ylim=(0, None))
 
@@ -145,8 +140,6 @@ class Report:
         return f"![{escape(name)}]({quote(name)}.png)\n\n{escape('; '.join(notes))}".strip()
 
 
-# The opening
-
 CUES = {"border": "the border", "colours": "the overall colours", "masks": "what is masked out"}
 
 
@@ -177,10 +170,9 @@ def verdict(report: Report, result: dict[str, Any], key: str, where: str) -> str
     for name, lead in ((n, result["against"][n]) for n in report.drawn if n in result["against"]):
         (low, high), side = lead["interval"], "below" if lead["difference"] < 0 else "above"
         luck = "could be chance" if low <= 0 <= high else "is more than chance"
-        lines.append(
-            f"- **{escape(name)}** is {abs(lead['difference']):.1f} points {side} "
-            f"{escape(lead['baseline'])}, which {luck} (95% interval {low:+.1f} to {high:+.1f})."
-        )
+        gap = f"{abs(lead['difference']):.1f} points {side} {escape(lead['baseline'])}"
+        span = f"95% interval {low:+.1f} to {high:+.1f}"
+        lines.append(f"- **{escape(name)}** is {gap}, which {luck} ({span}).")
     return "\n".join(lines).strip()
 
 
@@ -218,7 +210,7 @@ def runs_table(runs: dict[str, list[dict[str, Any]]]) -> str:
         method, arch, frozen = config["method"], config["arch"], config["freeze"]
         alike = [c for c in firsts.values() if c["method"] == method and c.keys() == config.keys()]
         ours = filter(config.get, (ADDITIONS + OF_A_METHOD * (method != "plain")).split())
-        varying = {key for key in config for other in alike if other[key] != config[key]}
+        varying = {k for k, v in config.items() for c in alike if c[k] != v and v is not False}
         keys = {*ours, *varying} - {"seed", "arch", "weights", "freeze", "image_size", "epochs"}
         flags = [f"{k.replace('_', '-')} {config[k]}".removesuffix(" True") for k in sorted(keys)]
         weights = "pretrained" if is_timm(arch) else "your own" if is_own(arch) else "random"

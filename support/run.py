@@ -63,7 +63,6 @@ def open_run(out: Path, script: str, resume: bool) -> dict[str, Any] | None:
 
 
 def check_data(data: Data, config: dict[str, Any]) -> None:
-    """Of a Data that the caller built."""
     for key in filter(config.get, ("holdout", "limit", "counter_examples", "label_noise", "zoom")):
         raise ValueError(f"your own `data` is used as it is: drop --{key.replace('_', '-')}")
     if not data.train or not data.test:
@@ -125,7 +124,6 @@ class Run(ExitStack):
         return args
 
     def start(self, data: Data) -> None:
-        """Take the data, and check that it is what any checkpoint had."""
         args, self.data, self.masks, self.log_odds = self.args, data, None, None
         if args.dataset == CUSTOM:
             check_data(data, vars(args))
@@ -209,13 +207,11 @@ class Run(ExitStack):
         return images if self.layout == torch.channels_last else images.contiguous()
 
     def floats(self, batch: Tensor, augment: bool = False) -> tuple[Tensor, Tensor]:
-        """As `take`, but in [0, 1], and perhaps cropped and flipped as the flags ask."""
         images, labels = self.take(batch)
         images = images.contiguous(memory_format=self.layout) / 255
         return self.augment(images) if augment else images, labels
 
     def offsets(self, batch: Tensor) -> Tensor | None:
-        """What --balance-cues or --balance-groups adds to these images' logits in the loss."""
         return None if self.log_odds is None else send(self.log_odds[batch], self.device)
 
     def freeze(self, encoder: nn.Module) -> None:
@@ -235,7 +231,6 @@ class Run(ExitStack):
         return devices.batches(self.labels, self.args.batch_size, self.args.balance_classes)
 
     def random_batch(self) -> Tensor:
-        """One whole batch, outside any epoch."""
         if self.args.balance_classes:
             return self.batches()[0]
         return torch.randint(len(self.labels), [self.args.batch_size], device=self.labels.device)
@@ -270,7 +265,6 @@ class Run(ExitStack):
         return torch.compile(step, dynamic=False) if args.compile else step
 
     def epochs(self, count: int, steps: int) -> Iterator[int]:
-        """The epochs still to do, until the time limit."""
         limit = math.inf if self.args.time_limit is None else self.args.time_limit
         first, self.epoch_count, self.out_of_time = len(self.history), count, False
         bar = tqdm(total=count * steps, initial=first * steps, mininterval=1, disable=rank() > 0)

@@ -8,7 +8,7 @@ import platform
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -71,14 +71,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
-        with suppress(OSError):
-            temporary.unlink()
+        temporary.unlink(missing_ok=True)
         remedy = "fix that, and run again; a training run goes on with --resume"
         raise OSError(f"cannot write {path} ({error.strerror}): {remedy}") from error
 
 
 def save_run(out: Path, checkpoint: dict[str, Any]) -> None:
-    """The checkpoint, and then the two files that are cut from it."""
     with replacing(out / "checkpoint.pt") as file:
         torch.save(checkpoint, file)
     with replacing(out / "metrics.jsonl") as file:
@@ -119,12 +117,9 @@ def restore(networks: nn.Module, weights: dict[str, Tensor]) -> None:
 
 def environment(device: torch.device) -> dict[str, Any]:
     versions = {name: metadata.version(name) for name in ("torch", "torchvision")}
-    hardware = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-        "threads": torch.get_num_threads(),
-        "processes": world_size(),
-    }
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    hardware = dict(device=name, cpu=cpu, threads=torch.get_num_threads(), processes=world_size())
     return {"versions": versions | {"python": platform.python_version()}, "hardware": hardware}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .models import Model, NotApplicable, predict, run_folder
+from .models import Model, NotApplicable, predict
 from .saved import read_saved
 from .study import CORRUPTED, Finding, Study, TestSet, combine
 
@@ -27,21 +27,15 @@ def tally(hits: Tensor, keys: Sequence[Any]) -> dict[Any, float]:
 
 
 def accuracy(guesses: Tensor, labels: Tensor, groups: Tensor | None = None) -> dict[str, Any]:
-    """Class indices -> accuracy over images, with its 95% interval, and over classes and groups.
-
-    The worst group is the worst pair of a class and a group, such as "waterbird" on "land".
-    """
+    """Class indices -> accuracy over images, classes, groups, and pairs of class and group."""
     hits, classes = guesses == labels, range(int(labels.max()) + 1)
     by_class = tally(hits, labels.tolist())
     right, z2 = int(hits.sum()), 1.959964**2  # Wilson's interval
     margin = (z2 * right * (1 - right / len(hits)) + z2**2 / 4) ** 0.5
-    result: dict[str, Any] = {
-        "accuracy": percent(hits),
-        "interval": [100 * (right + z2 / 2 + m) / (len(hits) + z2) for m in (-margin, margin)],
-        "balanced": statistics.mean(by_class.values()),
-        "worst_class": min(by_class.values()),
-        "per_class": [by_class.get(label) for label in classes],
-    }
+    result: dict[str, Any] = {"accuracy": percent(hits), "worst_class": min(by_class.values())}
+    result["interval"] = [100 * (right + z2 / 2 + m) / (len(hits) + z2) for m in (-margin, margin)]
+    result["balanced"] = statistics.mean(by_class.values())
+    result["per_class"] = [by_class.get(label) for label in classes]
     if groups is not None:
         each, by_group = range(int(groups.max()) + 1), tally(hits, groups.tolist())
         by_pair = tally(hits, [*zip(labels.tolist(), groups.tolist(), strict=True)])
@@ -73,15 +67,12 @@ def paired_difference(hits: Tensor, other: Tensor) -> dict[str, Any]:
     return {"difference": 100 * lead, "interval": interval}
 
 
-SHARED_SETTINGS = (  # what a fair comparison keeps equal
-    "arch width weights freeze image_size limit counter_examples epochs epoch_steps batch_size "
-    "optimiser lr schedule weight_decay clip flip crop_padding shuffle_channels "
-    "balance_classes adversarial"
-)
+SHARED_SETTINGS = "arch width weights freeze image_size limit counter_examples epochs epoch_steps"
+SHARED_SETTINGS += " batch_size optimiser lr schedule weight_decay clip flip crop_padding"
+SHARED_SETTINGS += " shuffle_channels balance_classes adversarial"  # a fair comparison keeps these
 
 
 def differences(a: Model, b: Model) -> list[str]:
-    """The flags, other than the method's own, in which two runs differ."""
     ours, theirs = a.settings, b.settings
     keys = [key for key in SHARED_SETTINGS.split() if key in ours and key in theirs]
     flags = [f"--{key.replace('_', '-')}" for key in keys if ours[key] != theirs[key]]
@@ -117,9 +108,8 @@ def against_plain(study: Study, test: TestSet) -> dict[str, Any]:
 def test_accuracy(study: Study) -> Finding:
     test = study.scored()
     labels, groups = test.split.labels, test.split.groups
-    classes, pairs = [test.classes[label] for label in labels.tolist()], []
-    if groups is not None:
-        pairs = [*zip(classes, [test.groups[group] for group in groups.tolist()], strict=True)]
+    classes = [test.classes[label] for label in labels.tolist()]
+    pairs = [] if groups is None else [(c, test.groups[groups[i]]) for i, c in enumerate(classes)]
     # Empty pairs are listed too, as None, unless that would outgrow the images.
     is_small = len(test.classes) * len(test.groups) <= max(1000, len(labels))
     listed = [*product(test.classes, test.groups)] if is_small else sorted(set(pairs))
@@ -142,9 +132,7 @@ def test_accuracy(study: Study) -> Finding:
             result["worst_group"] = min(tally(hits, pairs).values())
         if test.planted and groups is not None:
             result["follows_shortcut"] = percent((guesses == groups)[groups != labels])
-        if model.run and model in study.models():  # so not an ensemble
-            result |= {"train": None, "gap": None}
-        if model.data and model in study.models():
+        if model.data and model in study.models():  # so not an ensemble
             train = model.data.train.at_most(study.args.sample)
             logits = predict(model.network, train.images, study.batch_size(model.view))
             result["train"] = percent(logits.argmax(1) == train.labels)
@@ -163,7 +151,6 @@ def test_curves(study: Study) -> Finding:
 
 
 def test_errors(study: Study) -> Finding:
-    """The commonest confusions and the most confident errors, of each row's first model."""
     test, results, pictures = study.scored(), {}, {}
     names = range(len(test.split)) if test.split.names is None else test.split.names
     for name, (model, *_) in study.rows.items():
@@ -192,7 +179,8 @@ def test_shortcuts(study: Study) -> Finding:
 
     results, pictures = {}, {}
     for name, (model, *_) in study.rows.items():
-        if not model.run or not (path := run_folder(model.run) / "shortcuts.pt").exists():
+        folder = model.run and (model.run if model.run.is_dir() else model.run.parent)
+        if not folder or not (path := folder / "shortcuts.pt").exists():
             continue
         saved = read_saved(path)
         removed = saved["removed"].float()

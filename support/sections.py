@@ -6,22 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .report import (
-    CUES,
-    STYLE,
-    Report,
-    by_model,
-    cell,
-    dig,
-    escape,
-    heat,
-    new_figure,
-    opening,
-    table,
-)
-from .saved import Outputs
+from .report import CUES, Report, by_model, cell, dig, escape, heat, new_figure, table
 from .scores import EXTRA_CORRUPTIONS
-from .study import Study
 
 Paragraphs = Iterator[str]
 COLUMNS = {  # of the accuracy table, where they apply
@@ -239,19 +225,3 @@ def gradcam_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
         if min(size := result["map_size"][name]) < 4:
             text += f" The map of {escape(name)} is only {size[0]} x {size[1]}, so it is coarse."
     yield from ("## Grad-CAM", text, report.gallery("gradcam", rows, ("Evidence", 0, 1)))
-
-
-def write_report(study: Study, outputs: Outputs) -> Report:
-    import matplotlib
-
-    results, report = study.results, Report(study.results, outputs)
-    paragraphs = [*opening(report)]
-    for (test, *name), pictures in study.pictures.items():
-        with study.carrying_on(f"report on {test}"), matplotlib.rc_context(STYLE):
-            section = globals()[f"{test}_section"]
-            paragraphs += section(report, dig(results, [test, *name]), pictures, *name)
-    kinds = [(kind, *each) for kind in ("failed", "skipped") for each in results[kind].items()]
-    if missing := [f"- {escape(name)} ({kind}): {escape(why)}" for kind, name, why in kinds]:
-        paragraphs += ["## Not run", "\n".join(missing)]
-    outputs.write_text("report.md", "\n\n".join(paragraphs) + "\n")
-    return report

@@ -62,7 +62,7 @@ class TestSet:
 def combine(values: Sequence[Any], statistic: Any = statistics.mean, needs: int = 1) -> Any:
     """A statistic of each number in like results, however deep it lies."""
     if isinstance(values[0], dict):
-        return {key: combine([v[key] for v in values], statistic, needs) for key in values[0]}
+        return {k: combine([v.get(k) for v in values], statistic, needs) for k in values[0]}
     if isinstance(values[0], list):
         return [combine(each, statistic, needs) for each in zip(*values, strict=True)]
     numbers = [value for value in values if value is not None]
@@ -103,8 +103,7 @@ class Study:
         self.results: dict[str, Any] = {"warnings": [], "skipped": dead, "failed": {}}
         self.pictures: dict[tuple[str, ...], Any] = {}  # tensors, for the figures
         self.data, self.test_sets = dict[str, Data](), dict[Any, TestSet]()
-        for path, reason in dead.items():
-            self.warn(f"left out {path}: {reason}")
+        self.warn_all((f"left out {path}", reason) for path, reason in dead.items())
         if testing := runs and not args.predict and not args.export:
             self.choose_data(runs)
         self.ensembles = models.make_ensembles(self.rows, load) if testing else {}
@@ -113,8 +112,7 @@ class Study:
         self.warn_all((name, each) for name, model in named for each in model.warnings)
 
     def models(self, ensembles: bool = False) -> list[Model]:
-        rows = self.rows | (self.ensembles if ensembles else {})
-        return [model for row in rows.values() for model in row]
+        return sum((self.rows | (self.ensembles if ensembles else {})).values(), [])
 
     def read(self, source: str, options: dict[str, Any] | None = None, **more: Any) -> Data:
         """A set as a run read it, but for its limit. With no options: all the test images."""
@@ -163,11 +161,11 @@ class Study:
             if not run.at_home and source in there and source != args.dataset:
                 run.data = self.recover(run, source)
             if not run.at_home and source == args.dataset:
-                self.warn(f"{source} has changed, so only images new to it are scored", [run.run])
+                self.warn(f"{source} has changed since {run.run}: only new images are scored")
                 args.columns = args.columns or run.config["columns"]
                 args.images_dir = args.images_dir or run.config["images_dir"]
             elif not run.data and may_have_moved and source not in there and run.trained is None:
-                self.warn("its training images are gone, and may be among these", [run.run])
+                self.warn(f"{run.run}: its training images are gone, and may be among these")
             if run.at_home or source == args.dataset and run.config["holdout"]:
                 owners.append(data_options(run.config))
         for options in owners:
@@ -271,8 +269,7 @@ class Study:
         about = {"source": data.source, "random_split": data.random_split, "shifted": shifted}
         about |= {"images_in_all": len(data.test), "copies": copies, "unknown_classes": unknown}
         about |= {"classes": int(present.sum()), "classes_in_all": len(data.classes)}
-        for message in data.warnings if shift or not self.own else []:
-            self.warn(message, [source])
+        self.warn_all((source, each) for each in data.warnings if shift or not self.own)
         kept = present if shift else known
         classes = [data.classes[i] for i in kept.nonzero()]
         split = replace(split, labels=(kept.cumsum(0) - 1)[split.labels])
@@ -289,12 +286,11 @@ class Study:
         for name, severity in progress(cells, "corruptions"):
             change = partial(corrupt, name=name, severity=severity, seeds=cycle(range(count)))
             parts.append(self.logits(clean.images, change, ensembles=True))
-        labels = clean.split.labels.repeat(len(cells))
         groups = torch.arange(len(cells)).repeat_interleave(count)
-        in_all = clean.about["images_in_all"] * len(cells)
         names = [f"{name}/{severity}" for name, severity in cells]
-        split = Split(torch.empty(len(labels), 0), labels, groups)
-        about = clean.about | {"images_in_all": in_all, "shifted": True}
+        split = Split(torch.empty(len(groups), 0), clean.split.labels.repeat(len(cells)), groups)
+        about = clean.about | {"shifted": True}
+        about["images_in_all"] *= len(cells)
         logits = {model: torch.cat([part[model] for part in parts]) for model in parts[0]}
         return replace(clean, groups=names, split=split, about=about, logits=logits)
 
@@ -315,7 +311,6 @@ class Study:
         return {model: torch.cat(parts) for model, parts in logits.items()}
 
     def scored(self, shift: str | None = None) -> TestSet:
-        """A test set with every model's logits."""
         if shift == "corruptions" and (shift, None) not in self.test_sets:
             self.test_sets[shift, None] = self.corrupted()
         test = self.test_set(shift)
@@ -323,7 +318,6 @@ class Study:
         return test
 
     def sweep(self, test: TestSet, changes: list[Change]) -> dict[Model, list[float]]:
-        """Each model's accuracy under each change."""
         scores = defaultdict(list)
         for change in progress(changes, "settings"):
             for model, logits in self.logits(test.images, change).items():
@@ -346,10 +340,8 @@ class Study:
         results |= {"format_version": FORMAT_VERSION, **environment(torch.device(args.device))}
         results["config"] = json.loads(json.dumps(vars(args), default=str))
         results["image_sizes"] = {name: row[0].view.size for name, row in self.rows.items()}
-        results["runs"] = {
-            name: [{"path": str(m.run), "settings": m.settings} | m.saved for m in row if m.run]
-            for name, row in self.rows.items()
-        }
+        runs = {m: {"path": str(m.run), "settings": m.settings} for m in self.models() if m.run}
+        results["runs"] = {n: [runs[m] | m.saved for m in r if m.run] for n, r in self.rows.items()}
         for model in (model for model in self.models(ensembles=True) if model.run):
             place(model.network, args.device, not is_own(model.config["arch"]))
             for part in model.network.modules() if model.config["freeze"] == 1 else ():
@@ -373,8 +365,7 @@ class Study:
                 self.leave_out(name, why, failed=is_error or word == "ood" and bool(args.ood))
             yield
 
-    def warn(self, message: str, about: Iterable[Any] = ()) -> None:
-        message = f"{who}: {message}" if (who := some(about)) else message
+    def warn(self, message: str) -> None:
         if message not in self.results["warnings"]:
             self.results["warnings"].append(message)
             note(message, "warning")
@@ -385,7 +376,7 @@ class Study:
         for who, message in warnings:
             sharing[message].append(who)
         for message, about in sharing.items():
-            self.warn(message, about)
+            self.warn(f"{some(about)}: {message}")
 
     def leave_out(self, name: str, reason: Any, failed: bool) -> None:
         reason = " ".join(str(reason).split())
@@ -397,7 +388,6 @@ class Study:
         """Whatever goes wrong in one test is recorded in a line, and the others still count."""
         try:
             yield
-        except (ValueError, OSError) as error:
-            self.leave_out(name, error, failed=True)
         except Exception as error:
-            self.leave_out(name, f"{type(error).__name__}: {error}", failed=True)
+            kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
+            self.leave_out(name, f"{kind}{error}", failed=True)

@@ -166,7 +166,9 @@ def test_the_commands_run_as_printed_and_cure():
 
 
 def test_counter_examples_lead_to_balance_cues_on_a_pretrained_network():
-    results = advise(write("set", scenes(LABELS ^ (torch.arange(120) % 13 == 0), size=104)))
+    images = scenes(LABELS ^ (torch.arange(120) % 17 == 0), size=104)
+    images[..., 26:78, 26:78] = images[..., :52, :1]  # the stripes would be a cue themselves
+    results = advise(write("set", images))
     baseline, cure, comparison = results["commands"]
     assert diagnose.VIT in baseline and "--balance-cues" in cure and "reliance" in comparison
 
