@@ -126,15 +126,16 @@ def advice_rows() -> dict[str, dict[str, str]]:
 
 
 def reliance_rows() -> dict[str, dict[str, str]]:
-    """Each drop, in bold where the report says that the model relies on the cue."""
+    """The accuracy with each swap, in bold where the report says that the model relies on the cue."""
     rows = {}
     for name, each in records().items():
         for model, cues in each.get("reliance", {}).items():
-            row = {"Accuracy, shifted": f"{statistics.mean(each['accuracy'][model]):.0f}"}
+            shifted = f"{statistics.mean(each['accuracy'][model]):.0f}"
+            row = {"Shifted accuracy": "" if name == "chest-xrays" else shifted}
             for cue, found in cues.items():
-                text = f"{round(found['drop'])}"
+                text = f"{found['own']:.0f} to {found['other']:.0f}"
                 row[cue.capitalize()] = f"**{text}**" if found["relies"] else text
-            rows[f"`{name}`, {model}"] = {} if name == "chest-xrays" else row
+            rows[f"`{name}`, {model}"] = row
     return rows
 
 

@@ -10,10 +10,9 @@ backgrounds take minutes, so any that are in that folder are judged again, and n
 import argparse
 import json
 import shlex
-import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import record
 import torch
@@ -49,7 +48,7 @@ OTHERS = {
     **dict.fromkeys(["stamp-unbiased", "frame-unbiased", "pets-on-scenes-unbiased"]),
 }
 SETS = TUNING | OTHERS
-TIMED, PICTURED = "cifar10", "watermark"
+PICTURED = "watermark"
 
 
 def source(name: str, data_dir: Path) -> str:
@@ -90,26 +89,11 @@ def judge_masks(name: str, folder: Path, data_dir: Path) -> dict[str, float]:
     return mask_quality(keep, None if truth is None else truth > 127)
 
 
-def cost(flags: list[str]) -> dict[str, Any]:
-    """Of a whole process, from Python's start to the report. It must be our only child."""
-    import resource  # which Windows lacks
-
-    subprocess.run([sys.executable, ROOT / "diagnose.py", *flags], check=True, capture_output=True)
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    unit = 1 if sys.platform == "darwin" else 1024
-    seconds = usage.ru_utime + usage.ru_stime
-    return {"cpu_seconds": round(seconds, 1), "peak_gb": round(usage.ru_maxrss * unit / 1e9, 2)}
-
-
 def run(name: str, data_dir: Path) -> None:
     out = Path("runs", "diagnoses", name)
     flags = ["--dataset", source(name, data_dir), "--data-dir", str(data_dir), "--out", str(out)]
     find = ["--find", "backgrounds" if SETS[name] == "background" else "marks"]
     made = SETS[name] == "background" and (out / "masks").exists()
-    spent = None
-    if name == TIMED:
-        datasets.load(name, data_dir)  # decode it first
-        spent = cost(flags)
     results = diagnose.diagnose(diagnose.parse_args(flags if made else flags + find))
     result = {
         "command": shlex.join(["python", "diagnose.py", *flags, *find]),
@@ -122,7 +106,6 @@ def run(name: str, data_dir: Path) -> None:
             | {"best_class": next(iter(each["classes"].values()))["accuracy"]}
             for cue, each in results["cues"].items()
         },
-        "cost": spent,
         "masks": judge_masks(name, out / "masks", data_dir) if (out / "masks").exists() else None,
     }
     result["hardware"] |= record.machine()
@@ -136,27 +119,19 @@ def run(name: str, data_dir: Path) -> None:
 
 def table() -> str:
     """The manual's table, from the records."""
-    lines = [
-        "| Set | Shortcut | Suspected | Masks keep: image | shortcut | the rest |",
-        "| --- | --- | --- | --- | --- | --- |",
-    ]
-    notes = []
+    lines = ["| Shortcut | Suspected | Sets |", "| --- | --- | --- |"]
+    groups, notes = defaultdict(list), []
     for name in SETS:
         if not (path := RECORDS / f"diagnosis-{name}.json").exists():
             continue
         result = json.loads(path.read_text())
-        masks = result["masks"] or {}
-        row = [f"`{name}` †" if result["fixed_the_thresholds"] else f"`{name}`"]
-        row += [result["shortcut"] or "none", ", ".join(result["suspects"]) or "nothing"]
-        for key in ("kept", "shortcut_kept", "rest_kept"):
-            row.append(f"{masks[key]:.1f}%" if key in masks else "")
-        lines.append(f"| {' | '.join(row)} |")
-        if spent := result.get("cost"):
-            notes.append(
-                f"\n`{name}`, with 50,000 images once decoded, takes {spent['cpu_seconds']:.0f} "
-                f"CPU seconds and {spent['peak_gb']:.1f} GB ({result['hardware']['processor']})."
-            )
-    return "\n".join(lines + notes)
+        key = result["shortcut"] or "none", ", ".join(result["suspects"]) or "nothing"
+        groups[key].append(f"`{name}`" + "†" * result["fixed_the_thresholds"])
+        if "rest_kept" in (masks := result["masks"] or {}):
+            notes.append(f"{masks['shortcut_kept']:.0f}% and {masks['rest_kept']:.0f}% on `{name}`")
+    lines += [f"| {' | '.join(key)} | {', '.join(names)} |" for key, names in groups.items()]
+    kept = f"Of the true shortcut's pixels and of the rest, the masks keep {', '.join(notes)}."
+    return "\n".join([*lines, "", kept])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -167,8 +142,7 @@ def main(argv: list[str] | None = None) -> None:
     if unknown := [name for name in args.names if name not in SETS]:
         parser.error(f"there is no set named {unknown[0]}, only {', '.join(SETS)}")
     with support.messages.plain_errors():
-        # The timed set goes first: a child starts with its parent's peak of memory.
-        for name in sorted(args.names or SETS, key=lambda name: name != TIMED):
+        for name in args.names or SETS:
             run(name, args.data_dir)
     print(table())
 

@@ -243,6 +243,10 @@ def entropic_5(size: str) -> Table:
             name: Cell(train(ENTROPIC, name, size, "entropic", "long", f"--epochs {epochs}"))
             for name, epochs in ((PATCHES[0], 10), (PATCHES[2], 24))
         }
+        crops = train(
+            ENTROPIC, PATCHES[2], size, "entropic", "crops", "--epochs 14 --crop-padding 2"
+        )
+        table["Entropic, longer, with crops"] = {PATCHES[2]: Cell(crops)}
     return table
 
 

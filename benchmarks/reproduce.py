@@ -108,7 +108,17 @@ def check_the_gpu(deadline: float) -> tuple[list[str], int]:
     """The GPU tests, until they have passed once, and then the timings that have no record."""
     failed, left, passed = [], 0, Path("runs", "gpu-tests-passed")
     if not passed.exists():
-        if subprocess.call([sys.executable, "-m", "pytest", "-m", "gpu and not slow"]):
+        if subprocess.call(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-m",
+                "gpu",
+                "-k",
+                "not compiled and not times_every_loop",
+            ]
+        ):
             failed.append("the GPU tests")
         else:
             passed.mkdir(parents=True)

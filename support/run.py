@@ -143,7 +143,7 @@ class Run(ExitStack):
             return
 
         self.history: list[dict[str, float]] = self.saved["history"] if self.saved else []
-        self.earlier = self.history[-1]["seconds"] if self.history else 0.0
+        self.earlier = self.saved_at = self.history[-1]["seconds"] if self.history else 0.0
         self.totals, self.warnings = dict[str, Tensor](), list[str]()
         self.images, self.labels = data.train.images, data.train.labels
         self.size, self.class_count = self.images.shape[-1], len(data.classes)
@@ -324,7 +324,11 @@ class Run(ExitStack):
     def save(self, **extras: Any) -> None:
         state = {self.key: self.networks.state_dict(), "optimiser": self.optimiser.state_dict()}
         progress = {"history": self.history, "trained": self.trained}
-        saved.save_run(self.out, self.record | state | extras | progress)
+        # A head's epoch on stored features takes less time than writing the frozen weights does.
+        quick = self.args.freeze == 1 and 1 < len(self.history) < self.epoch_count and not extras
+        if not quick or self.args.time_limit is not None or self.seconds() > self.saved_at + 10:
+            saved.save_run(self.out, self.record | state | extras | progress)
+            self.saved_at = self.seconds()
         if self.on_epoch and rank() == 0:
             self.on_epoch(dict(self.history[-1]))
 

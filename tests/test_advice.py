@@ -230,3 +230,22 @@ def test_a_new_head_on_small_features_learns_faster(backbone):
     assert run(inbiased, "run", "--epochs 1", FROZEN)["config"]["head_boost"] == 10
     encoder, head = torch.load("run/checkpoint.pt")["optimiser"]["param_groups"]
     assert head["initial_lr"] == 10 * encoder["initial_lr"] and len(head["params"]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tour_of_the_product(backbone, device):
+    """The first thing to run on a new GPU: defaults, a backbone, masks, a resume and the tests."""
+    advise(write("set", scenes()), "--find", "border", "--device", device, "--out", "found")
+    extras = ["", f"{FROZEN} --balance-cues", f"{FROZEN} --freeze --masks found/masks"]
+    for script in (inbiased, entropic_aug):
+        for i, flags in enumerate(extras):
+            flags, out = (
+                f"--dataset set --epochs 2 --device {device} {flags}",
+                f"runs/{script.__name__}{i}",
+            )
+            assert run(script, out, f"{flags} --time-limit 0", "") is None
+            assert run(script, out, f"{flags} --resume", "")["config"]["device"] == device
+    flags = [*map(str, Path("runs").iterdir()), "--device", device, "--sample", "20", "--eps", "8"]
+    results = evaluate.compare(evaluate.parse_args(flags))
+    assert not results["failed"] and results["reliance"].keys() == {"border", "colours", "masks"}
