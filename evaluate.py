@@ -379,6 +379,8 @@ def test_reliance(study: Study, cue: str) -> Finding:
             cues[view] = support.masks.load_masks(Path(path), split, args.data_dir)
         except ValueError as error:
             raise NotApplicable(f"the test images need masks too: {error}") from error
+        if not args.masks and len(cues[view]) == 1:  # a run would pass its own swap too easily
+            cues[view] = -F.max_pool2d(cues[view] / -255, 2 * (rim := view.size // 16) + 1, 1, rim)
     found, hits = {}, {}
     for m in study.models():
         arguments = test.images[m.view], test.split.labels, cues[m.view], study.batch_size(m.view)

@@ -126,7 +126,7 @@ def advice_rows() -> dict[str, dict[str, str]]:
 
 
 def reliance_rows() -> dict[str, dict[str, str]]:
-    """The accuracy with each swap, in bold where the report says that the model relies on the cue."""
+    """The accuracy with each swap, in bold where the report says that the model relies."""
     rows = {}
     for name, each in records().items():
         for model, cues in each.get("reliance", {}).items():
@@ -140,7 +140,7 @@ def reliance_rows() -> dict[str, dict[str, str]]:
 
 
 def ranking() -> str:
-    """Of the pairs that are 10 points apart on shifted images, does the worse one rely more?"""
+    """Of the pairs 10 points apart on shifted images, does the worse one rely more?"""
     right = []
     for name, each in records().items():
         for a, b in combinations(each.get("reliance", {}), 2) if name != "chest-xrays" else ():
@@ -148,9 +148,7 @@ def ranking() -> str:
             drops = [max(cue["drop"] for cue in each["reliance"][m].values()) for m in (a, b)]
             if abs(lead) >= 10:
                 right.append((lead > 0) == (drops[0] < drops[1]))
-    return (
-        f"The largest drop ranks {sum(right)} of the {len(right)} pairs that are 10 points apart."
-    )
+    return f"Of {len(right)} pairs that are 10 points apart, the largest drop ranks {sum(right)}."
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -36,7 +36,7 @@ def rival(kind: str, device: str) -> None:
         sets.append((features, torch.tensor(images.targets)))
     for seed in (0, 1) if kind == "peer" else ():
         torch.manual_seed(seed)
-        (x, y), head = sets[0], torch.nn.Linear(model.num_features, 4)
+        (x, y), head = sets[0], torch.nn.Linear(features.shape[1], 4)
         optimiser = torch.optim.Adam(head.parameters(), 3e-3)
         for batch in (each for _ in range(10) for each in torch.randperm(len(y)).split(32)):
             optimiser.zero_grad()

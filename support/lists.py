@@ -32,7 +32,7 @@ def read_table(path: Path) -> tuple[Table, str]:
         delimiter = max("\t;,", key=lambda mark: sum(mark in each for each in text[:100]))
         reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            if any(cells := [cell.strip("\0").strip() for cell in row]):
                 table.append((line, cells))
             line = reader.line_num + 1
     except UnicodeError as error:
