@@ -68,7 +68,7 @@ def curves_section(report: Report, curves: dict[str, Any], _: None) -> Paragraph
         for name, run in runs:
             for key in [key for key in keys if key in run[0]][:1]:
                 points = [epoch["epoch"] for epoch in run], [epoch[key] for epoch in run]
-                axes.plot(*points, ms=4, markevery=1 + len(run) // 15, **report.look(name))
+                axes.plot(*points, ms=4 * (len(run) < 40), clip_on=False, **report.look(name))
         axes.set(xlabel="Epoch", ylabel=label, ylim=(0, None))
         axes.locator_params("x", integer=True, min_n_ticks=1)
     yield from ("## Training", "A line for each run, as it was scored on its own data set.")
