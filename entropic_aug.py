@@ -802,6 +802,8 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
         shallow = args.arch == "stridenet" or args.arch not in ARCHS
         changes = FAST | FAST_PHOTOS | (GATED if shallow and not args.decoder_size else {})
         changes |= {} if args.dataset in datasets.DATASETS else {"epochs": None}
+        if args.dataset == "located-patch-cifar10" and args.method == "entropic":
+            changes |= {"gamma": 0.1, "entropy_weight": 0.05}  # its hybrids keep their old patch
     if args.arch and args.arch not in ARCHS:
         changes |= {"weights": None}
     if args.method == "no-disentanglement" and row != "paper":  # it has no hybrids to steer by

@@ -175,6 +175,7 @@ def inbiased_10_celeba() -> Table:
 
 # Duboudin et al., 2022
 
+AUTO = "--gamma 0.03 --entropy-weight auto"  # `fast`, but for the located patch
 ELEVEN_ROWS = {
     "Standard training": "standard",
     "Dropout": "dropout",
@@ -239,14 +240,11 @@ def entropic_5(size: str) -> Table:
     unbiased = ceiling(size, "lenet", "--arch lenet") if size == "paper" else ceiling(size)
     table = with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
     if size == "fast":
-        table["Entropic, longer"] = {
-            name: Cell(train(ENTROPIC, name, size, "entropic", "long", f"--epochs {epochs}"))
-            for name, epochs in ((PATCHES[0], 10), (PATCHES[2], 24))
-        }
-        crops = train(
-            ENTROPIC, PATCHES[2], size, "entropic", "crops", "--epochs 14 --crop-padding 2"
-        )
-        table["Entropic, longer, with crops"] = {PATCHES[2]: Cell(crops)}
+        digits = train(ENTROPIC, PATCHES[0], size, "entropic", "long", "--epochs 10")
+        auto = train(ENTROPIC, PATCHES[2], size, "entropic", "auto", AUTO, seeds=4)
+        longer = train(ENTROPIC, PATCHES[2], size, "entropic", "long", f"{AUTO} --epochs 24")
+        table["Entropic, eps `auto`"] = {PATCHES[2]: Cell(auto)}
+        table["The same, 10 or 24 epochs"] = {PATCHES[0]: Cell(digits), PATCHES[2]: Cell(longer)}
     return table
 
 
@@ -348,9 +346,11 @@ def ablations() -> Table:
         row = table[f"`{flags}`" if flags else "`fast`"] = {}
         for name in names:
             size = "--image-size 32 --epochs 10" if name == tint else "--epochs 2"
+            size += f" {AUTO}" * (name == place)
             run = train(ENTROPIC, name, "fast", "entropic", tag, f"{size} {flags}")
             row[name] = Cell(plans.held_out(run))
-    return table
+    run = train(ENTROPIC, place, "fast", "entropic", "gamma", "--gamma 0.1 --entropy-weight 0.05")
+    return table | {"Its own eps and gamma, 1,750 steps": {place: Cell(plans.held_out(run))}}
 
 
 def edge_functions() -> Table:
