@@ -90,7 +90,7 @@ def load_masks(path: Path, split: Split, data_dir: Path) -> Tensor:
                 if not math.isclose(shape, proportions(name), rel_tol=0.02):
                     raise ValueError(f"the mask {files[i]} does not have the shape of {name}")
         with upright(files[i]) as mask:
-            return fit(as_white(mask), size)[1:2]
+            return fit(mask if ours else as_white(mask), size)[1:2]
 
     state = file_state([*files, *filter(os.path.isabs, names)])
     key = "masks", os.path.abspath(path), len(names)

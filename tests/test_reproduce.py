@@ -152,6 +152,7 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
                     (each.get("epoch_steps") or steps) >= steps for each in (recorded, expected)
                 ):
                     keys -= {"epoch_steps"}  # neither cuts an epoch short
+                keys = {key for key in keys if key in recorded or expected[key]}  # absent is off
                 stale += [f"{run.name}-{seed}: {k}" for k in keys if recorded.get(k) != expected[k]]
             else:
                 command = re.sub(r" --device \S+$", "", found["command"])
