@@ -321,7 +321,7 @@ def find_marks(images: Tensor, truth: Tensor) -> tuple[list[Mark], Tensor, Tenso
         if any(above(mark.score, bar, class_count) for mark in found):
             marks += [mark for mark in found if above(mark.score, bar - 0.1)]  # more are likely
             painted = images.where(mark_masks(marks, images, size), 128)
-    for mark in local_marks(painted, truth):
+    for mark in local_marks(painted, truth) if blank.ndim == 0 else ():  # a stroke would pass too
         marks, scores[mark.label] = [*marks, mark], mark.score
         painted = painted.where(~mark.region, 128)
     return marks, scores, painted
@@ -372,7 +372,7 @@ def examine(images: Tensor, truth: Tensor, names: Any, classes: Any) -> tuple[An
     blame["texture"] &= ~blame["background"]
     if any(blame[cue][0] for cue in WIDE_CUES):  # then it explains the single classes too
         blame |= {cue: blame[cue] & blame[cue][0] for cue in WIDE_CUES}
-    if (own := backdrops(images, truth)).float().mean() <= 0.5:  # nothing explains a few backdrops
+    if (own := backdrops(images, truth)).sum() <= 2:  # no other cue explains a backdrop or two
         blame["background"][1:] |= own
 
     everywhere = len({mark.label for mark in marks}) == len(mark_scores)
@@ -502,9 +502,9 @@ def choose_cure(cues: dict[str, Any], images: Tensor, truth: Tensor, kind: str) 
     if "background" in suspects and kind == "photographs":
         return "backgrounds"
     centre = 100 * probe(middle(extract(cells, images)), truth)[:, 0].mean()
-    if "background" in suspects and cues["background"]["accuracy"] > centre:
-        return "border"
-    return "--method inbiased" if "colour" in suspects else ""
+    if "colour" in suspects:
+        return "--method inbiased"
+    return "border" if "background" in suspects and cues["background"]["accuracy"] > centre else ""
 
 
 def recipe(args: argparse.Namespace, data: Any, kind: str, cure: str, masks: Any) -> list[str]:
