@@ -405,9 +405,10 @@ def inner_part(size: int) -> Tensor:
 
 
 def backdrops(images: Tensor, truth: Tensor) -> Tensor:
-    """Which classes have a plain border that tells them every time."""
-    spread = images[..., ~inner_part(images.shape[-1])].float().std(2).mean(1)
-    plain = torch.stack([spread[own].median() < 20 for own in truth.T])
+    """Which classes have a plain border, of a shade of their own, that tells them every time."""
+    spread, shade = torch.std_mean(images[..., ~inner_part(images.shape[-1])].float(), 2)
+    apart = torch.stack([(shade[own].mean(0) - shade[~own].mean(0)).norm() for own in truth.T])
+    plain = torch.stack([spread[own].median() < 20 for own in truth.T]) & (apart > 30)
     return plain & (probe(border(extract(cells, images)), truth)[:, 0] > 0.985)
 
 

@@ -101,7 +101,8 @@ def measure(device: str) -> dict[str, Any]:
 
 
 def rows() -> dict[str, dict[str, str]]:
-    seconds = json.loads((RESULTS / "speed/recipe.json").read_text())["seconds"]
+    path = RESULTS / "speed/recipe.json"
+    seconds = json.loads(path.read_text())["seconds"] if path.exists() else {}
     return {name: {"Seconds": f"{each:.0f}"} for name, each in seconds.items()}
 
 
