@@ -1,6 +1,6 @@
 """Entropic augmentation in a loop of your own. It prints the accuracy without it, then with it.
 
-Copy entropic_aug.py alone into your project, and import from it as below. Our datasets.py only
+Copy entropic_aug.py alone into your project, and import from it as below. This project only
 supplies the digits here.
 """
 

@@ -1,6 +1,6 @@
 """InBiaseD in a loop of your own. It prints the accuracy without the method, and then with it.
 
-Copy inbiased.py alone into your project, and import from it as below. Our datasets.py only
+Copy inbiased.py alone into your project, and import from it as below. This project only
 supplies the digits here.
 """
 

@@ -141,7 +141,9 @@ def test_large_images_go_in_smaller_batches_and_lack_of_memory_gets_one_line(mon
 def test_ood_classes_match_by_name_with_and_without_masking():
     make_folders(Path("shifted"), splits=[""], classes=["cat", "wolf", "Dog"])  # as bright as foxes
     for file in Path("shifted").rglob("*.png"):  # or they would be copies of the training images
-        Image.open(file).rotate(90).save(file)
+        noise = np.random.default_rng(int(file.stem)).permutation(256)
+        pixels = np.array(Image.open(file)).reshape(256, 3)[noise]
+        Image.fromarray(pixels.reshape(16, 16, 3)).save(file)
     results = measure("--model mine:backwards --dataset pets --ood shifted", "accuracy ece")
     assert mean(results["accuracy"], "mine:backwards")["accuracy"] == 100
     ood = results["ood"]["shifted"]
