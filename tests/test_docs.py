@@ -70,7 +70,7 @@ def run_command(words):
         args = script.parse_args(argv + tiny.split())
         assert not evaluate.compare(args)["failed"] if script is evaluate else script.train(args)
     else:  # a benchmark would rewrite a record or a page, so it only has its flags checked
-        usage = subprocess.check_output([sys.executable, words[0], "--help"], text=True)
+        usage = subprocess.check_output([sys.executable, ROOT / words[0], "--help"], text=True)
         assert all(word in usage for word in argv if word.startswith("--"))
 
 
@@ -88,7 +88,7 @@ def test_the_commands_and_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     make_folders(tmp_path / "photos")
-    make_folders(tmp_path / "shifted", [""])
+    make_folders(tmp_path / "shifted", [""], count=15)  # the first five are training images
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
 
     blocks = re.findall(r"```(python|sh)\n(.*?)```", PAGES[page], re.DOTALL)
