@@ -223,5 +223,5 @@ def gradcam_section(report: Report, result: Any, pictures: Any) -> Paragraphs:
         images, evidence = maps[name]
         rows.append((name, 0.4 * images.mean(1, keepdim=True) + 0.6 * heat(evidence), titles))
         if min(size := result["map_size"][name]) < 4:
-            text += f" The map of {escape(name)} is only {size[0]} x {size[1]}, so it is coarse."
+            text += f" The map is only {size[0]} x {size[1]} for {escape(name)}, so it is coarse."
     yield from ("## Grad-CAM", text, report.gallery("gradcam", rows, ("Evidence", 0, 1)))

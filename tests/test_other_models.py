@@ -78,7 +78,7 @@ def test_every_form_of_output_scores_as_the_logits_do(source):
 
 @pytest.mark.slow
 def test_an_exported_model_is_scored():
-    network = support.models.build_network("mine.py:form=logits")[0].network
+    network = support.models.build_network("mine.py:form=logits", "cpu")[0].network
     example, any_batch = torch.rand(2, 3, 16, 16), [{0: torch.export.Dim.AUTO}]
     program = torch.export.export(network, (example,), dynamic_shapes=any_batch)
     torch.export.save(program, "model.pt2")
