@@ -502,9 +502,9 @@ def choose_cure(cues: dict[str, Any], images: Tensor, truth: Tensor, kind: str) 
         return "--balance-cues"  # for 3% of the images, the cues speak firmly for another class
     if "background" in suspects and kind == "photographs":
         return "backgrounds"
-    centre = 100 * probe(middle(extract(cells, images)), truth)[:, 0].mean()
     if "colour" in suspects:
         return "--method inbiased"
+    centre = 100 * probe(middle(extract(cells, images)), truth)[:, 0].mean()
     return "border" if "background" in suspects and cues["background"]["accuracy"] > centre else ""
 
 

@@ -40,7 +40,6 @@ GROUPS: Measures = {  # of `evaluate.py --tests accuracy`
     "Accuracy": (("accuracy",), ("accuracy",)),
     "Worst group": (("accuracy",), ("worst_group",)),
 }
-WORST_GROUP = "--tests accuracy --sample 10"  # the sample is only for the training accuracy
 
 
 def measured(evaluation: Run, models: dict[str, Run | str], measures: Measures) -> Table:
