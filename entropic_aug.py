@@ -564,7 +564,10 @@ def our_step(m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Any) -> tup
         weights = m.alpha, m.beta, m.gamma
         losses |= equation_1(x1, codes, reconstructed, E(hybrids), logits, x2_logits, *weights)
 
-        entropic, drawn, gate = m.redraw(x1, [code.detach() for code in codes], f1)
+        # The gate does not see F_0, so only the encoder can tell it where the shortcut is.
+        # With a gate, therefore, Eq. 2 trains the encoder too.
+        read = codes if m.gate else [code.detach() for code in codes]
+        entropic, drawn, gate = m.redraw(x1, read, f1)
         if eps == "auto":  # above a fifth of the gate's cost, the gate would open on the object
             top = m.gate / 5 or EPS_RANGE[1]
             eps = watched["eps"] = steer(D.get_buffer("eps"), drawn, x1, hybrids, top)
@@ -802,8 +805,6 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
         shallow = args.arch == "stridenet" or args.arch not in ARCHS
         changes = FAST | FAST_PHOTOS | (GATED if shallow and not args.decoder_size else {})
         changes |= {} if args.dataset in datasets.DATASETS else {"epochs": None}
-        if args.dataset == "located-patch-cifar10" and args.method == "entropic":
-            changes |= {"gamma": 0.1, "entropy_weight": 0.05}  # its hybrids keep their old patch
     if args.arch and args.arch not in ARCHS:
         changes |= {"weights": None}
     if args.method == "no-disentanglement" and row != "paper":  # it has no hybrids to steer by
