@@ -24,15 +24,31 @@ from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
     import support
-    from support.folders import Rows, assemble, class_folders, image_files, innermost, subfolders
-    from support.images import Data, Split, View, decode, read_image, seeded, stratified
-    from support.masks import redraw_unkept
+    from support.data.folders import (
+        Rows,
+        assemble,
+        class_folders,
+        image_files,
+        innermost,
+        subfolders,
+    )
+    from support.data.images import View, decode, read_image
+    from support.data.masks import redraw_unkept
+    from support.data.splits import Data, Split, seeded, stratified
     from support.messages import blaming, some
 else:
     from . import support
-    from .support.folders import Rows, assemble, class_folders, image_files, innermost, subfolders
-    from .support.images import Data, Split, View, decode, read_image, seeded, stratified
-    from .support.masks import redraw_unkept
+    from .support.data.folders import (
+        Rows,
+        assemble,
+        class_folders,
+        image_files,
+        innermost,
+        subfolders,
+    )
+    from .support.data.images import View, decode, read_image
+    from .support.data.masks import redraw_unkept
+    from .support.data.splits import Data, Split, seeded, stratified
     from .support.messages import blaming, some
 
 __all__ = ["Data", "Split", "load", "read_image", "redraw_unkept"]
@@ -82,7 +98,7 @@ def fetch(data_dir: Path, name: str) -> Path:
         raise ValueError(f"there is no {folder}: {BY_HAND[name]} {folder}")
     from torchvision.datasets.utils import check_integrity, download_url, extract_archive
 
-    with support.images.scratch(data_dir) as work:
+    with support.files.scratch(data_dir) as work:
         for url, md5 in ARCHIVES[name].items():
             archive = data_dir / url.rpartition("/")[2]
             if not archive.exists():
@@ -447,10 +463,10 @@ def own_images(
     `together` is for `set_aside`. If it is None, the set is for testing only, and is never split.
     """
     if path.is_dir():
-        rows, source = support.folders.read_folder(path), "class folders"
+        rows, source = support.data.folders.read_folder(path), "class folders"
     else:
         folder = Path(os.path.abspath(Path(images_dir or path.parent).expanduser()))
-        rows, source = support.lists.read_csv(path, columns or [], folder), "CSV list"
+        rows, source = support.data.lists.read_csv(path, columns or [], folder), "CSV list"
     if together is None:
         rows = {"test": rows.get("test") or rows.get("val") or rows["train"]}
     elif len(classes := {row[1] for row in rows.get("train", [])}) < 2:
@@ -458,17 +474,19 @@ def own_images(
         raise ValueError(f"{path} needs two or more classes to train on, and has {found}")
     data = assemble(rows, source)
     if path.is_dir():
-        data.warnings += support.folders.doubts(rows.get("train") or rows["test"])
+        data.warnings += support.data.folders.doubts(rows.get("train") or rows["test"])
     if not data.test:
         data.source += "; the test set is a seeded, stratified split: a fifth of each class"
-        set_aside(data, lambda labels: support.images.positions(labels) < 0.2, data_dir, together)
+        set_aside(
+            data, lambda labels: support.data.splits.positions(labels) < 0.2, data_dir, together
+        )
     return data
 
 
 def set_aside(data: Data, choose: Callable[..., Tensor], data_dir: Path, together: Any) -> None:
     """Test on some training images. `together`, an image's copies and subject go where it goes."""
     train = data.train
-    family = support.copies.families(train, data_dir) if together else torch.arange(len(train))
+    family = support.data.copies.families(train, data_dir) if together else torch.arange(len(train))
     firsts, family = family.unique(return_inverse=True)
     held = choose(train.labels[firsts])[family]
     data.train, data.test, data.random_split = train[~held], train[held], True
@@ -546,7 +564,9 @@ def load(
     The keywords, these and those of `plan`, are the scripts' flags of the same names.
     """
     data_dir, source = Path(data_dir).expanduser(), source if source in SETS else locate(source)
-    if image_size is not None and not 1 <= image_size <= (most := support.images.MAX_IMAGE_SIZE):
+    if image_size is not None and not 1 <= image_size <= (
+        most := support.data.images.MAX_IMAGE_SIZE
+    ):
         raise ValueError(f"--image-size must be from 1 to {most}, not {image_size}")
     data = plan(str(source), data_dir, **options)
     if limit is not None and limit < len(data.classes):
@@ -554,7 +574,7 @@ def load(
     for name, split in data.splits().items():
         setattr(data, name, split.at_most(limit))
     if os.path.isabs(source):
-        found = support.copies.depth(data.splits().values(), data_dir)
+        found = support.data.copies.depth(data.splits().values(), data_dir)
         data.grey_bits = found if grey_bits is None else grey_bits
     key = source, bool(options.get("holdout")), limit, options.get("label_noise") or 0
     return decoded(data, image_size or usual_size(str(source), data), data_dir, key, zoom)

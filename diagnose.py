@@ -36,14 +36,18 @@ from tqdm import tqdm
 if TYPE_CHECKING or not __package__:
     import datasets
     import support
-    from support.cues import border, cells, colours, corners, extract, middle, resized
-    from support.images import positions, seeded
-    from support.report import Report, escape, heat, table
+    from support.data.splits import positions, seeded
+    from support.evaluation.figures import heat
+    from support.evaluation.markdown import escape, table
+    from support.evaluation.report import Report
+    from support.shortcuts.cues import border, cells, colours, corners, extract, middle, resized
 else:
     from . import datasets, support
-    from .support.cues import border, cells, colours, corners, extract, middle, resized
-    from .support.images import positions, seeded
-    from .support.report import Report, escape, heat, table
+    from .support.data.splits import positions, seeded
+    from .support.evaluation.figures import heat
+    from .support.evaluation.markdown import escape, table
+    from .support.evaluation.report import Report
+    from .support.shortcuts.cues import border, cells, colours, corners, extract, middle, resized
 
 __all__ = ["diagnose", "parse_args"]
 
@@ -335,10 +339,12 @@ def examine(images: Tensor, truth: Tensor, names: Any, classes: Any) -> tuple[An
     marks, mark_scores, images = find_marks(images, truth)
     features = {"background": border(grid := extract(cells, images))}
     features["colour"] = extract(colours, images)
-    features["texture"] = extract(support.cues.fine_texture, images)
+    features["texture"] = extract(support.shortcuts.cues.fine_texture, images)
     if os.path.isabs(names[0]):  # the images have files
-        features["files"] = support.cues.file_facts(names)
-        if not marks and any(abs(support.masks.proportions(n) - 1) > 0.05 for n in names[::20]):
+        features["files"] = support.shortcuts.cues.file_facts(names)
+        if not marks and any(
+            abs(support.data.masks.proportions(n) - 1) > 0.05 for n in names[::20]
+        ):
             whole = [datasets.read_image(name, images.shape[-1], crop=0) for name in names]
             beyond, mark_scores, _ = find_marks(torch.stack(whole), truth)  # what the crop cuts off
             marks = [Mark(m.score, ~inner_part(images.shape[-1]), label=m.label) for m in beyond]
@@ -365,7 +371,7 @@ def examine(images: Tensor, truth: Tensor, names: Any, classes: Any) -> tuple[An
     # A tint or a blur shows in the border too, and a background in the colours and the spectrum.
     # We blame the background if it tells the most, or if both its colours and its pattern tell.
     most = background > torch.maximum(colour, texture) + 0.01
-    pattern = accuracy(probe(extract(support.cues.corner_pattern, images), truth))
+    pattern = accuracy(probe(extract(support.shortcuts.cues.corner_pattern, images), truth))
     both = strong["colour"] & (pattern > 0.8)
     blame["background"] &= most | both | ~(blame["colour"] | blame["texture"])
     blame["colour"] &= ~blame["background"]
@@ -435,12 +441,14 @@ def follow_edges(belief: Tensor, images: Tensor) -> Tensor:
 def object_masks(images: Tensor, device: str) -> Tensor:
     """True on the object. On a few images, we fit a linear map from a patch's token to the object
     in its 3 x 3 parts: first to the attention, then to the map's own answer, moved to the edges."""
-    model = support.backbones.timm_model(VIT, VIT_SIZE, num_classes=0).eval().to(device)
-    normalise = support.backbones.Normalise()
+    model = support.training.backbones.timm_model(VIT, VIT_SIZE, num_classes=0).eval().to(device)
+    normalise = support.training.backbones.Normalise()
 
     def attend(batch: Tensor) -> list[Tensor]:
         x = F.interpolate(images[batch] / 255, VIT_SIZE, mode="bicubic", antialias=True)
-        return [each.cpu() for each in support.backbones.attend(model, normalise(x).to(device))]
+        return [
+            each.cpu() for each in support.training.backbones.attend(model, normalise(x).to(device))
+        ]
 
     side, size = model.patch_embed.grid_size[0], min(images.shape[-1], 128)
     order = torch.randperm(len(images), generator=seeded(0))
@@ -497,7 +505,9 @@ def choose_cure(cues: dict[str, Any], images: Tensor, truth: Tensor, kind: str) 
     if kind == "photographs" and backdrops(images, truth).any():
         return "--zoom"
     labels = truth.nonzero()[:, 1]
-    odds = support.cues.cue_model(images, labels, truth.shape[1], torch.arange(len(images)))
+    odds = support.shortcuts.cues.cue_model(
+        images, labels, truth.shape[1], torch.arange(len(images))
+    )
     if suspects != {"files"} and (odds[truth].exp() < 0.1).float().mean() > 0.03:
         return "--balance-cues"  # for 3% of the images, the cues speak firmly for another class
     if "background" in suspects and kind == "photographs":
@@ -630,7 +640,7 @@ def write_masks(report: Report, data: datasets.Data, find: Callable[[Tensor], Te
     if len(masks) > 1 and data.test.names is not None and os.path.isabs(names[0]):
         masks, names = torch.cat([masks, find(data.test.images)]), [*names, *data.test.names]
     with report.outputs.write("masks") as folder:
-        support.masks.save_masks(folder, names, masks)
+        support.data.masks.save_masks(folder, names, masks)
     kept = 100 * masks.count_nonzero().item() / masks.numel()
     report.results["masks"] = {"kept": round(kept, 1), "one_for_all": len(masks) == 1}
     shown = positions(data.train.labels).argsort(stable=True)[:10]  # the classes in turn
@@ -648,14 +658,14 @@ def diagnose(args: argparse.Namespace) -> dict[str, Any]:
     """Write the report, its figures and any masks, and return the content of results.json."""
     usual = f"runs/{Path(args.dataset).name.removesuffix('.csv')}-diagnosis"
     names = "report.md", "results.json", "leaks.png", *["masks", "masks.png"] * bool(args.find)
-    outputs = support.saved.Outputs(args.out, usual, f"the diagnosis of {args.dataset}", *names)
+    outputs = support.files.Outputs(args.out, usual, f"the diagnosis of {args.dataset}", *names)
     options = {name: getattr(args, name) for name in ("columns", "images_dir", "grey_bits")}
     load = partial(datasets.load, args.dataset, data_dir := Path(args.data_dir), **options)
     data, is_own = load(image_size=args.image_size), os.path.isabs(args.dataset)
     train, warnings, data_dir = data.train, [*data.warnings], data_dir.expanduser()
     assert train.names is not None
-    family = support.copies.families(train, data_dir) if is_own else torch.arange(len(train))
-    if copies := support.copies.spare(data.splits().values(), data_dir) if is_own else []:
+    family = support.data.copies.families(train, data_dir) if is_own else torch.arange(len(train))
+    if copies := support.data.copies.spare(data.splits().values(), data_dir) if is_own else []:
         files, some = sum(map(len, data.splits().values())), support.messages.some(copies, 3)
         warnings.append(f"{len(copies)} of the {files} files are copies of others, such as {some}")
     chosen = sample(train.labels, family)
@@ -665,7 +675,7 @@ def diagnose(args: argparse.Namespace) -> dict[str, Any]:
     if not_judged := [name for name in data.classes if name not in classes]:
         some = support.messages.some(not_judged)
         warnings.append(f"not judged, with fewer than {FEWEST} distinct training images: {some}")
-    results: dict[str, Any] = {"format_version": support.saved.FORMAT_VERSION, "cues": {}}
+    results: dict[str, Any] = {"format_version": support.files.FORMAT_VERSION, "cues": {}}
     results |= {"dataset": args.dataset, "images": len(chosen), "image_size": size, "masks": None}
     results |= {"not_judged": not_judged, "warnings": warnings, "commands": [], "cure": None}
     report = Report(results, outputs)
@@ -679,14 +689,14 @@ def diagnose(args: argparse.Namespace) -> dict[str, Any]:
 
     if args.find == "backgrounds":
         large = load(image_size=128) if is_own and not args.image_size else data  # 64 is too small
-        find = partial(object_masks, device=support.devices.choose_device(args.device))
+        find = partial(object_masks, device=support.training.devices.choose_device(args.device))
         figures.append(write_masks(report, large, find))
     elif args.find == "border":
         figures.append(write_masks(report, data, lambda images: inner_part(64)[None, None]))
     elif args.find and marks:
         figures.append(write_masks(report, data, partial(mark_masks, marks, size=size)))
     if results["suspects"]:
-        side = support.images.native_size(train) if is_own else train.images.shape[-1]
+        side = support.data.images.native_size(train) if is_own else train.images.shape[-1]
         grey = (images.amax(1) - images.amin(1)).float().mean((1, 2)).quantile(0.75) < 3
         kind = "small" if side <= 96 else "scans" if grey else "photographs"
         masks = results["masks"] and outputs.folder / "masks"
@@ -702,10 +712,10 @@ def diagnose(args: argparse.Namespace) -> dict[str, Any]:
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    support.flags.add_data_flags(add := parser.add_argument, datasets.DATASETS)
+    support.training.flags.add_data_flags(add := parser.add_argument, datasets.DATASETS)
     add("--find", choices=["marks", "backgrounds", "border"], help="also write masks, for --masks")
     sizes = "pixels a side (default: 64 at most); up to 128 shows smaller marks"
-    add("--image-size", type=support.flags.at_least(16, int), help=sizes)
+    add("--image-size", type=support.training.flags.at_least(16, int), help=sizes)
     add("--device", help="for --find backgrounds (default: cuda, else mps, else cpu)")
     add("--out", type=os.path.expanduser, help="default: runs/<data set>-diagnosis")
     args = parser.parse_args(argv)
@@ -714,7 +724,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    with support.flags.command_line():
+    with support.training.flags.command_line():
         diagnose(parse_args())
 
 

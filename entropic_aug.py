@@ -34,7 +34,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # The method needs torch alone. Only the loop and the flags need the rest of the project.
-ALONE = not Path(__file__).with_name("support").joinpath("run.py").exists()
+ALONE = not Path(__file__).with_name("support").joinpath("training").exists()
 if TYPE_CHECKING or not (ALONE or __package__):
     import datasets
     import support
@@ -607,12 +607,14 @@ def build_classifier(args: Any, size: int, class_count: int, arch: Any, download
     if arch in ARCHS:
         model = own_classifier(str(arch), args.width, (size, size), class_count, args.weights)
     else:
-        encoder, last = support.backbones.backbone(arch, size, class_count, download, args.attend)
+        encoder, last = support.training.backbones.backbone(
+            arch, size, class_count, download, args.attend
+        )
         extractor = nn.Sequential(encoder, nn.Unflatten(1, (-1, 1, 1)))  # a map of one place
         parts = extractor, last.in_features, nn.Sequential(nn.Flatten(), last)
         model = Classifier(parts, nn.Identity())
     if download and args.weights:
-        support.backbones.load_weights(args.weights, model.extractor)
+        support.training.backbones.load_weights(args.weights, model.extractor)
     return model
 
 
@@ -657,7 +659,7 @@ def train(
 
     `on_epoch` gets each epoch's metrics. Returns result.json's content, or None if time ran out.
     """
-    with support.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
+    with support.training.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
         args, is_new = run.args, not run.saved
         if run.needs_data:
             run.start(data or datasets.load(args.dataset, **run.data_options))
@@ -671,7 +673,7 @@ def train(
         optimiser = build_optimiser(step, args)
         run.track(step, optimiser)
         if args.method != "plain" and args.weights and is_new:
-            support.backbones.load_weights(args.weights, step.first.extractor)
+            support.training.backbones.load_weights(args.weights, step.first.extractor)
         if args.method != "plain" and args.first_steps:  # a resumed run has had them
             batches = (run.random_batch() for _ in range(args.first_steps if is_new else 0))
             step.train_first(map(run.floats, batches), args.decoder_lr or args.lr)
@@ -694,12 +696,12 @@ def train(
             return None
         if args.method == "plain":
             return run.finish(final)
-        with support.saved.replacing(run.out / "shortcuts.pt") as file:
+        with support.files.replacing(run.out / "shortcuts.pt") as file:
             torch.save(run.record | shortcuts(step.eval(), run), file)
         return run.finish(final, "Raise --entropy-weight if samples.png ends with the shortcut.")
 
 
-def shortcuts(step: EntropicAugmentation, run: "support.run.Run") -> dict[str, Tensor]:
+def shortcuts(step: EntropicAugmentation, run: "support.training.run.Run") -> dict[str, Tensor]:
     """Ours. Averaged over a class, what the decoder removes is a picture of the shortcut."""
     rows, labels = [], run.data.train.labels
     for label in labels.unique():
@@ -718,17 +720,17 @@ def shortcuts(step: EntropicAugmentation, run: "support.run.Run") -> dict[str, T
 
 def load_networks(run_or_file: str | Path, arch: str | nn.Module | None = None) -> Any:
     """A run's step, with all its networks, on the CPU and in eval mode."""
-    saved = support.saved.read_saved(Path(run_or_file), "entropic_aug")
+    saved = support.training.saved.read_saved(Path(run_or_file), "entropic_aug")
     args, classes = argparse.Namespace(**saved["config"]), saved["data"]["classes"]
     if args.method == "ldd":
         flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
         raise ValueError(f"LDD has two encoders, which only its own script can build: give {flag}")
     shape = saved["data"]["image_size"], len(classes)
-    arch = support.backbones.saved_arch(args.arch, arch)
+    arch = support.training.backbones.saved_arch(args.arch, arch)
     final = build_classifier(args, *shape, arch, download=False)
     final.classes, final.image_size = classes, shape[0]
     step = build_step(args, final, *shape)
-    support.saved.restore(step, saved["networks"])
+    support.training.saved.restore(step, saved["networks"])
     return step.eval()
 
 
@@ -793,11 +795,11 @@ COARSE = {"decoder_size": 32, "decoder_lr": 2e-3}
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
     digits = datasets.has_digits(args.dataset)
-    name, row = support.flags.preset_row(args, args.dataset in PAPER_DATASETS, digits)
+    name, row = support.training.flags.preset_row(args, args.dataset in PAPER_DATASETS, digits)
     if row == "paper":
         changes = PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
     elif row == "pretrained":  # --weights starts the paper's networks, which have no coarse copy
-        changes = FAST | support.flags.pretrained_preset(args, digits) | PRETRAINED
+        changes = FAST | support.training.flags.pretrained_preset(args, digits) | PRETRAINED
         changes |= {} if args.weights else COARSE
     elif row == "digits":
         changes = FAST | FAST_DIGITS | ({"epochs": 2} if args.dataset == "drawn-digits" else {})
@@ -815,13 +817,13 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def number_or_auto(text: str) -> float | str:
-    return text if text == "auto" else support.flags.at_least(0)(text)
+    return text if text == "auto" else support.training.flags.at_least(0)(text)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    number, count = support.flags.at_least(0), support.flags.at_least(0, int)
+    number, count = support.training.flags.at_least(0), support.training.flags.at_least(0, int)
     add = parser.add_argument_group("method").add_argument
     add("--method", choices=PAPER_METHODS, default="entropic", help="the method, or a comparison")
     add("--entropy-weight", type=number_or_auto, help="eps in Eq. 2; or auto, which is ours")
@@ -847,11 +849,19 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--leak", type=number, help="the slope that leads a saturated decoder back to grey")
     add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
-    add("--width", type=support.flags.at_least(1 / 32), help="scales all but pretrained layers")
-    add("--epoch-steps", type=support.flags.at_least(1, int), help="end each epoch after these")
+    add(
+        "--width",
+        type=support.training.flags.at_least(1 / 32),
+        help="scales all but pretrained layers",
+    )
+    add(
+        "--epoch-steps",
+        type=support.training.flags.at_least(1, int),
+        help="end each epoch after these",
+    )
 
-    support.flags.add_run_flags(parser, datasets.DATASETS, ARCHS)
-    args = support.flags.parse_run_flags(parser, argv, preset, datasets.locate)
+    support.training.flags.add_run_flags(parser, datasets.DATASETS, ARCHS)
+    args = support.training.flags.parse_run_flags(parser, argv, preset, datasets.locate)
     if args.method == "no-entropy" and args.entropy_weight:
         parser.error("--method no-entropy has no --entropy-weight")
     needs_hybrids = args.train_on_hybrids or args.entropy_weight == "auto"
@@ -867,7 +877,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    support.flags.train_command(parse_args, train)
+    support.training.flags.train_command(parse_args, train)
 
 
 if __name__ == "__main__":

@@ -34,22 +34,22 @@ if TYPE_CHECKING or not __package__:
     import entropic_aug
     import inbiased
     import support
-    from support.images import seeded
-    from support.models import Model, NotApplicable, call, evaluating, floats, predict
-    from support.scores import accuracy, percent
-    from support.study import Change, Finding, Study, progress
+    from support.data.splits import seeded
+    from support.evaluation.models import Model, NotApplicable, call, evaluating, floats, predict
+    from support.evaluation.scores import accuracy, percent
+    from support.evaluation.study import Change, Finding, Study, progress
 else:
     from . import datasets, entropic_aug, inbiased, support
-    from .support.images import seeded
-    from .support.models import Model, NotApplicable, call, evaluating, floats, predict
-    from .support.scores import accuracy, percent
-    from .support.study import Change, Finding, Study, progress
+    from .support.data.splits import seeded
+    from .support.evaluation.models import Model, NotApplicable, call, evaluating, floats, predict
+    from .support.evaluation.scores import accuracy, percent
+    from .support.evaluation.study import Change, Finding, Study, progress
 
 __all__ = ["predict", "accuracy", "reliance", "expected_calibration_error", "pgd", "grad_cam"]
 __all__ += ["low_pass", "hamming_filter", "amplitude_transfer", "AdaIN", "shape_bias"]
 __all__ += ["parse_args", "compare", "load_model", "Ensemble", "export", "timm_weights"]
-Ensemble, export = support.models.Ensemble, support.models.export
-timm_weights = support.models.timm_weights
+Ensemble, export = support.evaluation.models.Ensemble, support.evaluation.models.export
+timm_weights = support.evaluation.models.timm_weights
 
 # Reliance, which is ours
 
@@ -58,10 +58,12 @@ def swap(images: Tensor, own: Tensor, donors: Tensor, cue: str | Tensor) -> Tens
     """The images at `own`, in [0, 1], with the cue of those at `donors`. See `reliance`."""
     x, donor = floats(images[own]), floats(images[donors])
     if isinstance(cue, Tensor) and len(cue) > 1:  # the donor's object must not come along
-        keep = support.masks.kept(cue[own])
-        return x.where(keep, support.masks.surroundings(donor, support.masks.kept(cue[donors])))
+        keep = support.data.masks.kept(cue[own])
+        return x.where(
+            keep, support.data.masks.surroundings(donor, support.data.masks.kept(cue[donors]))
+        )
     if isinstance(cue, Tensor):
-        return x.where(support.masks.kept(cue), donor)
+        return x.where(support.data.masks.kept(cue), donor)
     if cue == "border":  # an eighth of each side
         down, across = (slice(round(n / 8), n - round(n / 8)) for n in x.shape[2:])
         donor[..., down, across] = x[..., down, across]
@@ -376,7 +378,7 @@ def test_reliance(study: Study, cue: str) -> Finding:
         path = args.masks or next(filter(None, (m.config.get("masks") for m in study.models())))
         try:
             split = replace(test.split, images=images)
-            cues[view] = support.masks.load_masks(Path(path), split, args.data_dir)
+            cues[view] = support.data.masks.load_masks(Path(path), split, args.data_dir)
         except ValueError as error:
             raise NotApplicable(f"the test images need masks too: {error}") from error
         if not args.masks and len(cues[view]) == 1:  # a run would pass its own swap too easily
@@ -394,7 +396,9 @@ def test_reliance(study: Study, cue: str) -> Finding:
     rows = study.measure(score)
     for name, row in rows.items():
         seeds = torch.stack([hits[model] for model in study.rows[name]])
-        row["interval"] = support.scores.paired_difference(seeds[:, 0], seeds[:, 1])["interval"]
+        row["interval"] = support.evaluation.scores.paired_difference(seeds[:, 0], seeds[:, 1])[
+            "interval"
+        ]
         # It must double the errors, or halve the lead over guessing. The sky for planes costs less.
         bar = min(100 - (own := row["mean"]["own"]), (own - test.size()["chance"]) / 2)
         row["relies"] = row["interval"][0] > 0 and row["mean"]["drop"] >= max(bar, 10)
@@ -413,7 +417,7 @@ def test_reliance(study: Study, cue: str) -> Finding:
 
 def blind_choice(labels: Tensor, among: Tensor, count: int) -> Tensor:
     """Some examples to show, from the classes in turn."""
-    order = support.images.positions(labels).argsort(stable=True)
+    order = support.data.splits.positions(labels).argsort(stable=True)
     return order[among[order]][:count]
 
 
@@ -434,7 +438,7 @@ def test_texture(study: Study) -> Finding:
     args, test = study.args, study.test_set(sample=study.args.sample)
     styles = {size: textures(size) for size, *_ in test.images}
     if args.styles:
-        if not (files := support.folders.image_files(args.styles)):
+        if not (files := support.data.folders.image_files(args.styles)):
             raise ValueError(f"there is no image in {args.styles}")
         names = {os.path.relpath(file, args.styles): file for file in files}
         for size in styles:
@@ -453,7 +457,7 @@ def test_texture(study: Study) -> Finding:
 
     def score(model: Model) -> dict[str, Any]:
         each = {name: scores[name][model] for name in scores}
-        return {"all_styles": support.study.combine([*each.values()]), "per_style": each}
+        return {"all_styles": support.evaluation.study.combine([*each.values()]), "per_style": each}
 
     method = "AdaIN" if args.adain else "Fourier amplitude transfer"
     result = {"method": method, "strengths": strengths, "models": study.measure(score)}
@@ -484,12 +488,12 @@ CATEGORIES = {  # Geirhos et al.'s 16, as indices into ImageNet's classes
 
 def categories(classes: list[str]) -> dict[str, list[int]]:
     """The outputs that stand for each category that a model knows."""
-    if support.models.is_imagenet(classes):
+    if support.evaluation.models.is_imagenet(classes):
         return CATEGORIES
     if len(classes) == 1000 and min(classes).startswith("n01440764"):  # sorted wnids are in order
         order = sorted(range(1000), key=classes.__getitem__)
         return {name: [order[i] for i in members] for name, members in CATEGORIES.items()}
-    found = support.models.match(list(CATEGORIES), classes)
+    found = support.evaluation.models.match(list(CATEGORIES), classes)
     return {name: [i] for name, i in zip(CATEGORIES, found, strict=True) if i >= 0}
 
 
@@ -597,7 +601,7 @@ TESTS = ["accuracy", "reliance", "shortcuts", "ood", "fourier", "texture", "pgd"
 
 def plan_tests(study: Study) -> dict[str, dict[str, Any]]:
     """For each word of --tests, the tests' names -> their keys in results.json, and functions."""
-    args, scores = study.args, support.scores
+    args, scores = study.args, support.evaluation.scores
     tests: dict[str, dict[str, Any]] = {word: {} for word in TESTS}
 
     def add(word: str, name: str, keys: list[str], test: Any, **options: Any) -> None:
@@ -635,7 +639,7 @@ def load_model(run_or_file: str | Path, network: str | None = None, arch: Any = 
 
     A run of inbiased.py may have a "shape" network too, and an "ensemble". `arch` is your own.
     """
-    if support.saved.read_saved(Path(run_or_file))["script"] == "inbiased":
+    if support.training.saved.read_saved(Path(run_or_file))["script"] == "inbiased":
         return inbiased.load_model(run_or_file, network, arch=arch)
     if network not in (None, "rgb"):
         raise ValueError(f"{run_or_file} has no {network!r} network, only rgb")
@@ -645,7 +649,10 @@ def load_model(run_or_file: str | Path, network: str | None = None, arch: Any = 
 def predictions(study: Study, model: Model) -> str:
     """A CSV row for each image under --predict. One that cannot be read has no class."""
     args, step = study.args, study.batch_size(model.view)
-    files, as_text = support.folders.image_files(args.predict), support.report.as_text
+    files, as_text = (
+        support.data.folders.image_files(args.predict),
+        support.evaluation.report.as_text,
+    )
     rows = {file: [as_text(os.path.normpath(file)), "", ""] for file in files}
     for start in progress(range(0, len(files), step), "images"):
         images = {}
@@ -664,17 +671,22 @@ def predictions(study: Study, model: Model) -> str:
     return text.getvalue()
 
 
-def write_report(study: Study, report: "support.report.Report") -> None:
+def write_report(study: Study, report: "support.evaluation.report.Report") -> None:
     import matplotlib
 
-    results, paragraphs = study.results, [*support.report.opening(report)]
+    results, paragraphs = study.results, [*support.evaluation.report.opening(report)]
     for (test, *name), pictures in study.pictures.items():
-        section = getattr(support.sections, f"{test}_section")
+        section = getattr(support.evaluation.sections, f"{test}_section")
         found = results[test][name[0]] if name else results[test]
-        with study.carrying_on(f"report on {test}"), matplotlib.rc_context(support.report.STYLE):
+        with (
+            study.carrying_on(f"report on {test}"),
+            matplotlib.rc_context(support.evaluation.figures.STYLE),
+        ):
             paragraphs += section(report, found, pictures, *name)
     left = [f"{n} ({k}): {why}" for k in ("failed", "skipped") for n, why in results[k].items()]
-    paragraphs += ["## Not run"] * bool(left) + [f"- {support.report.escape(x)}" for x in left]
+    paragraphs += ["## Not run"] * bool(left) + [
+        f"- {support.evaluation.markdown.escape(x)}" for x in left
+    ]
     report.outputs.write_text("report.md", "\n\n".join(paragraphs) + "\n")
 
 
@@ -682,7 +694,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Do what `parse_args` describes. Returns the content of results.json."""
     study = Study(args, datasets, partial(load_model, arch=args.arch))
     (model, *others), results = study.models(), study.results
-    claim = partial(support.saved.Outputs, args.out, "runs/evaluation")
+    claim = partial(support.files.Outputs, args.out, "runs/evaluation")
     if others and (args.predict or args.export):
         raise ValueError("--predict and --export take one run, or one --model")
     if args.export:
@@ -705,19 +717,22 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
         for _ in study.run(plan_tests(study)):
             outputs.write_text("results.json", json.dumps(results, indent=1))
     finally:  # after an interruption too, with the tests that had finished
-        write_report(study, report := support.report.Report(results, outputs))
+        write_report(study, report := support.evaluation.report.Report(results, outputs))
         outputs.write_text("results.json", json.dumps(results, indent=1))
         outputs.clear_stale("*.png")
     if found := results.get("accuracy"):
-        print(support.sections.accuracy_table({n: found["models"][n] for n in study.rows}) + "\n")
-    print(*support.report.headlines(report), sep="\n\n")
+        print(
+            support.evaluation.sections.accuracy_table({n: found["models"][n] for n in study.rows})
+            + "\n"
+        )
+    print(*support.evaluation.report.headlines(report), sep="\n\n")
     print(f"\nThe report is {outputs.folder / 'report.md'}")
     return results
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    count = support.flags.at_least(1, int)
+    count = support.training.flags.at_least(1, int)
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add = parser.add_argument_group("what to compare").add_argument
     add("runs", nargs="*", metavar="RUN", help="run folders, or model.pt files")
@@ -739,7 +754,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--data-dir", help="where data sets and the cache are kept (default: the runs' own)")
     add("--limit", type=count, help="keep this many images of each test set, stratified")
     add("--sample", type=count, default=500, help="images for each point of a curve (default: 500)")
-    support.flags.add_list_flags(add)
+    support.training.flags.add_list_flags(add)
 
     add = parser.add_argument_group("tests").add_argument
     add("--masks", metavar="PATH", help="for reliance: white on the objects (default: the runs')")
@@ -760,12 +775,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args.dataset = args.dataset and datasets.locate(args.dataset)
     shifts = [each if each == "corruptions" else datasets.locate(each) for each in args.ood]
     args.ood = [*dict.fromkeys(shifts)]
-    args.device = support.devices.choose_device(args.device)
+    args.device = support.training.devices.choose_device(args.device)
     return args
 
 
 def main() -> None:
-    with support.flags.command_line("Any tests that had finished are in the report."):
+    with support.training.flags.command_line("Any tests that had finished are in the report."):
         sys.exit(1 if compare(parse_args())["failed"] else 0)
 
 

@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # The method needs torch alone. Only the loop and the flags need the rest of the project.
-ALONE = not Path(__file__).with_name("support").joinpath("run.py").exists()
+ALONE = not Path(__file__).with_name("support").joinpath("training").exists()
 if TYPE_CHECKING or not (ALONE or __package__):
     import datasets
     import support
@@ -291,12 +291,12 @@ def build_networks(record: dict[str, Any], arch: str | nn.Module, download: bool
             head = nn.Linear(features, class_count)
         else:
             options = size, class_count, download, config["attend"]
-            encoder, head = support.backbones.backbone(arch, *options)
+            encoder, head = support.training.backbones.backbone(arch, *options)
             if name == "twin":  # or it would be the same network, and teach nothing
                 head.reset_parameters()
         if download and config["weights"]:
-            support.backbones.load_weights(config["weights"], encoder)
-        normalise = support.backbones.Normalise() if config["weights"] else nn.Identity()
+            support.training.backbones.load_weights(config["weights"], encoder)
+        normalise = support.training.backbones.Normalise() if config["weights"] else nn.Identity()
         networks[name] = Network(encoder, head, normalise)
     return networks
 
@@ -311,7 +311,7 @@ def stack_edges(images: Tensor, edges: EdgeFunction, batch_size: int = 128) -> T
 
 
 def make_views(
-    run: "support.run.Run", batch: Tensor, edges: EdgeFunction, rgb: nn.Module
+    run: "support.training.run.Run", batch: Tensor, edges: EdgeFunction, rgb: nn.Module
 ) -> tuple[dict[str, Tensor], Tensor]:
     """What each network sees of a batch, and its labels."""
     args, (pairs, labels) = run.args, run.take(batch)
@@ -344,7 +344,9 @@ def train(
 
     `on_epoch` gets each epoch's metrics. Returns result.json's content, or None if time ran out.
     """
-    with support.run.Run("inbiased", args, on_epoch, dataset=data, edges=edges, arch=arch) as run:
+    with support.training.run.Run(
+        "inbiased", args, on_epoch, dataset=data, edges=edges, arch=arch
+    ) as run:
         args = run.args
         if run.needs_data:
             run.start(data or datasets.load(args.dataset, **run.data_options))
@@ -380,7 +382,7 @@ def train(
         return None if run.out_of_time else finish(run, models)
 
 
-def finish(run: "support.run.Run", models: dict[str, Classifier]) -> dict[str, Any]:
+def finish(run: "support.training.run.Run", models: dict[str, Classifier]) -> dict[str, Any]:
     """Score the peer and the ensemble too, and say what to try if the main network is poor."""
     main, *others = models
     scores = {main: run.history[-1]["test_accuracy"]}
@@ -400,11 +402,11 @@ def load_model(
 
     A run that had your own `edges` function or network (`arch`) needs it again here.
     """
-    saved = support.saved.read_saved(Path(run_or_file), "inbiased")
+    saved = support.training.saved.read_saved(Path(run_or_file), "inbiased")
     config = saved["config"]
-    arch = support.backbones.saved_arch(config["arch"], arch)
+    arch = support.training.backbones.saved_arch(config["arch"], arch)
     networks = build_networks(saved, arch, download=False)
-    support.saved.restore(networks, saved["networks"])
+    support.training.saved.restore(networks, saved["networks"])
     models = classifiers(networks, edges or EDGES.get(config["edges"], sobel))
     network = network or next(iter(networks))
     if network not in models:
@@ -479,13 +481,13 @@ PRETRAINED = {  # A pretrained peer is poor on edges, so it pulls gently.
 
 def preset(args: argparse.Namespace) -> dict[str, Any]:
     digits = datasets.has_digits(args.dataset)
-    name, row = support.flags.preset_row(args, args.dataset in TABLE_4, digits)
+    name, row = support.training.flags.preset_row(args, args.dataset in TABLE_4, digits)
     if row == "photos" and not args.preset:  # nothing says that these images have a shortcut
         name = "gentle"
     if row == "paper":  # adversarial training has 100 epochs (section A.4)
         changes = TABLE_4.get(args.dataset, {}) | ({"epochs": 100} if args.adversarial else {})
     elif row == "pretrained":
-        changes = support.flags.pretrained_preset(args, digits) | PRETRAINED
+        changes = support.training.flags.pretrained_preset(args, digits) | PRETRAINED
     elif name == "gentle":
         changes = GENTLE
     else:  # "strong" and "fast" are the same
@@ -496,7 +498,7 @@ def preset(args: argparse.Namespace) -> dict[str, Any]:
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """Flags -> settings. The preset fills in whatever the flags leave open."""
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    number, switch = support.flags.at_least(0), argparse.BooleanOptionalAction
+    number, switch = support.training.flags.at_least(0), argparse.BooleanOptionalAction
     add = parser.add_argument_group("method").add_argument
     add("--method", choices=METHODS, default="inbiased", help="the method, or a comparison")
     weights: dict[str, Any] = {"type": number, "nargs": 2, "metavar": ("RGB", "PEER")}
@@ -511,8 +513,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--shuffle-channels", action=switch, help="reorder each training image's channels")
     add("--clip", type=number, help="each network's largest gradient norm; 0 is off")
 
-    support.flags.add_run_flags(parser, datasets.DATASETS, ENCODERS, "gentle", "strong")
-    args = support.flags.parse_run_flags(parser, argv, preset, datasets.locate)
+    support.training.flags.add_run_flags(parser, datasets.DATASETS, ENCODERS, "gentle", "strong")
+    args = support.training.flags.parse_run_flags(parser, argv, preset, datasets.locate)
     if args.adversarial and args.method == "shape":
         parser.error("--adversarial trains the RGB network, and --method shape has none")
     if args.adversarial and (0 < args.eps < 0.25 or args.eps > 255):
@@ -521,7 +523,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    support.flags.train_command(parse_args, train)
+    support.training.flags.train_command(parse_args, train)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
-import support
+import support.messages
 
 
 def typicality(images: Tensor, labels: Tensor) -> Tensor:

@@ -27,7 +27,11 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
-import support
+import support.training.backbones
+import support.training.devices
+import support.training.flags
+import support.training.run
+import support.training.saved
 
 __all__ = ["load_model", "parse_args", "train"]
 
@@ -47,7 +51,7 @@ class Standard(nn.Module):
         self.args, self.final = args, build()
         self.repeats = nn.Buffer(torch.ones_like(data.train.labels))  # of each image, in an epoch
 
-    def prepare(self, run: support.run.Run) -> None:
+    def prepare(self, run: support.training.run.Run) -> None:
         """Whatever comes before the first epoch."""
 
     def start_epoch(self, steps_done: int) -> None:
@@ -202,13 +206,14 @@ class LfF(Standard):
 class JTT(Standard):
     """Just Train Twice, Liu et al., 2021: repeat the images that a short first run gets wrong."""
 
-    def prepare(self, run: support.run.Run) -> None:
+    def prepare(self, run: support.training.run.Run) -> None:
         args, first = self.args, copy.deepcopy(self.final)
         good_batches, next_look = torch.zeros((), device=run.device), 10
-        support.backbones.start_training(first)
+        support.training.backbones.start_training(first)
         optimiser = build_optimiser(first, args)
         epochs = (
-            support.devices.batches(run.labels, args.batch_size) for _ in range(args.first_epochs)
+            support.training.devices.batches(run.labels, args.batch_size)
+            for _ in range(args.first_epochs)
         )
         for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
             x, y = run.floats(batch)
@@ -255,7 +260,9 @@ class LDD(Standard):
         super().__init__(args, data, build)
         self.final, self.difficulty = TwoEncoders(build), Difficulty(data)
         self.swapping = False
-        steps = support.devices.batches(data.train.labels, args.batch_size)[: args.epoch_steps]
+        steps = support.training.devices.batches(data.train.labels, args.batch_size)[
+            : args.epoch_steps
+        ]
         if (args.epochs - 1) * len(steps) < args.swap_after:
             print("warning: LDD will never swap: lower --swap-after, or add --epochs")
 
@@ -311,7 +318,7 @@ def train(
     on_epoch: Callable[[dict[str, float]], Any] | None = None,
 ) -> dict[str, Any] | None:
     """As `entropic_aug.train`: the content of result.json, or None if time ran out."""
-    with support.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
+    with support.training.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
         if run.needs_data:
             run.start(data or datasets.load(run.args.dataset, **run.data_options))
         if run.result:
@@ -338,7 +345,10 @@ def train(
 
         pool = torch.repeat_interleave(method.repeats.to(run.labels.device))
         shuffled = partial(
-            support.devices.batches, run.labels[pool], args.batch_size, args.balance_classes
+            support.training.devices.batches,
+            run.labels[pool],
+            args.batch_size,
+            args.balance_classes,
         )
         forward, steps = run.accelerate(method), len(shuffled()[: args.epoch_steps])
         weights = run.saved and run.saved["networks"]  # the kept epoch's, for model.pt
@@ -348,7 +358,7 @@ def train(
             method.start_epoch(epoch * steps)
             for batch in run.steps(shuffled()[:steps]):
                 x, y = run.floats(pool[batch], augment=True)
-                index = support.devices.send(pool[batch], run.device)
+                index = support.training.devices.send(pool[batch], run.device)
                 with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
                     losses = forward(x, y, index)
                 optimiser.zero_grad()
@@ -367,15 +377,15 @@ def train(
 
 def load_model(run: str | Path, arch: str | nn.Module | None = None) -> nn.Module:
     """A run's model, on the CPU and in eval mode. Only LDD's needs this function."""
-    saved = support.saved.read_saved(Path(run), "entropic_aug")
+    saved = support.training.saved.read_saved(Path(run), "entropic_aug")
     if saved["config"]["method"] != "ldd":
         return entropic_aug.load_model(run, arch)
     classes, size = saved["data"]["classes"], saved["data"]["image_size"]
     args = argparse.Namespace(**saved["config"])
-    arch = support.backbones.saved_arch(args.arch, arch)
+    arch = support.training.backbones.saved_arch(args.arch, arch)
     build = partial(entropic_aug.build_classifier, args, size, len(classes), arch, download=False)
     model = TwoEncoders(build)
-    support.saved.restore(nn.ModuleDict({"final": model}), saved["networks"])
+    support.training.saved.restore(nn.ModuleDict({"final": model}), saved["networks"])
     model.classes, model.image_size = classes, size
     return model.eval()
 
@@ -396,7 +406,7 @@ FAST = {"epoch_steps": 1000, "batch_size": 128, "lr": 1e-3}
 def preset(args: argparse.Namespace) -> dict[str, Any]:
     """Each method's changes to the settings of entropic_aug.py --method plain."""
     method, bar = args.method, args.dataset == "bar"
-    _, row = support.flags.preset_row(
+    _, row = support.training.flags.preset_row(
         args, args.preset == "paper", datasets.has_digits(args.dataset)
     )
     small = args.arch in ("lenet", "stridenet")
@@ -429,7 +439,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         epilog="For all other flags, see: python entropic_aug.py --help",
         allow_abbrev=False,
     )
-    add, at_least = parser.add_argument, support.flags.at_least
+    add, at_least = parser.add_argument, support.training.flags.at_least
     add("--method", choices=METHODS, default="standard", help="default: standard")
     add("--strength", type=at_least(0), help="the penalty's weight, or how often JTT repeats")
     add("--first-epochs", type=at_least(1, int), help="JTT: the first run's greatest length")
@@ -451,7 +461,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    support.flags.train_command(parse_args, train)
+    support.training.flags.train_command(parse_args, train)
 
 
 if __name__ == "__main__":

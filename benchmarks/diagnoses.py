@@ -21,7 +21,10 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import diagnose
-import support
+import support.data.masks
+import support.files
+import support.messages
+import support.training.saved
 
 ROOT = Path(__file__).parents[1]
 RECORDS = record.RESULTS / "diagnoses"
@@ -69,7 +72,7 @@ def true_masks(name: str, train: datasets.Split, data_dir: Path) -> torch.Tensor
     if name in datasets.DATASETS:
         return None
     folder = Path(name, "true-masks") if name.startswith("pets") else Path("true-masks", name)
-    return support.masks.load_masks(data_dir / "planted" / folder, train, data_dir)
+    return support.data.masks.load_masks(data_dir / "planted" / folder, train, data_dir)
 
 
 def mask_quality(keep: torch.Tensor, true_keep: torch.Tensor | None) -> dict[str, float]:
@@ -84,7 +87,7 @@ def mask_quality(keep: torch.Tensor, true_keep: torch.Tensor | None) -> dict[str
 def judge_masks(name: str, folder: Path, data_dir: Path) -> dict[str, float]:
     size = 128 if name.startswith("pets") else None
     train = datasets.load(source(name, data_dir), data_dir, size).train
-    keep = support.masks.kept(support.masks.load_masks(folder, train, data_dir))
+    keep = support.data.masks.kept(support.data.masks.load_masks(folder, train, data_dir))
     truth = true_masks(name, train, data_dir)
     return mask_quality(keep, None if truth is None else truth > 127)
 
@@ -97,7 +100,7 @@ def run(name: str, data_dir: Path) -> None:
     results = diagnose.diagnose(diagnose.parse_args(flags if made else flags + find))
     result = {
         "command": shlex.join(["python", "diagnose.py", *flags, *find]),
-        **support.saved.environment(torch.device("cpu")),
+        **support.training.saved.environment(torch.device("cpu")),
         "shortcut": SETS[name],
         "fixed_the_thresholds": name in TUNING,
         **{key: results[key] for key in ("suspects", "too_few", "images")},
@@ -112,7 +115,7 @@ def run(name: str, data_dir: Path) -> None:
     if name == PICTURED:
         with Image.open(out / "leaks.png") as picture:
             picture.save(ROOT / "docs/figures/diagnosis.png", optimize=True)
-    with support.saved.replacing(RECORDS / f"diagnosis-{name}.json") as file:
+    with support.files.replacing(RECORDS / f"diagnosis-{name}.json") as file:
         file.write(f"{json.dumps(result, indent=2)}\n".encode())
     print(f"{name}: has {SETS[name]}, suspects {results['suspects']}, masks {result['masks']}")
 

@@ -30,8 +30,9 @@ sys.path.insert(0, str(table.ROOT))
 import datasets
 import entropic_aug
 import inbiased
-import support
-from support.report import COLOURS, new_figure
+import support.evaluation.figures
+import support.training.saved
+from support.evaluation.figures import COLOURS, new_figure
 
 OUT = table.ROOT / "docs" / "figures"
 
@@ -53,7 +54,7 @@ def examples(split: datasets.Split, count: int = 10) -> Tensor:
 def redrawn(run: Run) -> dict[str, Tensor]:
     """An entropic run's Figure 3, whose first row is the originals and whose last is entropic."""
     folder = run_folder(run)
-    config = support.saved.read_saved(folder / "result.json")["config"]
+    config = support.training.saved.read_saved(folder / "result.json")["config"]
     data = datasets.load(config["dataset"], image_size=config["image_size"], limit=100)
     return entropic_aug.load_networks(folder).figure_3(examples(data.train))
 
@@ -116,7 +117,9 @@ def entropic_4() -> Figure:
             raise FileNotFoundError("python benchmarks/reproduce.py cpu --tables others")
         curve = found["test_accuracy_by_epoch"]
         steps = found["config"]["epoch_steps"] * np.arange(1, len(curve) + 1)
-        axes.plot(steps, curve, color=COLOURS[i], marker=support.report.MARKERS[i], label=name)
+        axes.plot(
+            steps, curve, color=COLOURS[i], marker=support.evaluation.figures.MARKERS[i], label=name
+        )
     axes.set(xlabel="Step", ylabel="Test accuracy (%)", ylim=(0, 102))
     axes.legend()
     return figure
@@ -156,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
     OUT.mkdir(exist_ok=True)
     for name in names:
         try:
-            with matplotlib.rc_context(support.report.STYLE):
+            with matplotlib.rc_context(support.evaluation.figures.STYLE):
                 figure = FIGURES[name]()
                 if isinstance(figure, Path):
                     shutil.copy(figure, OUT / f"{name}.png")

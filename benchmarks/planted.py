@@ -37,7 +37,8 @@ from torchvision.transforms.functional import to_pil_image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
-import support
+import support.data.folders
+import support.messages
 
 NAMES = ["watermark", "stamp", "backdrop", "frame", "pets-on-scenes", "pets-in-studio", "styles"]
 SIZE = 64
@@ -149,9 +150,9 @@ def list_pets(pets: Path, breeds: list[str]) -> dict[str, list[str]]:
 
 def list_scenes(scenes: Path, count: int) -> dict[str, list[str]]:
     """The files of at most `count` kinds of scene: FIRST_SCENES, then others in order of name."""
-    folders = support.folders.subfolders(scenes) if scenes.is_dir() else []
+    folders = support.data.folders.subfolders(scenes) if scenes.is_dir() else []
     folders.sort(key=lambda folder: folder.name not in FIRST_SCENES)
-    found = {folder.name: support.folders.image_files(folder) for folder in folders[:count]}
+    found = {folder.name: support.data.folders.image_files(folder) for folder in folders[:count]}
     if len(found) < 2 or min(map(len, found.values())) < 2:
         raise ValueError(
             f"{scenes} needs a folder of two or more images for each of two or more kinds of "
@@ -252,7 +253,7 @@ def write_styles(root: Path, pacs: Path) -> None:
     clear(root, shifted, tuning)
     for label, own in STYLES.items():
         for style in STYLES.values():
-            files = support.folders.image_files(pacs / style / label)
+            files = support.data.folders.image_files(pacs / style / label)
             random.Random(0).shuffle(files)
             parts = {shifted: files[:25], root / "train": files[25:27], root / "test": files[27:28]}
             parts[tuning] = files[-25:]

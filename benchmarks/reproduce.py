@@ -25,7 +25,8 @@ import table
 from plans import Run
 
 sys.path.insert(0, str(table.ROOT))
-import support
+import support.training.devices
+import support.training.flags
 
 Job = tuple[Run, int]  # and its seed
 
@@ -139,7 +140,7 @@ def main(argv: list[str] | None = None) -> None:
     about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
     add("tier", choices=layouts.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
-    seconds = support.flags.at_least(0)
+    seconds = support.training.flags.at_least(0)
     add("--time-limit", type=seconds, help="stop at the first epoch's end after these seconds")
     add("--dry-run", action="store_true", help="only print the commands that are still to run")
     add("--device", help="default: cuda, else mps, else cpu")
@@ -154,7 +155,7 @@ def main(argv: list[str] | None = None) -> None:
     deadline = time.monotonic() + (math.inf if args.time_limit is None else args.time_limit)
 
     try:
-        device = support.devices.choose_device(args.device)
+        device = support.training.devices.choose_device(args.device)
     except ValueError as error:
         parser.error(str(error))
     if args.tier == "gpu-short" and not device.startswith("cuda") and not args.dry_run:

@@ -35,7 +35,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
 import inbiased
-import support
+import support.training.flags
+import support.training.run
+import support.training.saved
 
 DIGITS, CIFAR, PATCH = (
     "--dataset colored-mnist-fg",
@@ -172,8 +174,8 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     seconds: dict[str, list[float]] = {"ours": []}
     loops: dict[str, Loop] = {}
     seen: dict[str, Any] = {}
-    real_batches, real_load = support.run.Run.batches, datasets.load
-    real_accelerate = support.run.Run.accelerate
+    real_batches, real_load = support.training.run.Run.batches, datasets.load
+    real_accelerate = support.training.run.Run.accelerate
 
     def now() -> float:
         if cuda:
@@ -189,7 +191,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
         seen["started"] = now()
         return real_batches(*args)[:steps]
 
-    def watch(run: support.run.Run, step: nn.Module) -> Callable[..., Any]:
+    def watch(run: support.training.run.Run, step: nn.Module) -> Callable[..., Any]:
         def forward(*batch: Any) -> Any:
             seen.setdefault("batch", batch[:2])
             return accelerated(*batch)
@@ -197,7 +199,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
         seen["step"], accelerated = step, real_accelerate(run, step)
         return forward
 
-    def end_epoch(run: support.run.Run, *_: Any) -> float:
+    def end_epoch(run: support.training.run.Run, *_: Any) -> float:
         if "started" not in seen:  # the final scores
             return 0.0
         done = run.step_count
@@ -226,8 +228,10 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(datasets, "load", load),
-        patch.object(support.saved, "save_run", lambda *_: None),
-        patch.multiple(support.run.Run, accelerate=watch, accuracy=end_epoch, batches=start_epoch),
+        patch.object(support.training.saved, "save_run", lambda *_: None),
+        patch.multiple(
+            support.training.run.Run, accelerate=watch, accuracy=end_epoch, batches=start_epoch
+        ),
     ):
         own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
         args = script.parse_args([*flags.split(), *own, *extra])
@@ -238,7 +242,7 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> dict[st
     result |= {"seconds": seconds, "median": median, "peak_megabytes": seen["memory"]}
     if options.compile:
         result["compile_seconds"] = seconds["--compile"][0] - median["--compile"]
-    environment = support.saved.environment(torch.device(options.device))
+    environment = support.training.saved.environment(torch.device(options.device))
     environment["hardware"] |= machine()
     return result | environment
 
@@ -255,7 +259,10 @@ def main(argv: list[str]) -> None:
         help="default: the loops",
     )
     add(
-        "--rounds", type=support.flags.at_least(1, int), default=5, help="timed epochs of each loop"
+        "--rounds",
+        type=support.training.flags.at_least(1, int),
+        default=5,
+        help="timed epochs of each loop",
     )
     add("--compile", action="store_true", help="also time the floor under torch.compile")
     add("--bf16", action="store_true", help="also time the floor in bfloat16, on a CPU")
@@ -272,7 +279,7 @@ def main(argv: list[str]) -> None:
     (case,) = options.cases
     result: dict[str, Any] = {"command": shlex.join(["python", "benchmarks/speed.py", *argv])}
     if case == "recipe":
-        result |= recipe.measure(options.device) | support.saved.environment(
+        result |= recipe.measure(options.device) | support.training.saved.environment(
             torch.device(options.device)
         )
         result["hardware"] |= machine()
@@ -292,5 +299,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    support.flags.command_line()
+    support.training.flags.command_line()
     main(sys.argv[1:])

@@ -4,16 +4,18 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
-def some(names: Iterable[Any], count: int = 8) -> str:
-    names = list(names)
-    more = f" and {len(names) - count} more" if names[count:] else ""
-    return ", ".join(map(str, names[:count])) + more
+def some(names: Iterable[object], count: int = 8) -> str:
+    """The first few names, and how many more there are: "a, b and 3 more"."""
+    texts = [str(name) for name in names]
+    listed = ", ".join(texts[:count])
+    if len(texts) > count:
+        return f"{listed} and {len(texts) - count} more"
+    return listed
 
 
-def legible(text: Any) -> str:
+def legible(text: object) -> str:
     """A file name that is not UTF-8 reaches Python with surrogates: read those as Latin-1."""
     return re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), str(text))
 
@@ -28,8 +30,11 @@ def blaming(cause: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        raise ValueError(f"{cause} ({detail}){remedy and ': '}{remedy}") from error
+        detail = " ".join(f"{type(error).__name__}: {error}".split())
+        message = f"{cause} ({detail[:300]})"
+        if remedy:
+            message += f": {remedy}"
+        raise ValueError(message) from error
 
 
 @contextmanager

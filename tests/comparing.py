@@ -5,7 +5,7 @@ from pathlib import Path
 
 import datasets
 import evaluate
-import support
+import support.evaluation.study
 
 QUICK = "--device cpu --sample 20 --pgd-steps 2 --out out"
 
@@ -20,7 +20,9 @@ def compare(flags):
 
 def open_study(flags):
     args = parse(flags)
-    return support.study.Study(args, datasets, partial(evaluate.load_model, arch=args.arch))
+    return support.evaluation.study.Study(
+        args, datasets, partial(evaluate.load_model, arch=args.arch)
+    )
 
 
 def measure(flags, tests="accuracy"):

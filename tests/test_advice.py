@@ -17,7 +17,8 @@ import diagnose
 import entropic_aug
 import evaluate
 import inbiased
-import support
+import support.shortcuts.cues
+import support.training.backbones
 
 LABELS = torch.arange(120) % 2
 
@@ -67,7 +68,7 @@ class Reader(nn.Module):
 
 @pytest.fixture
 def readers(monkeypatch):
-    monkeypatch.setattr(support.backbones, "find_function", lambda name: Reader)
+    monkeypatch.setattr(support.training.backbones, "find_function", lambda name: Reader)
     return "--model cheat=a:b=edge fair=a:b=shape"
 
 
@@ -110,7 +111,7 @@ def test_too_few_images_give_no_verdict(readers):
 def test_group_offsets_are_the_log_odds_of_each_class_in_the_group():
     groups = torch.tensor([0] * 9 + [1] * 3)
     train = datasets.Split(torch.empty(12), torch.tensor([0] * 8 + [1] * 4), groups)
-    offsets = support.cues.cue_offsets(
+    offsets = support.shortcuts.cues.cue_offsets(
         datasets.Data(["a", "b"], train, None, train), True, False, None
     )
     torch.testing.assert_close(offsets[[0, -1]].exp(), torch.tensor([[0.85, 0.15], [0.125, 0.875]]))
@@ -118,9 +119,11 @@ def test_group_offsets_are_the_log_odds_of_each_class_in_the_group():
 
 def test_the_cue_model_is_scored_out_of_fold():
     images, family = (255 * torch.rand(120, 3, 16, 16)).byte(), torch.arange(120)
-    assert (support.cues.cue_model(images, LABELS, 2, family).argmax(1) == LABELS).sum() < 75
+    assert (
+        support.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1) == LABELS
+    ).sum() < 75
     images[LABELS == 1, 0] //= 2
-    assert support.cues.cue_model(images, LABELS, 2, family).argmax(1).equal(LABELS)
+    assert support.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1).equal(LABELS)
 
 
 @pytest.mark.parametrize(

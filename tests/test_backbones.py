@@ -15,7 +15,8 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-import support
+import support.training.backbones
+import support.training.flags
 
 SCRIPTS = pytest.mark.parametrize(
     "script", [inbiased, entropic_aug, baselines], ids=lambda script: script.__name__
@@ -59,7 +60,9 @@ def downloads(tmp_path, monkeypatch):
 
 def backbone_of(model):
     return next(
-        module for module in model.modules() if isinstance(module, support.backbones.Backbone)
+        module
+        for module in model.modules()
+        if isinstance(module, support.training.backbones.Backbone)
     )
 
 
@@ -88,7 +91,7 @@ def test_freezing_holds_weights_and_batchnorm_from_the_input_up(script, share, m
     run(script, "run", f"--arch {CONVOLUTIONAL} {SIZE} --freeze {share}")
     model = script.load_model("run")
     after = backbone_of(model).network.state_dict()
-    before = support.backbones.timm_model(CONVOLUTIONAL, 32, num_classes=0).state_dict()
+    before = support.training.backbones.timm_model(CONVOLUTIONAL, 32, num_classes=0).state_dict()
     for names in (
         ["conv1.0.weight", "layer4.0.bn2.weight"],
         ["bn1.running_mean", "layer4.0.bn2.running_mean"],
@@ -114,7 +117,7 @@ def test_remembered_features_are_the_encoders_own():
     images = torch.rand(4, 3)
     for encoder in (nn.Linear(3, 2), nn.Linear(3, 2)):  # other weights, other features
         expected = encoder(images).detach()
-        support.backbones.freeze(encoder, 1)
+        support.training.backbones.freeze(encoder, 1)
         for order in ([0, 1], [3, 1, 2, 0]):
             torch.testing.assert_close(encoder(images[order]), expected[order])
     assert encoder(images.requires_grad_()).requires_grad
@@ -163,7 +166,7 @@ def test_a_network_that_does_not_fit_is_named(arch, message):
 
 def test_the_component_suits_a_network_that_calls_view():
     method = entropic_aug.EntropicAugmentation(
-        support.backbones.own_network("mine.py:tutorial", 10), 10, 16
+        support.training.backbones.own_network("mine.py:tutorial", 10), 10, 16
     )
     method.final(images := torch.rand(4, 3, 16, 16))  # its lazy layer takes its size
     assert all(loss > 0 for loss in method(images, torch.arange(4))[0].values())
@@ -177,7 +180,7 @@ def test_twins_from_one_module_differ():
 
 def test_timm_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    support.backbones.timm_config.cache_clear()
+    support.training.backbones.timm_config.cache_clear()
     with pytest.raises(ValueError, match="pip install timm"):
         inbiased.parse_args(["--arch", CONVOLUTIONAL])
 
@@ -186,7 +189,9 @@ def test_timm_is_optional(monkeypatch):
 @pytest.mark.parametrize("start", [CONVOLUTIONAL, "resnet18 --weights imagenet"])
 def test_a_pretrained_start_gets_its_own_defaults(script, start):
     args = script.parse_args(f"--dataset bar --arch {start}".split())
-    assert support.flags.FINE_TUNED.items() <= vars(args).items() and args.optimiser == "adam"
+    assert (
+        support.training.flags.FINE_TUNED.items() <= vars(args).items() and args.optimiser == "adam"
+    )
     assert script.parse_args(f"--dataset bar --arch {start} --preset paper".split()).freeze == 0
 
 
@@ -197,7 +202,7 @@ def test_weights_load_from_a_trainers_checkpoint(prefix, key):
     saved, fresh = torchvision.models.resnet18(), inbiased.resnet18(32)[0]
     state = saved.state_dict(prefix=prefix)
     torch.save({key: state, "epoch": 3} if key else state, "saved.pt")
-    support.backbones.load_weights("saved.pt", fresh)
+    support.training.backbones.load_weights("saved.pt", fresh)
     assert fresh.layer4[1].conv2.weight.equal(saved.layer4[1].conv2.weight)
 
 

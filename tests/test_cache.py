@@ -11,7 +11,8 @@ import torch
 from tiny_runs import make_folders, picture
 
 import datasets
-import support
+import support.data.images
+import support.files
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def cached(root):
 
 def test_images_are_decoded_once_for_each_size(root, monkeypatch):
     first = [load(root, size).describe() for size in (16, 8)]
-    monkeypatch.delattr(support.images, "read_image")
+    monkeypatch.delattr(support.data.images, "read_image")
     assert [load(root, size).describe() for size in (16, 8)] == first
 
 
@@ -96,7 +97,7 @@ def test_a_set_larger_than_memory_is_mapped_read_only(root, monkeypatch):
 
 
 def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, monkeypatch):
-    monkeypatch.setattr(support.images, "LARGE", 0)
+    monkeypatch.setattr(support.data.images, "LARGE", 0)
     data = load(root)
     before = data.describe()
     data.train.images.zero_()
@@ -109,7 +110,7 @@ def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, mon
 def test_what_a_killed_job_left_is_cleared_but_not_a_live_jobs(root):
     (folder := root.parent / "data/.cache").mkdir(parents=True)
     (folder / ".partial-dead").mkdir()
-    with support.images.scratch(folder) as live:
+    with support.files.scratch(folder) as live:
         for each in (live, folder / ".partial-dead"):
             (each / "part").write_bytes(b"half")
         load(root)
@@ -119,6 +120,6 @@ def test_what_a_killed_job_left_is_cleared_but_not_a_live_jobs(root):
 def test_a_set_enlarged_beyond_memory_is_mapped_and_has_the_same_checksum(tmp_path, monkeypatch):
     resident = datasets.load("drawn-digits", tmp_path, 40, limit=20).describe()
     assert not any(tmp_path.iterdir())
-    monkeypatch.setattr(support.images, "LARGE", 0)
+    monkeypatch.setattr(support.data.images, "LARGE", 0)
     assert datasets.load("drawn-digits", tmp_path, 40, limit=20).describe() == resident
     assert len([*tmp_path.glob(".cache/*.uint8")]) == 2

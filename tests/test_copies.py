@@ -11,7 +11,7 @@ from tiny_runs import run
 
 import datasets
 import inbiased
-import support
+import support.data.copies
 
 CHANGES = {
     "same.bmp": Image.Image.copy,
@@ -53,13 +53,13 @@ def test_a_split_keeps_a_pictures_copies_together(holdout):
 
 def test_look_alikes_stay_apart():
     digits = datasets.load("drawn-digits", limit=1000).train
-    assert len(support.copies.families(digits, None).unique()) == 1000
+    assert len(support.data.copies.families(digits, None).unique()) == 1000
 
 
 @pytest.mark.real_data("chest-xrays")
 def test_the_x_rays_have_six_copies_among_their_test_images(data_dir):
     data = datasets.load(data_dir / "chest-xrays")
-    assert support.copies.copied(data.test, [data.train.prints], Path("data")).sum() == 6
+    assert support.data.copies.copied(data.test, [data.train.prints], Path("data")).sum() == 6
 
 
 @pytest.mark.parametrize("column, columns", [("patient_id", None), ("who", ["subject=who"])])

@@ -12,7 +12,8 @@ from torchvision.transforms.functional import gaussian_blur, to_pil_image
 
 import datasets
 import diagnose
-import support
+import support.data.copies
+import support.training.backbones
 
 COUNT, SIZE = 60, 32
 LABELS = torch.arange(3).repeat_interleave(COUNT)
@@ -149,7 +150,9 @@ def test_copies_and_small_classes_are_left_out():
     images = clouds()
     images[COUNT : COUNT + 30] = images[COUNT + 30 : 2 * COUNT] + 1
     images[2 * COUNT :] = images[-1].clone()
-    chosen = diagnose.sample(LABELS, support.copies.families(datasets.Split(images, LABELS), None))
+    chosen = diagnose.sample(
+        LABELS, support.data.copies.families(datasets.Split(images, LABELS), None)
+    )
     assert LABELS[chosen].bincount().tolist() == [COUNT, 30]
 
 
@@ -174,11 +177,13 @@ def test_another_report_is_not_overwritten(tmp_path):
 
 
 def test_the_attention_is_the_model_s_own():
-    model = support.backbones.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1).eval()
+    model = support.training.backbones.timm_model(
+        diagnose.VIT, diagnose.VIT_SIZE, False, depth=1
+    ).eval()
     attention, saved = model.blocks[-1].attn, []
     attention.fused_attn = False  # so that timm computes the whole matrix
     attention.attn_drop.register_forward_hook(lambda module, inputs, output: saved.append(output))
-    shares = support.backbones.attend(model, clouds(2, diagnose.VIT_SIZE) / 255)[1]
+    shares = support.training.backbones.attend(model, clouds(2, diagnose.VIT_SIZE) / 255)[1]
     expected = F.normalize(saved[0][:, :, 0, model.num_prefix_tokens :], p=1, dim=2).mean(1)
     torch.testing.assert_close(shares, expected)
 
@@ -192,9 +197,9 @@ def test_rough_attention_becomes_each_image_s_own_object(monkeypatch):
         shares = F.adaptive_avg_pool2d((images[:, :1] > 0).float(), 12).flatten(1) ** 0.3
         return shares[..., None] + torch.rand(*shares.shape, 2) / 100, F.normalize(shares, p=1)
 
-    model = support.backbones.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1)
-    monkeypatch.setattr(support.backbones, "timm_model", lambda *args, **options: model)
-    monkeypatch.setattr(support.backbones, "attend", attend)
+    model = support.training.backbones.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1)
+    monkeypatch.setattr(support.training.backbones, "timm_model", lambda *args, **options: model)
+    monkeypatch.setattr(support.training.backbones, "attend", attend)
     masks = diagnose.object_masks(255 * true.byte().repeat(1, 3, 1, 1), "cpu")
     assert (masks & true).sum() / (masks | true).sum() > 0.95
 

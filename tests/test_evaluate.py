@@ -20,7 +20,8 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-import support
+import support.data.images
+import support.evaluation.study
 
 # In make_folders, a picture's mean is about 30 for the first class, 90 for the next, and so on.
 NETWORKS = '''
@@ -129,7 +130,7 @@ def test_load_model_gives_a_shape_runs_only_network():
 
 def test_large_images_go_in_smaller_batches_and_lack_of_memory_gets_one_line(monkeypatch):
     study = open_study("runs/mlp")
-    assert [study.batch_size(support.images.View(size)) for size in (32, 224, 1024)] == [
+    assert [study.batch_size(support.data.images.View(size)) for size in (32, 224, 1024)] == [
         128,
         128,
         6,
@@ -173,7 +174,9 @@ def test_the_19_corruptions_come_from_the_library(monkeypatch):
         return image if severity < 5 else np.zeros_like(image)
 
     images = torch.rand(2, 3, 16, 16)
-    once, again = (support.study.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab")
+    once, again = (
+        support.evaluation.study.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab"
+    )
     assert torch.equal(once, again) and once.shape == images.shape and not once.equal(images)
     monkeypatch.setattr(imagecorruptions, "corrupt", corrupt)
     flags = "--model mine.py:backwards --dataset pets --tests ood --ood corruptions"

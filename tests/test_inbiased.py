@@ -13,7 +13,8 @@ from torch import nn
 
 import datasets
 import inbiased
-import support
+import support.training.devices
+import support.training.run
 
 LN3 = math.log(3)  # logits (LN3, 0) are probabilities (3/4, 1/4)
 
@@ -29,7 +30,7 @@ def build_networks(args, size, classes):
 
 def make_views(pairs, labels, rgb, args):
     def augment(images):
-        return support.devices.crop_and_flip(images, args.crop_padding, args.flip)
+        return support.training.devices.crop_and_flip(images, args.crop_padding, args.flip)
 
     run = SimpleNamespace(args=args, take=lambda _: (pairs, labels), augment=augment)
     return inbiased.make_views(run, None, inbiased.sobel, rgb)[0]
@@ -304,5 +305,5 @@ def test_digits_are_never_mirrored(dataset, preset):
     [("cosine", [1, 0.5, 0.1464, 0]), ("multistep", [1, 1, 0.1, 0.1]), ("linear", [1, 1, 0.5, 0])],
 )
 def test_learning_rates(name, shares):
-    found = [support.run.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
+    found = [support.training.run.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
     assert found == pytest.approx(shares, abs=1e-4)

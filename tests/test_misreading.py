@@ -14,7 +14,8 @@ from tiny_runs import contents, make_folders, picture, run
 import datasets
 import evaluate
 import inbiased
-import support
+import support.data.masks
+import support.training.backbones
 
 INSIDE = np.pad(np.ones((8, 8), bool), 4)
 
@@ -50,8 +51,8 @@ def test_masks_load_as_tools_write_them(mask, ending):
     for name in map(Path, train.names):
         (folder := Path("masks", name.parent.name)).mkdir(parents=True, exist_ok=True)
         mask.save(folder / f"{name.stem}{ending}.png")
-    masks = support.masks.load_masks(Path("masks"), train, Path("data"))
-    assert (support.masks.kept(masks).numpy() == INSIDE).all()
+    masks = support.data.masks.load_masks(Path("masks"), train, Path("data"))
+    assert (support.data.masks.kept(masks).numpy() == INSIDE).all()
 
 
 @pytest.mark.parametrize("place", ["{}_mask.png", "masks/{}.png"])
@@ -126,14 +127,14 @@ class Hub(torch.nn.Module):
 def test_a_model_is_scored_as_it_declares(monkeypatch):
     network = timm.create_model("resnet10t", num_classes=2).eval()
     monkeypatch.setattr(
-        support.backbones, "find_function", {"a:hub": Hub, "a:timm": lambda: network}.get
+        support.training.backbones, "find_function", {"a:hub": Hub, "a:timm": lambda: network}.get
     )
     assert mean(measure("--model a:hub --dataset pets")["accuracy"])["accuracy"] == 100
     (model,), config = open_study("--model a:timm --dataset pets").models(), network.pretrained_cfg
     assert model.view == (config["input_size"][-1], None, config["crop_pct"])
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(
-        model.network(images), network(support.backbones.Normalise()(images))
+        model.network(images), network(support.training.backbones.Normalise()(images))
     )
 
 

@@ -11,7 +11,7 @@ from tiny_runs import curve, make_folders, run, weights
 import entropic_aug
 import evaluate
 import inbiased
-import support
+import support.training.saved
 
 FLAGS = {
     inbiased: "--image-size 8",
@@ -79,7 +79,7 @@ def test_a_result_and_a_model_open(released):
 def test_a_checkpoint_resumes_from_its_automatic_eps(released, monkeypatch):
     _, files, resume = released
     saved = Path(shutil.copy(files.with_name("automatic_eps") / "checkpoint.pt", "run"))
-    eps = float(support.saved.read_saved(saved)["networks"]["decoder.eps"])
+    eps = float(support.training.saved.read_saved(saved)["networks"]["decoder.eps"])
     monkeypatch.setattr(entropic_aug, "EPS_RATE", 0)
     resume("--entropy-weight auto")
     assert curve(Path("run"))[1]["eps"] == pytest.approx(eps)

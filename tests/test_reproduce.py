@@ -25,7 +25,7 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-import support
+import support.training.saved
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {
@@ -132,8 +132,10 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
         for seed, found in table.records(run).items():
             if record.trains(run.script):
                 assert found["config"]["dataset"] == config["dataset"]
-                recorded = support.saved.settings(support.saved.migrate(found)["config"])
-                expected = support.saved.settings(config) | {"seed": seed}
+                recorded = support.training.saved.settings(
+                    support.training.saved.migrate(found)["config"]
+                )
+                expected = support.training.saved.settings(config) | {"seed": seed}
                 steps = found["data"]["train"] / recorded["batch_size"]
                 if config["least_steps"] and "--epochs" not in run.command:
                     least = math.ceil(config["least_steps"] / math.ceil(steps))

@@ -1,4 +1,4 @@
-"""What support.run.Run gives every script: its lock, its warnings, and the caller's own data."""
+"""What a run gives every script: its lock, its warnings, and the caller's own data."""
 
 import signal
 import subprocess
@@ -13,7 +13,8 @@ from tiny_runs import contents, curve, make_folders, picture, run
 import datasets
 import entropic_aug
 import inbiased
-import support
+import support.messages
+import support.training.run
 
 SCRIPTS = pytest.mark.parametrize(
     "script", [inbiased, entropic_aug, baselines], ids=lambda script: script.__name__
@@ -84,7 +85,9 @@ def test_warnings_are_printed_and_kept(tmp_path, capsys):
     "scores, warned", [([60, 90, 90, None], True), ([85, 90, 90, None], False)]
 )
 def test_a_network_far_below_its_peer_is_a_warning(tmp_path, monkeypatch, scores, warned):
-    monkeypatch.setattr(support.run.Run, "accuracy", lambda *_, each=iter(scores): next(each))  # noqa: B008
+    monkeypatch.setattr(
+        support.training.run.Run, "accuracy", lambda *_, each=iter(scores): next(each)
+    )  # noqa: B008
     found = run(inbiased, tmp_path)["warnings"]
     assert ["--decision-weights" in warning for warning in found] == [True] * warned
 

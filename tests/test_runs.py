@@ -16,7 +16,8 @@ from tiny_runs import TINY, batches_seen, contents, curve, files, make_folders, 
 import datasets
 import entropic_aug
 import inbiased
-import support
+import support.training.devices
+import support.training.run
 
 SCRIPTS = [inbiased, entropic_aug]
 MISTAKES = [
@@ -247,7 +248,7 @@ def test_a_folder_trains_at_any_size(script, pets, arch, size):
 
 def test_a_memory_mapped_set_trains_like_a_resident_one(script, pets, monkeypatch):
     run(script, "resident", "--dataset pets --epochs 2")
-    monkeypatch.setattr(support.devices, "LARGE", 0)
+    monkeypatch.setattr(support.training.devices, "LARGE", 0)
     run(script, "mapped", "--dataset pets --epochs 2")
     torch.testing.assert_close(weights(Path("mapped")), weights(Path("resident")), rtol=0, atol=0)
 
@@ -306,7 +307,7 @@ def test_ctrl_c_and_the_time_limit_say_how_to_go_on(script, pets, monkeypatch, c
     monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
     script.main()
     assert "same command with --resume" in capsys.readouterr().out
-    monkeypatch.setattr(support.run.Run, "log", interrupt)
+    monkeypatch.setattr(support.training.run.Run, "log", interrupt)
     with pytest.raises(SystemExit, match="same command with --resume"):
         script.main()
     assert len(curve(Path("runs/pets-plain-0"))) == 1

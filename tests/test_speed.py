@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 import entropic_aug
 import inbiased
-import support
+import support.training.devices
+import support.training.flags
+import support.training.run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SCRIPTS = pytest.mark.parametrize("script", [inbiased, entropic_aug], ids=["inbiased", "entropic"])
@@ -123,7 +125,7 @@ def test_bf16_leaves_edges_and_attacks_in_float32(tmp_path, monkeypatch):
 
 def test_bf16_is_the_default_only_on_a_gpu_that_has_it(monkeypatch):
     assert not inbiased.parse_args(["--device", "cpu"]).bf16
-    monkeypatch.setattr(support.flags, "choose_device", lambda name: "cuda")
+    monkeypatch.setattr(support.training.flags, "choose_device", lambda name: "cuda")
     for capability, expected in (((7, 5), False), ((8, 0), True)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, c=capability: c)
         for script in (inbiased, entropic_aug):
@@ -185,9 +187,9 @@ def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_
 
     autocast = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda _, *args: autocast("cpu", *args))
-    monkeypatch.setattr(support.flags, "choose_device", lambda name: "meta")
-    monkeypatch.setattr(support.devices, "share_buffers", epoch_over)
-    monkeypatch.setattr(support.run.Run, "save_samples", lambda out, rows: None)
+    monkeypatch.setattr(support.training.flags, "choose_device", lambda name: "meta")
+    monkeypatch.setattr(support.training.devices, "share_buffers", epoch_over)
+    monkeypatch.setattr(support.training.run.Run, "save_samples", lambda out, rows: None)
     with pytest.raises(StopIteration), OneDevice():
         run(script, tmp_path, f"{flags} --no-fused --limit 16")
 

@@ -16,7 +16,7 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-import support
+import support.training.devices
 
 SCRIPTS = {"inbiased": inbiased, "entropic": entropic_aug}
 EXACT = {  # no BatchNorm, and no random draw in a step
@@ -99,13 +99,13 @@ def test_two_processes_train_as_one(device, tmp_path):
 @pytest.mark.parametrize("count", [12, 13, 29, 30, 32])
 def test_the_shares_of_a_batch_are_equal_and_apart(count, monkeypatch):
     torch.manual_seed(1)
-    whole = support.devices.batches(torch.zeros(count), 12)
-    monkeypatch.setattr(support.devices, "world_size", lambda: 3)
+    whole = support.training.devices.batches(torch.zeros(count), 12)
+    monkeypatch.setattr(support.training.devices, "world_size", lambda: 3)
     shares, draws = [], set()
     for rank in range(3):
-        monkeypatch.setattr(support.devices, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(support.training.devices, "rank", lambda rank=rank: rank)
         torch.manual_seed(1)
-        shares.append(support.devices.batches(torch.zeros(count), 12))
+        shares.append(support.training.devices.batches(torch.zeros(count), 12))
         draws.add(torch.rand(()).item())
     joined = [torch.stack(parts, 1).flatten() for parts in zip(*shares, strict=True)]
     assert all(len(a) >= 6 and a.equal(b[: len(a)]) for a, b in zip(joined, whole, strict=False))
@@ -116,11 +116,11 @@ def test_each_process_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch, "ones", lambda count, device: torch.zeros(count))  # they "work"
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert [support.devices.choose_device(name) for name in (None, "cuda", "cpu")] == [
+    assert [support.training.devices.choose_device(name) for name in (None, "cuda", "cpu")] == [
         "cuda:1",
         "cuda:1",
         "cpu",
     ]
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(ValueError, match="no device 'cuda:2'"):
-        support.devices.choose_device(None)
+        support.training.devices.choose_device(None)

@@ -13,12 +13,14 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import entropic_aug
 import inbiased
-import support
+import support.training.flags
+import support.training.run
+import support.training.saved
 
 
 def watch(script, flags):
     seen = {"scored": 0}
-    accuracy, save_run = support.run.Run.accuracy, support.saved.save_run
+    accuracy, save_run = support.training.run.Run.accuracy, support.training.saved.save_run
 
     def counting(run, model, split="test"):
         def count(_, inputs):
@@ -33,9 +35,11 @@ def watch(script, flags):
         save_run(out, checkpoint)
 
     with (
-        patch.object(support.run.Run, "accuracy", counting),
-        patch.object(support.saved, "save_run", keeping),
-        patch.object(support.flags.atexit, "register"),  # once, below, and not for each command
+        patch.object(support.training.run.Run, "accuracy", counting),
+        patch.object(support.training.saved, "save_run", keeping),
+        patch.object(
+            support.training.flags.atexit, "register"
+        ),  # once, below, and not for each command
         patch.object(sys, "argv", ["script", *flags]),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .report import CUES, Report, by_model, cell, dig, escape, heat, new_figure, table
+from .figures import heat, new_figure
+from .markdown import escape, table
+from .report import CUES, Report, by_model, cell, dig
 from .scores import EXTRA_CORRUPTIONS
 
 Paragraphs = Iterator[str]

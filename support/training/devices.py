@@ -11,8 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .images import LARGE
-from .messages import blaming, note
+from ..data.images import LARGE
+from ..messages import blaming, note
 
 
 def choose_device(name: str | None) -> str:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from .copies import families
-from .images import Data, seeded
+from ..data.copies import families
+from ..data.splits import Data, seeded
 
 
 def resized(images: Tensor, indices: Tensor, size: int) -> Tensor:

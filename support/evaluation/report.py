@@ -2,39 +2,18 @@
 
 import math
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
-from .backbones import is_own, is_timm
-from .messages import legible, some
-from .models import floats
-from .saved import Outputs
-
-COLOURS = ["#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe-Ito
-MARKERS = "osD^vP"  # so that colour is never the only key
-STYLE: Any = {"text.parse_math": False, "text.usetex": False}  # a class may be named $x$
-STYLE |= {"font.size": 9, "axes.titlesize": 9, "axes.spines.top": False, "axes.spines.right": False}
-
-
-def escape(text: Any) -> str:
-    """Text that Markdown shows as it is."""
-    special = r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, r"\\\g<0>", " ".join(legible(text).split()))
-
-
-def table(header: list[Any], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(escape, line))} |" for line in lines)
+from ..files import Outputs
+from ..messages import legible, some
+from ..training.backbones import is_own, is_timm
+from .figures import COLOURS, MARKERS, Figures
+from .markdown import escape, table
 
 
 def dig(value: Any, keys: Sequence[Any]) -> Any:
@@ -56,46 +35,22 @@ def by_model(rows: dict[str, Any], columns: dict[Any, list[Any]], corner: str = 
     return table([corner, *columns], lines)
 
 
-def new_figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure  # slow to import
-
-    return Figure((width, height), layout="constrained")
-
-
-def heat(shares: Tensor) -> Tensor:
-    """Maps from 0 to 1 -> images from dark to bright."""
-    from matplotlib import colormaps
-
-    return torch.from_numpy(colormaps["inferno"](shares.cpu().numpy())[..., :3]).movedim(-1, -3)
-
-
-class Report:
+class Report(Figures):
     """What the sections share: the results, and how each model looks in every figure."""
 
     def __init__(self, results: dict[str, Any], outputs: Outputs) -> None:
-        self.results, self.outputs, self.rows = results, outputs, [*results.get("runs", [])]
+        super().__init__(outputs)
+        self.results, self.rows = results, [*results.get("runs", [])]
         # A figure has room for as many models as there are colours: the baseline, and the best.
         ranked = self.rows.copy()
         if found := results.get("accuracy"):
             ranked.sort(key=lambda name: -found["models"][name]["mean"]["accuracy"])
             ranked.sort(key=lambda name: name in found["against"])
         self.drawn = [name for name in self.rows if name in ranked[: len(COLOURS)]]
-        self.notes: list[str] = []  # names that the figure in hand could not hold
 
     def look(self, name: str) -> dict[str, Any]:
         index = self.drawn.index(name)
         return {"color": COLOURS[index], "marker": MARKERS[index % len(MARKERS)]}
-
-    def label(self, name: str, width: int = 16) -> str:
-        """A name that is too long, or that the font cannot draw, refers to a note below."""
-        from matplotlib.font_manager import findfont, get_font
-
-        name, font = " ".join(legible(name).split()), get_font(findfont("DejaVu Sans"))
-        drawable = "".join(letter for letter in name if font.get_char_index(ord(letter)))
-        if drawable == name and len(name) <= width:
-            return name
-        self.notes += [] if name in self.notes else [name]
-        return f"{drawable[: width - 5]}…[{self.notes.index(name) + 1}]"
 
     def plot(self, axes: Any, result: dict[str, Any], key: str, xs: Any, label: str) -> None:
         """Accuracy at evenly spaced settings: a line a model, in a band of one deviation."""
@@ -109,35 +64,11 @@ class Report:
         axes.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
         axes.set(xlabel=label, ylabel="Accuracy (%)", ylim=(0, None))
 
-    def gallery(self, name: str, rows: Sequence[tuple[str, Any, Any]], scale: Any = None) -> str:
-        """Rows of a label, images and any titles. A `scale` is a heat map's label, low and high."""
-        columns = max(len(images) for _, images, _ in rows)
-        figure = new_figure(1.2 * columns + 1.6, sum(1.5 if titles else 1.2 for *_, titles in rows))
-        bare = {"xticks": [], "yticks": [], "frame_on": False}
-        grid = figure.subplots(len(rows), columns, squeeze=False, subplot_kw=bare)
-        for line, (label, images, titles) in zip(grid, rows, strict=True):
-            label = textwrap.fill(self.label(label, 40), 14)
-            line[0].set_ylabel(label, rotation=0, ha="right", size=9, parse_math=False)
-            for axes, image in zip(line, images, strict=False):
-                pixels = floats(image).permute(1, 2, 0).cpu().clamp(0, 1).numpy()
-                shown = axes.imshow(pixels, "inferno", interpolation="nearest")
-            for axes, title in zip(line, titles, strict=False):
-                axes.set_title(title, fontsize=8, color="#C00000" if "✗" in str(title) else "k")
-        if scale:
-            shown.set_clim(*scale[1:])
-            figure.colorbar(shown, ax=grid, label=scale[0], fraction=0.03)
-        return self.save(figure, name, legend=False)
-
-    def save(self, figure: Any, name: str, legend: bool = True) -> str:
-        """Write the figure, and return the Markdown that shows it."""
-        if legend:
-            lines = [figure.axes[0].plot([], [], **self.look(row))[0] for row in self.drawn]
-            labels = [self.label(row, 40) for row in self.drawn]
-            figure.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-        with self.outputs.write(f"{name}.png") as path:
-            figure.savefig(path, dpi=150, bbox_inches="tight")
-        notes, self.notes = [f"[{i + 1}] {note}" for i, note in enumerate(self.notes)], []
-        return f"![{escape(name)}]({quote(name)}.png)\n\n{escape('; '.join(notes))}".strip()
+    def save(self, figure: Any, name: str) -> str:
+        lines = [figure.axes[0].plot([], [], **self.look(row))[0] for row in self.drawn]
+        labels = [self.label(row, 40) for row in self.drawn]
+        figure.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        return self.write(figure, name)
 
 
 CUES = {"border": "the border", "colours": "the overall colours", "masks": "what is masked out"}
@@ -242,21 +173,3 @@ def as_text(value: str) -> str:
     """A spreadsheet would run a cell such as =1+1. After an apostrophe, it shows it."""
     is_formula = re.match(r"\s*[=+@-]|[\t\r]", value) and not re.fullmatch(r"-\d+", value)
     return legible(f"'{value}" if is_formula else value)
-
-
-def draw_samples(rows: dict[str, Tensor]) -> Image.Image:
-    """A labelled row for each batch of images in [0, 1]."""
-    import torchvision
-
-    images = torch.cat([*rows.values()]).float().cpu().clamp(0, 1)
-    size, columns = images.shape[-1], len(images) // len(rows)
-    side = size * math.ceil(128 / size) if size <= 256 else 256  # small pixels stay sharp
-    images = F.interpolate(images, side, mode="nearest" if size <= 256 else "area")
-    grid = torchvision.utils.make_grid(images, columns, padding=4, pad_value=1)
-    grid = F.pad(grid, [170, 0], value=1)
-    picture = Image.fromarray((255 * grid).round().byte().permute(1, 2, 0).numpy())
-    for i, label in enumerate(rows):
-        middle, font = (85, (i + 0.5) * (side + 4)), ImageFont.load_default(18)
-        text = "\n".join(textwrap.wrap(label, 16))
-        ImageDraw.Draw(picture).text(middle, text, "black", font, anchor="mm", align="center")
-    return picture

@@ -21,8 +21,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .images import cache_folder, seeded
-from .messages import blaming
+from ..data.cache import cache_folder
+from ..data.splits import seeded
+from ..messages import blaming
 
 CUSTOM = "custom"  # in a run's settings: something that the caller passed to `train`
 Arch = str | nn.Module  # "timm/NAME", "FILE.py:FUNCTION" or a module; or a script's own name

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from .images import Split, bits_needed, cached, file_state, fit, upright
+from .cache import cached, file_state
+from .images import bits_needed, fit, upright
+from .splits import Split
 
 SIDE = 32  # a fingerprint is the image in grey at this size, in colour at half of it, and its bits
 GREY, COLOUR = slice(SIDE**2), slice(SIDE**2, -1)

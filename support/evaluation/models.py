@@ -20,11 +20,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import backbones
-from .backbones import CUSTOM, is_timm, timm_config, timm_model
-from .images import MAX_IMAGE_SIZE, Data, View, seeded
-from .messages import blaming, note, some
-from .saved import read_saved, replacing, settings
+from ..data.images import MAX_IMAGE_SIZE, View
+from ..data.splits import Data, seeded
+from ..files import replacing
+from ..messages import blaming, note, some
+from ..training import backbones
+from ..training.backbones import CUSTOM, is_timm, timm_config, timm_model
+from ..training.saved import read_saved, settings
 
 Loader = Callable[..., nn.Module]  # a run's path -> its network
 

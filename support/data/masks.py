@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ..files import FORMAT_VERSION
+from .cache import cached, file_state
 from .folders import image_files, masked_name, nfc
-from .images import Split, cached, file_state, fit, upright
-from .saved import FORMAT_VERSION
+from .images import fit, upright
+from .splits import Split
 
 MASKS_NOTE = "masks.json"  # marks a folder from diagnose.py, whose masks are cropped already
 

@@ -20,14 +20,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from ..data.copies import copied, depth, families, fingerprints, identities
+from ..data.images import View, decode, native_size
+from ..data.splits import Data, Split, stratified
+from ..files import FORMAT_VERSION
+from ..messages import blaming, note, some
+from ..training.backbones import Backbone, is_own, remember
+from ..training.devices import place
+from ..training.saved import DATA_OPTIONS, data_options, environment
 from . import models
-from .backbones import Backbone, is_own, remember
-from .copies import copied, depth, families, fingerprints, identities
-from .devices import place
-from .images import Data, Split, View, decode, native_size, stratified
-from .messages import blaming, note, some
 from .models import Loader, Model, NotApplicable, floats, predict
-from .saved import DATA_OPTIONS, FORMAT_VERSION, data_options, environment
 
 CORRUPTED = ("imagenet-c", "tiny-imagenet-c", "cifar10-c")  # a group is "corruption/severity"
 Change = Callable[[Tensor], Tensor]

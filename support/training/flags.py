@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..messages import plain_errors
 from .backbones import CUSTOM, is_timm, timm_config
 from .devices import choose_device, rank, world_size
-from .messages import plain_errors
 from .run import SCHEDULES
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .images import Data, Split
-from .messages import note, some
+from ..messages import note, some
+from .splits import Data, Split
 
 Rows = list[Any]  # of tuples: path, class, group or "", and in a list the subject or ""
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}

@@ -18,16 +18,17 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .. import files
+from ..data.copies import copied, fingerprints, identities
+from ..data.masks import load_masks, redraw_unkept
+from ..data.splits import Data, seeded
+from ..evaluation.models import predict
+from ..messages import note, some
+from ..shortcuts.cues import cue_offsets
 from . import backbones, devices, saved
 from .backbones import CUSTOM, is_own, is_timm
-from .copies import copied, fingerprints, identities
-from .cues import cue_offsets
 from .devices import gather, rank, send, world_size
-from .images import Data, seeded
-from .masks import load_masks, redraw_unkept
-from .messages import note, some
-from .models import predict
-from .report import draw_samples
+from .samples import draw_samples
 
 SCHEDULES: dict[str, Callable[[float], float]] = {  # progress, from 0 to 1 -> the rate's share
     "constant": lambda progress: 1,
@@ -94,7 +95,7 @@ class Run(ExitStack):
             self.result = self.saved and self.saved.pop("result", None)
             self.args = self.settle(config)
             self.enter_context(starting.pop_all())
-        self.record: dict[str, Any] = {"format_version": saved.FORMAT_VERSION, "script": script}
+        self.record: dict[str, Any] = {"format_version": files.FORMAT_VERSION, "script": script}
         self.record["config"] = vars(self.args)
         was = self.result["config"] if self.result else {}  # in its old place, it needs no images
         moved = any(was.get(key) != config[key] for key in ("dataset", "images_dir", "masks"))
@@ -333,7 +334,7 @@ class Run(ExitStack):
             self.on_epoch(dict(self.history[-1]))
 
     def save_samples(self, rows: dict[str, Tensor]) -> None:
-        with saved.replacing(self.out / "samples.png") as file:
+        with files.replacing(self.out / "samples.png") as file:
             draw_samples(rows).save(file, "png", compress_level=1)
 
     def seconds(self) -> float:
@@ -352,6 +353,6 @@ class Run(ExitStack):
             self.warn(f"{score:.1f}% is near chance: one class has {commonest:.1f}%. {remedy}")
         result |= {"warnings": self.warnings, "seconds": self.seconds()}
         result |= saved.environment(self.device)
-        with saved.replacing(self.out / "result.json") as file:
+        with files.replacing(self.out / "result.json") as file:
             file.write(f"{json.dumps(result, indent=2)}\n".encode())
         return result

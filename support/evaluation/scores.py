@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..training.saved import read_saved
 from .models import Model, NotApplicable, predict
-from .saved import read_saved
 from .study import CORRUPTED, Finding, Study, TestSet, combine
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..messages import note, some
 from .folders import HIDDEN, SPLITS, Rows, image_extensions, nfc
-from .messages import note, some
 
 COLUMNS = {  # what a column may be called, best first; `bare` says how closely
     "path": "path file_name filename file_path filepath img_filename image_path img_path file "

@@ -1,0 +1,1 @@
+"""Pictures in, tensors out: images, folders, lists, copies and masks."""

@@ -1,0 +1,1 @@
+"""Open models, apply the measures to them, and write the results up."""

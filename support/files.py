@@ -1,0 +1,133 @@
+"""Write a file whole or not at all, and replace only what we wrote ourselves."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+FORMAT_VERSION = 1  # of each file in a run folder, of results.json, and of a folder of masks
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only when it is safely on the disk."""
+    content = io.BytesIO()
+    yield content
+    temporary = path.with_name(f"{path.name}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        remedy = "fix that, and run again; a training run goes on with --resume"
+        raise OSError(f"cannot write {path} ({error.strerror}): {remedy}") from error
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """A temporary folder inside `folder`.
+
+    It is locked while in use. So one that can be locked was left by a killed job, and is deleted.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for abandoned in {file.parent for file in folder.glob(".partial-*/[!.]*")}:
+        with suppress(OSError), FileLock(abandoned / ".lock", timeout=0):
+            shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory("", ".partial-", folder) as name, FileLock(f"{name}/.lock"):
+        yield Path(name)
+
+
+def checksum(path: Path) -> str:
+    """Of a file, or of all the visible files in a folder."""
+    digest = hashlib.sha256()
+    files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+    for file in files:
+        if file.is_file():
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+class Outputs:
+    """The files of one `job`, such as a command on a data set. It replaces no others.
+
+    With no `folder` given, it takes the `usual` one or, if that has any of these `names` from
+    another job, the next with a number. .written.json has each file's job and checksums.
+    """
+
+    def __init__(self, folder: Path | None, usual: str, job: str, *names: str) -> None:
+        self.folder = Path(folder or usual)
+        self.job = job
+        self.fresh: set[str] = set()  # the names written by this very command
+        number = 1
+        while not folder and any(self.objection(name) for name in names):
+            number += 1
+            self.folder = Path(f"{usual}-{number}")
+        self.check(*names)
+
+    def written(self) -> dict[str, list[str]]:
+        """Each name that we wrote in the folder -> its job, and then its checksums."""
+        path = self.folder / ".written.json"
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def objection(self, name: str) -> str | None:
+        """Why the file or folder of this name must not be replaced, if it must not."""
+        path = self.folder / name
+        if not path.exists():
+            return None
+        job, *checksums = self.written().get(name, [self.job])
+        if job != self.job:
+            return f"{path} is from {job}"
+        if checksum(path) not in checksums:
+            return f"{path} is not as we wrote it"
+        return None
+
+    def check(self, *names: str) -> None:
+        """Refuse now, before any work is done, if one of these could not be written."""
+        for name in names:
+            objection = self.objection(name)
+            if objection:
+                remedy = "move it, or choose another --out"
+                raise ValueError(f"{objection}, and would be lost: {remedy}")
+
+    @contextmanager
+    def write(self, name: str) -> Iterator[Path]:
+        """A place to write a file or a folder, which takes this name when it is whole."""
+        self.check(name)
+        with scratch(self.folder) as work:
+            new = work / name
+            yield new
+            path = self.folder / name
+            # If we are killed now, either the new or the old one is there. So both count as ours.
+            entry = [self.job, checksum(new), checksum(path)]
+            with replacing(self.folder / ".written.json") as file:
+                file.write(json.dumps(self.written() | {name: entry}).encode())
+            if path.is_dir():
+                os.replace(path, work / "old")
+            os.replace(new, path)
+        self.fresh.add(name)
+
+    def write_text(self, name: str, text: str, encoding: str = "utf-8") -> None:
+        with self.write(name) as path:
+            path.write_bytes(text.encode(encoding, "replace"))
+
+    def clear_stale(self, pattern: str) -> None:
+        """Delete what this job wrote before, and has not written again."""
+        for path in self.folder.glob(pattern):
+            if path.name in self.fresh or self.objection(path.name):
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()

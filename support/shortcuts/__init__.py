@@ -1,0 +1,1 @@
+"""What finds a cue: features, marks and objects."""
