@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -27,20 +27,28 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
-import support.training.backbones
-import support.training.devices
-import support.training.flags
-import support.training.run
-import support.training.saved
+from entropic_aug import Classifier
+from support import training
 
 __all__ = ["load_model", "parse_args", "train"]
 
 Losses = dict[str, Tensor]
-Build = Callable[[], Any]  # gives a new classifier, with `.features` and a sequential `.head`
+Build = Callable[[], Classifier]  # gives a new classifier each time
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     return F.cross_entropy(logits.float(), labels, reduction=reduction)  # even under autocast
+
+
+def embed(classifier: Classifier, images: Tensor) -> Tensor:
+    """What a classifier's last layer reads."""
+    return classifier.head[:-1](classifier.features(images))
+
+
+def last_layer(classifier: Classifier) -> nn.Linear:
+    layer = classifier.head[-1]
+    assert isinstance(layer, nn.Linear)
+    return layer
 
 
 class Standard(nn.Module):
@@ -48,11 +56,18 @@ class Standard(nn.Module):
 
     def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
         super().__init__()
-        self.args, self.final = args, build()
+        self.args = args
+        self.final = build()
         self.repeats = nn.Buffer(torch.ones_like(data.train.labels))  # of each image, in an epoch
 
-    def prepare(self, run: support.training.run.Run) -> None:
-        """Whatever comes before the first epoch."""
+    def parameter_groups(self, head_lr: float) -> list[dict[str, object]]:
+        """For the optimiser. Each classifier's head has a rate of its own."""
+        groups: list[dict[str, object]] = []
+        for module in self.modules():
+            if isinstance(module, Classifier):
+                groups.append({"params": module.extractor.parameters()})
+                groups.append({"params": module.head.parameters(), "lr": head_lr})
+        return groups
 
     def start_epoch(self, steps_done: int) -> None:
         """Whatever comes before each epoch."""
@@ -72,7 +87,7 @@ class Dropout(Standard):
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
         head = self.final.head
-        cut = 1 + [type(layer) for layer in head].index(nn.Flatten)
+        cut = 1 + [type(layer) for layer in head].index(nn.Flatten)  # where the map is a vector
         features = head[:cut](self.final.features(x))
         rate = 0.9 * torch.rand((), device=x.device)  # the paper gives no distribution
         kept = torch.rand(features.shape, device=x.device) >= rate
@@ -84,8 +99,8 @@ class Orthogonality(Dropout):
     """Bansal et al., 2018: the norm of W W^T - I, averaged over the layers."""
 
     def penalty(self, features: Tensor) -> Losses:
-        rows = [weight.flatten(1) for weight in self.final.parameters() if weight.dim() > 1]
-        norms = [(w @ w.T - torch.eye(len(w), device=w.device)).norm() for w in rows]
+        matrices = [weight.flatten(1) for weight in self.final.parameters() if weight.dim() > 1]
+        norms = [(w @ w.T - torch.eye(len(w), device=w.device)).norm() for w in matrices]
         return {"orthogonality": self.args.strength * torch.stack(norms).mean()}
 
 
@@ -96,8 +111,10 @@ class Covariance(Dropout):
         precise = torch.float32 if features.is_mps else torch.float64  # a Mac's GPU has no float64
         h = (features - features.mean(0)).to(precise) / math.sqrt(len(features))
         # H H^T has the norm of the covariance H^T H, and is only as large as the batch.
-        squares = (h @ h.T).square().sum() - h.square().sum(0).square().sum()
-        return {"covariance": self.args.strength * squares.clamp(min=1e-12).sqrt().float()}
+        all_squares = (h @ h.T).square().sum()
+        diagonal_squares = h.square().sum(0).square().sum()
+        norm = (all_squares - diagonal_squares).clamp(min=1e-12).sqrt()
+        return {"covariance": self.args.strength * norm.float()}
 
 
 def shuffle_tiles(images: Tensor, orders: Tensor) -> Tensor:
@@ -120,7 +137,10 @@ class Jigsaw(Standard):
     def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
         super().__init__(args, data, build)
         self.orders = nn.Buffer(torch.tensor([*itertools.permutations(range(4))]))  # 0 is whole
-        self.solver = nn.Linear(self.final.head[-1].in_features, len(self.orders))
+        self.solver = nn.Linear(last_layer(self.final).in_features, len(self.orders))
+
+    def parameter_groups(self, head_lr: float) -> list[dict[str, object]]:
+        return [*super().parameter_groups(head_lr), {"params": self.solver.parameters()}]
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
         shuffled = torch.rand(len(x), device=x.device) >= self.WHOLE
@@ -145,10 +165,14 @@ class RSC(Standard):
     """Huang et al., 2020: hide from each image the channels that help its true logit most."""
 
     def mask(self, features: Tensor, y: Tensor) -> Tensor:
+        """True for the channels that each image keeps."""
         probe = features.detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(self.final.head(probe).gather(1, y[:, None]).sum(), probe)
-        rank = gradient.mean((2, 3), keepdim=True).argsort(1, descending=True).argsort(1)
-        return rank >= torch.randint(features.shape[1], (), device=y.device)  # never all of them
+        true_logits = self.final.head(probe).gather(1, y[:, None])
+        (gradient,) = torch.autograd.grad(true_logits.sum(), probe)
+        helpfulness = gradient.mean((2, 3), keepdim=True)
+        rank = helpfulness.argsort(1, descending=True).argsort(1)  # 0 for the most helpful channel
+        hidden_count = torch.randint(features.shape[1], (), device=y.device)  # never all of them
+        return rank >= hidden_count
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
         features = self.final.features(x)
@@ -156,11 +180,6 @@ class RSC(Standard):
 
 
 # Debiasing methods, which look for the few images that contradict the shortcut
-
-
-def embed(classifier: Any, images: Tensor) -> Tensor:
-    """What a classifier's last layer reads."""
-    return classifier.head[:-1](classifier.features(images))
 
 
 def generalised_ce(ce: Tensor, q: float = 0.7) -> Tensor:
@@ -173,16 +192,19 @@ class Difficulty(nn.Module):
 
     def __init__(self, data: datasets.Data) -> None:
         super().__init__()
-        self.class_count, self.labels = len(data.classes), nn.Buffer(data.train.labels.clone())
+        self.class_count = len(data.classes)
+        self.labels = nn.Buffer(data.train.labels.clone())
         self.averages = nn.Buffer(torch.zeros(2, len(data.train)))  # of each network's loss
         self.seen = nn.Buffer(torch.zeros(len(data.train), dtype=torch.bool))
 
     @torch.no_grad()
     def forward(self, biased_ce: Tensor, debiased_ce: Tensor, index: Tensor) -> Tensor:
         ce = torch.stack([biased_ce, debiased_ce])
-        averages = torch.where(self.seen[index], 0.7 * self.averages[:, index] + 0.3 * ce, ce)
+        moving_averages = 0.7 * self.averages[:, index] + 0.3 * ce
+        averages = torch.where(self.seen[index], moving_averages, ce)
         self.averages[:, index] = averages
         self.seen.index_fill_(0, index, True)
+        # Each loss counts as a share of the highest in its class.
         peaks = ce.new_zeros(2, self.class_count)
         peaks.scatter_reduce_(1, self.labels.expand(2, -1), self.averages, "amax")
         biased, debiased = averages / peaks[:, self.labels[index]].clamp(min=1e-12)
@@ -194,7 +216,8 @@ class LfF(Standard):
 
     def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
         super().__init__(args, data, build)
-        self.biased, self.difficulty = build(), Difficulty(data)
+        self.biased = build()
+        self.difficulty = Difficulty(data)
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
         biased = cross_entropy(self.biased(x), y, reduction="none")
@@ -206,31 +229,34 @@ class LfF(Standard):
 class JTT(Standard):
     """Just Train Twice, Liu et al., 2021: repeat the images that a short first run gets wrong."""
 
-    def prepare(self, run: support.training.run.Run) -> None:
-        args, first = self.args, copy.deepcopy(self.final)
-        good_batches, next_look = torch.zeros((), device=run.device), 10
-        support.training.backbones.start_training(first)
-        optimiser = build_optimiser(first, args)
-        epochs = (
-            support.training.devices.batches(run.labels, args.batch_size)
-            for _ in range(args.first_epochs)
-        )
+    def first_run(self, loader: training.Loader) -> nn.Module:
+        """Train a copy of the classifier, until it has got ten batches 99% right."""
+        first = copy.deepcopy(self.final)
+        training.train_mode(first)
+        optimiser = build_optimiser([{"params": first.parameters()}], self.args)
+        epochs = (loader.epoch(0) for _ in range(self.args.first_epochs))
+        good_batches = torch.zeros((), device=loader.device)
+        next_look = 10
         for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
-            x, y = run.floats(batch)
-            logits = first(x)
+            logits = first(batch.images)
             optimiser.zero_grad()
-            cross_entropy(logits, y).backward()
+            cross_entropy(logits, batch.labels).backward()
             optimiser.step()
-            good_batches += (logits.argmax(1) == y).float().mean() >= 0.99
+            good_batches += (logits.argmax(1) == batch.labels).float().mean() >= 0.99
             if step == next_look:  # reading stalls a GPU, so only when the tenth can have come
-                next_look += 10 - int(good_batches)
-                if step == next_look:
+                if good_batches == 10:
                     break
+                next_look += 10 - int(good_batches)
+        return first.eval()
+
+    def find_errors(self, loader: training.Loader) -> None:
+        """Count the images that the first run gets wrong `--strength` more times in an epoch."""
+        first = self.first_run(loader)
         with torch.no_grad():
-            parts = run.images.split(args.batch_size)
-            guesses = torch.cat([first.eval()(x.to(run.device) / 255).argmax(1) for x in parts])
-        wrong = guesses != run.labels.to(run.device)
-        self.repeats.add_(round(args.strength) * wrong)
+            parts = loader.images.split(loader.batch_size)
+            guesses = torch.cat([first(x.to(loader.device) / 255).argmax(1) for x in parts])
+        wrong = guesses != loader.labels.to(loader.device)
+        self.repeats.add_(round(self.args.strength) * wrong)
         outcome = "" if wrong.any() else ", so the second run is standard training"
         print(f"JTT: the first run gets {int(wrong.sum())} of {len(wrong)} images wrong{outcome}")
 
@@ -243,42 +269,44 @@ class TwoEncoders(nn.Module):
 
     def __init__(self, build: Build) -> None:
         super().__init__()
-        halves = build(), build()
-        for half in halves:
-            half.head[-1] = nn.Linear(2 * half.head[-1].in_features, half.head[-1].out_features)
-        self.intrinsic, self.bias = halves
+        self.intrinsic = build()
+        self.bias = build()
+        for half in (self.intrinsic, self.bias):
+            last = last_layer(half)
+            half.head[-1] = nn.Linear(2 * last.in_features, last.out_features)
 
     def forward(self, images: Tensor) -> Tensor:
-        z_i, z_b = embed(self.intrinsic, images), embed(self.bias, images)
+        z_i = embed(self.intrinsic, images)
+        z_b = embed(self.bias, images)
         return self.intrinsic.head[-1](torch.cat([z_i, z_b], 1))
 
 
 class LDD(Standard):
     """Lee et al., 2021: LfF's weights, and new counter-examples made by swapping bias features."""
 
+    final: TwoEncoders  # type: ignore[assignment]
+
     def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
         super().__init__(args, data, build)
-        self.final, self.difficulty = TwoEncoders(build), Difficulty(data)
+        self.final = TwoEncoders(build)
+        self.difficulty = Difficulty(data)
         self.swapping = False
-        steps = support.training.devices.batches(data.train.labels, args.batch_size)[
-            : args.epoch_steps
-        ]
-        if (args.epochs - 1) * len(steps) < args.swap_after:
-            print("warning: LDD will never swap: lower --swap-after, or add --epochs")
 
     def start_epoch(self, steps_done: int) -> None:
         self.swapping = steps_done >= self.args.swap_after
 
     def errors(self, z_i: Tensor, z_b: Tensor, y_i: Tensor, y_b: Tensor) -> tuple[Tensor, Tensor]:
         """Each head's cross-entropy an image. It trains that head's own encoder only."""
-        a = self.final.intrinsic.head[-1](torch.cat([z_i, z_b.detach()], 1))
-        b = self.final.bias.head[-1](torch.cat([z_i.detach(), z_b], 1))
-        return cross_entropy(a, y_i, reduction="none"), cross_entropy(b, y_b, reduction="none")
+        logits_i = self.final.intrinsic.head[-1](torch.cat([z_i, z_b.detach()], 1))
+        logits_b = self.final.bias.head[-1](torch.cat([z_i.detach(), z_b], 1))
+        return cross_entropy(logits_i, y_i, "none"), cross_entropy(logits_b, y_b, "none")
 
     def forward(self, x: Tensor, y: Tensor, index: Tensor) -> Losses:
-        z_i, z_b = embed(self.final.intrinsic, x), embed(self.final.bias, x)
+        z_i = embed(self.final.intrinsic, x)
+        z_b = embed(self.final.bias, x)
         intrinsic, biased = self.errors(z_i, z_b, y, y)
-        weights, strength = self.difficulty(biased, intrinsic, index), self.args.strength
+        weights = self.difficulty(biased, intrinsic, index)
+        strength = self.args.strength
         losses = {"ce": (weights * intrinsic).mean(), "gce": strength * generalised_ce(biased)}
         if self.swapping:
             order = torch.randperm(len(x), device=x.device)
@@ -304,10 +332,31 @@ METHODS: dict[str, type[Standard]] = {
 # The loop
 
 
-def build_optimiser(module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
+def build_optimiser(
+    groups: list[dict[str, object]], args: argparse.Namespace
+) -> torch.optim.Optimizer:
     if args.optimiser == "sgd":
-        return torch.optim.SGD(module.parameters(), args.lr, momentum=0.9, fused=args.fused)
-    return torch.optim.Adam(module.parameters(), args.lr, fused=args.fused)
+        return torch.optim.SGD(groups, args.lr, momentum=0.9, fused=args.fused)
+    return torch.optim.Adam(groups, args.lr, fused=args.fused)
+
+
+def new_classifier(
+    args: argparse.Namespace, inputs: training.Inputs, arch: str | nn.Module, download: bool
+) -> Classifier:
+    model = entropic_aug.build_classifier(args, inputs.size, inputs.class_count, arch, download)
+    training.freeze(model.extractor, args.freeze, args.data_dir)
+    return model
+
+
+def kept_epoch(history: list[training.Metrics], keep: str) -> training.Metrics:
+    """The metrics of the epoch whose model is kept: the last, or the first of the best."""
+    if keep == "best" and "val_accuracy" in history[-1]:
+        return max(history, key=lambda metrics: metrics["val_accuracy"])
+    return history[-1]
+
+
+def is_good_enough(history: list[training.Metrics], stop_at: float | None) -> bool:
+    return bool(history and stop_at and history[-1].get("val_accuracy", 0) >= stop_at)
 
 
 def train(
@@ -315,121 +364,159 @@ def train(
     *,
     arch: nn.Module | None = None,
     data: datasets.Data | None = None,
-    on_epoch: Callable[[dict[str, float]], Any] | None = None,
-) -> dict[str, Any] | None:
+    on_epoch: Callable[[training.Metrics], object] | None = None,
+) -> training.Result | None:
     """As `entropic_aug.train`: the content of result.json, or None if time ran out."""
-    with support.training.run.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
-        if run.needs_data:
-            run.start(data or datasets.load(run.args.dataset, **run.data_options))
-        if run.result:
-            return run.result
-        args = run.args
+    with training.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
+        args = run.args  # on --resume, what the flags leave open is as the run had it
+        if run.is_finished:
+            return training.earlier_result(run, data, datasets.load)
 
-        def build() -> nn.Module:
-            network, shape = args.arch if arch is None else arch, (run.size, run.class_count)
-            model = entropic_aug.build_classifier(args, *shape, network, not run.saved)
-            run.freeze(model.extractor)
-            return model
+        # The data
+        data = data or datasets.load(args.dataset, **training.load_options(args))
+        inputs = training.prepare(data, args)
 
-        method = run.place(METHODS[args.method](args, run.data, build))
-        optimiser = build_optimiser(method, args)
-        run.track(method, optimiser, key="method")
-        if not run.saved:
-            method.prepare(run)
-        run.save_samples({"images": run.floats(run.shown)[0]})
-
-        def kept() -> dict[str, Any]:  # max returns the first of equals
-            if args.keep == "best" and "val_accuracy" in run.history[-1]:
-                return max(run.history, key=lambda line: line["val_accuracy"])
-            return run.history[-1]
-
-        pool = torch.repeat_interleave(method.repeats.to(run.labels.device))
-        shuffled = partial(
-            support.training.devices.batches,
-            run.labels[pool],
-            args.batch_size,
-            args.balance_classes,
+        # The networks
+        torch.manual_seed(args.seed)
+        build = partial(
+            new_classifier, args, inputs, args.arch if arch is None else arch, run.is_new
         )
-        forward, steps = run.accelerate(method), len(shuffled()[: args.epoch_steps])
-        weights = run.saved and run.saved["networks"]  # the kept epoch's, for model.pt
-        for epoch in run.epochs(args.epochs, steps):
-            if epoch and run.history[-1].get("val_accuracy", 0) >= (args.stop_at or math.inf):
+        method = METHODS[args.method](args, data, build)
+        layout = training.place(method, args.device, args.channels_last)
+
+        # The optimiser. The boost is 1, unless a pretrained extractor's features are small.
+        classifier = next(each for each in method.modules() if isinstance(each, Classifier))
+        head_boost = args.head_boost or training.head_boost(classifier.extractor, inputs)
+        optimiser = build_optimiser(method.parameter_groups(head_boost * args.lr), args)
+        schedule = training.SCHEDULES[args.schedule]
+
+        # The batches. JTT's depend on its first run, or on what the checkpoint has of it.
+        make_loader = partial(
+            training.Loader, inputs, args.batch_size, args.device, layout, on_device=args.on_device
+        )
+        repeats = run.saved["method"]["repeats"] if run.saved else method.repeats
+        if isinstance(method, JTT) and run.is_new:
+            method.find_errors(make_loader())
+        loader = make_loader(
+            crop_padding=args.crop_padding,
+            flip=args.flip,
+            balance_classes=args.balance_classes,
+            most_steps=args.epoch_steps,
+            repeats=repeats,
+        )
+        epochs = training.epoch_count(args, len(loader))
+        if isinstance(method, LDD) and (epochs - 1) * len(loader) < args.swap_after:
+            print("warning: LDD will never swap: lower --swap-after, or add --epochs")
+
+        run.begin(inputs, epochs, len(loader), head_boost)
+        epochs_done = run.restore(method, optimiser)
+        run.save_samples({"images": loader.batch(inputs.examples).images})
+        losses_of = training.accelerate(method, method, args)
+        kept_weights = run.saved["networks"] if run.saved else {}
+
+        for epoch in range(epochs_done, epochs):
+            if is_good_enough(run.history, args.stop_at):
                 break
-            method.start_epoch(epoch * steps)
-            for batch in run.steps(shuffled()[:steps]):
-                x, y = run.floats(pool[batch], augment=True)
-                index = support.training.devices.send(pool[batch], run.device)
-                with torch.autocast(run.device.type, torch.bfloat16, args.bf16):
-                    losses = forward(x, y, index)
+            torch.manual_seed(100_003 * args.seed + epoch + 1)
+            training.train_mode(method)
+            method.start_epoch(epoch * len(loader))
+            for step, batch in enumerate(loader.epoch(epoch)):
+                progress = (epoch + step / len(loader)) / epochs
+                training.scale_learning_rates(optimiser, schedule(progress))
+                with torch.autocast(loader.device.type, torch.bfloat16, enabled=args.bf16):
+                    losses = losses_of(batch.images, batch.labels, batch.index)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()
                 optimiser.step()
                 run.log(losses)
-            run.score(method.final, validate=True)
-            if kept() is run.history[-1]:
-                weights = copy.deepcopy(method.final.state_dict(prefix="final."))
-            run.save(networks=weights)
-        if run.out_of_time:
-            return None
-        scores = {key: kept().get(key) for key in ("test_accuracy", "val_accuracy")}
-        return run.finish(method.final, "", kept_epoch=kept()["epoch"], **scores)
+
+            # Only the validation accuracy may choose the epoch to keep.
+            scores = score(method.final, inputs, args.batch_size)
+            if kept_epoch([*run.history, scores], args.keep) is scores:
+                kept_weights = copy.deepcopy(method.final.state_dict(prefix="final."))
+            run.save(method, optimiser, kept_weights, **scores)
+            if run.out_of_time():
+                return None
+
+        kept = kept_epoch(run.history, args.keep)
+        return run.finish(kept["test_accuracy"], kept.get("val_accuracy"), kept_epoch=kept["epoch"])
+
+
+def score(model: nn.Module, inputs: training.Inputs, batch_size: int) -> training.Metrics:
+    scores = {}
+    if inputs.val:
+        scores["val_accuracy"] = training.accuracy(model, inputs.val, batch_size)
+    scores["test_accuracy"] = training.accuracy(model, inputs.test, batch_size)
+    return cast(training.Metrics, scores)
 
 
 def load_model(run: str | Path, arch: str | nn.Module | None = None) -> nn.Module:
     """A run's model, on the CPU and in eval mode. Only LDD's needs this function."""
-    saved = support.training.saved.read_saved(Path(run), "entropic_aug")
-    if saved["config"]["method"] != "ldd":
-        return entropic_aug.load_model(run, arch)
-    classes, size = saved["data"]["classes"], saved["data"]["image_size"]
+    saved = training.read_saved(Path(run), "entropic_aug")
     args = argparse.Namespace(**saved["config"])
-    arch = support.training.backbones.saved_arch(args.arch, arch)
+    if args.method != "ldd":
+        return entropic_aug.load_model(run, arch)
+    classes = saved["data"]["classes"]
+    size = saved["data"]["image_size"]
+    arch = training.saved_arch(args.arch, arch)
     build = partial(entropic_aug.build_classifier, args, size, len(classes), arch, download=False)
     model = TwoEncoders(build)
-    support.training.saved.restore(nn.ModuleDict({"final": model}), saved["networks"])
-    model.classes, model.image_size = classes, size
+    training.restore(nn.ModuleDict({"final": model}), saved["networks"])
+    model.classes = classes
+    model.image_size = size
     return model.eval()
 
 
 # Presets and flags
 
-STRENGTHS = {  # supplement, sections C and D: with ResNet-18, with LeNet, on BAR
-    "dropout-orthogonality": (1.0, 1.0, 1.0),
-    "dropout-covariance": (1e-4, 1e-3, 1e-4),
-    "jigsaw": (1.0, 10.0, 1.0),
-    "spectral-decoupling": (1.0, 5.0, 0.01),
-    "jtt": (50.0, 50.0, 50.0),  # not given; JTT's authors search 20, 50 and 100
-    "ldd": (1.0, 1.0, 1.0),
+STRENGTHS = {  # supplement, sections C and D
+    "dropout-orthogonality": {"resnet": 1.0, "lenet": 1.0, "bar": 1.0},
+    "dropout-covariance": {"resnet": 1e-4, "lenet": 1e-3, "bar": 1e-4},
+    "jigsaw": {"resnet": 1.0, "lenet": 10.0, "bar": 1.0},
+    "spectral-decoupling": {"resnet": 1.0, "lenet": 5.0, "bar": 0.01},
+    # The paper does not give JTT's. Its own authors search 20, 50 and 100.
+    "jtt": {"resnet": 50.0, "lenet": 50.0, "bar": 50.0},
+    "ldd": {"resnet": 1.0, "lenet": 1.0, "bar": 1.0},
 }
-FAST = {"epoch_steps": 1000, "batch_size": 128, "lr": 1e-3}
+FAST = {"epochs": 2, "least_steps": 0, "epoch_steps": 1000, "batch_size": 128, "lr": 1e-3}
+DEBIASING = "lff", "jtt", "ldd"
 
 
-def preset(args: argparse.Namespace) -> dict[str, Any]:
+def paper_preset(args: argparse.Namespace, is_small: bool) -> dict[str, object]:
+    values: dict[str, object] = {}
+    if is_small and args.method in ("jigsaw", "spectral-decoupling", "dropout-covariance"):
+        values["epochs"] = 20  # section D
+    if args.method in ("jigsaw", "spectral-decoupling"):
+        values["stop_at"] = 99.0
+    else:
+        values["keep"] = "best"
+    if args.method in ("lff", "ldd"):
+        values |= {"optimiser": "adam", "lr": 1e-4}
+    if args.dataset != "bar" and not args.counter_examples:
+        values["swap_after"] = 10_000
+    return values
+
+
+def preset(args: argparse.Namespace) -> dict[str, object]:
     """Each method's changes to the settings of entropic_aug.py --method plain."""
-    method, bar = args.method, args.dataset == "bar"
-    _, row = support.training.flags.preset_row(
-        args, args.preset == "paper", datasets.has_digits(args.dataset)
-    )
-    small = args.arch in ("lenet", "stridenet")
-    column = 2 if bar else 1 if small else 0
-    waits = row == "paper" and not bar and not args.counter_examples
-    values = {
-        "strength": STRENGTHS[method][column] if method in STRENGTHS else None,
-        "first_epochs": 1 if bar else 10,
-        "swap_after": 10_000 if waits else 1,
+    is_small = args.arch in ("lenet", "stridenet")
+    setting = "bar" if args.dataset == "bar" else "lenet" if is_small else "resnet"
+    values: dict[str, object] = {
+        "strength": STRENGTHS.get(args.method, {}).get(setting),
+        "first_epochs": 1 if args.dataset == "bar" else 10,
+        "swap_after": 1,
         "keep": "last",
         "stop_at": None,
     }
-    if row == "pretrained":
-        return values
-    if row != "paper":  # the debiasing methods must meet each counter-example several times
-        return values | FAST | {"epochs": 4 if method in ("lff", "jtt", "ldd") else 2}
-    if small and method in ("jigsaw", "spectral-decoupling", "dropout-covariance"):
-        values["epochs"] = 20  # section D
-    if method in ("jigsaw", "spectral-decoupling"):
-        return values | {"stop_at": 99.0}
-    if method in ("lff", "ldd"):
-        values |= {"optimiser": "adam", "lr": 1e-4}
-    return values | {"keep": "best"}
+    digits = datasets.has_digits(args.dataset)
+    _, row = training.preset_row(args, in_paper=args.preset == "paper", digits=digits)
+    if row == "paper":
+        values |= paper_preset(args, is_small)
+    elif row != "pretrained":
+        values |= FAST
+        if args.method in DEBIASING:  # these must meet each counter-example several times
+            values["epochs"] = 4
+    return values
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -439,7 +526,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         epilog="For all other flags, see: python entropic_aug.py --help",
         allow_abbrev=False,
     )
-    add, at_least = parser.add_argument, support.training.flags.at_least
+    add = parser.add_argument
+    at_least = training.at_least
     add("--method", choices=METHODS, default="standard", help="default: standard")
     add("--strength", type=at_least(0), help="the penalty's weight, or how often JTT repeats")
     add("--first-epochs", type=at_least(1, int), help="JTT: the first run's greatest length")
@@ -452,16 +540,19 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args = entropic_aug.parse_args(["--method", "plain", *rest])
     if args.balance_cues or args.balance_groups or args.cuda_graph:
         parser.error("--balance-cues, --balance-groups and --cuda-graph are for the two scripts")
+
+    # Add this script's flags, and let its preset fill in what the command line leaves open.
     vars(args).update(vars(own))
     args.left_open |= {key: None for key, given in vars(own).items() if given is None}
     for key, value in preset(args).items():
         if key in args.left_open:
-            args.left_open[key] = vars(args)[key] = value
+            args.left_open[key] = value
+            setattr(args, key, value)
     return args
 
 
 def main() -> None:
-    support.training.flags.train_command(parse_args, train)
+    training.train_command(parse_args, train)
 
 
 if __name__ == "__main__":

@@ -11,12 +11,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from record import RESULTS
 
 ROOT = Path(__file__).parents[1]
-RELEASE, DINO = "05fa6ac", "vit_small_patch14_reg4_dinov2.lvd142m"
+DINO = "vit_small_patch14_reg4_dinov2.lvd142m"
 STYLES = ROOT / "data/planted/styles"
 
 
@@ -34,14 +33,19 @@ def rival(kind: str, device: str) -> None:
         with torch.no_grad():
             features = torch.cat([model(x.to(device)).cpu() for x, _ in DataLoader(images, 32)])
         sets.append((features, torch.tensor(images.targets)))
-    for seed in (0, 1) if kind == "peer" else ():
+    if kind == "bare":
+        return
+    train_features, train_labels = sets[0]
+    for seed in (0, 1):
         torch.manual_seed(seed)
-        (x, y), head = sets[0], torch.nn.Linear(features.shape[1], 4)
+        head = torch.nn.Linear(train_features.shape[1], 4)
         optimiser = torch.optim.Adam(head.parameters(), 3e-3)
-        for batch in (each for _ in range(10) for each in torch.randperm(len(y)).split(32)):
-            optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(head(x[batch]), y[batch]).backward()
-            optimiser.step()
+        for _ in range(10):
+            for batch in torch.randperm(len(train_labels)).split(32):
+                logits = head(train_features[batch])
+                optimiser.zero_grad()
+                torch.nn.functional.cross_entropy(logits, train_labels[batch]).backward()
+                optimiser.step()
         print([(head(x).argmax(1) == y).float().mean().item() for x, y in sets[1:]])
 
 
@@ -52,52 +56,52 @@ def write_folder(root: Path, count: int) -> None:
 
     generator = np.random.default_rng(0)
     for i in range(count):
-        (folder := root / str(i % 10)).mkdir(parents=True, exist_ok=True)
+        folder = root / str(i % 10)
+        folder.mkdir(parents=True, exist_ok=True)
         blobs = Image.fromarray(generator.integers(256, size=(12, 16, 3), dtype=np.uint8))
         blobs.resize((160, 120), Image.Resampling.BILINEAR).save(folder / f"{i}.jpg")
 
 
-def measure(device: str) -> dict[str, Any]:
-    def timed(name: str, folder: Path, *commands: str) -> None:
-        folder.mkdir(exist_ok=True)
-        started = time.monotonic()
-        for command in commands:
-            subprocess.run([sys.executable, *shlex.split(command)], cwd=folder, check=True)
-        seconds[name] = time.monotonic() - started
+def timed(folder: Path, *commands: str) -> float:
+    """The seconds that these Python commands take in this folder, one after another."""
+    started = time.monotonic()
+    for command in commands:
+        subprocess.run([sys.executable, *shlex.split(command)], cwd=folder, check=True)
+    return time.monotonic() - started
 
-    def train(code: Path, flags: str, dataset: Path = STYLES) -> str:
-        words = shlex.join(map(str, [code / "inbiased.py", "--dataset", dataset]))
+
+def measure(device: str) -> dict[str, float]:
+    def train(flags: str, dataset: Path = STYLES) -> str:
+        words = shlex.join([str(ROOT / "inbiased.py"), "--dataset", str(dataset)])
         return f"{words} --arch timm/{DINO} --method plain --device {device} {flags}"
 
-    def two_seeds(code: Path) -> list[str]:
-        words = shlex.join([str(code / "evaluate.py"), "0", "1", "--ood", f"{STYLES}-shifted"])
-        comparison = f"{words} --tests accuracy ood --device {device}"
-        return [*(train(code, f"--seed {seed} --out {seed}") for seed in (0, 1)), comparison]
+    this_file = shlex.quote(__file__)
+    comparison = shlex.join([str(ROOT / "evaluate.py"), "0", "1", "--ood", f"{STYLES}-shifted"])
+    comparison += f" --tests accuracy ood --device {device}"
+    two_seeds = train("--seed 0 --out 0"), train("--seed 1 --out 1")
 
-    seconds: dict[str, float] = {}
+    seconds = {}
     with tempfile.TemporaryDirectory() as name:
-        work, this = Path(name), shlex.quote(__file__)
-        subprocess.run(["git", "archive", "-o", work / "old.zip", RELEASE], cwd=ROOT, check=True)
-        subprocess.run(
-            [sys.executable, "-m", "zipfile", "-e", "old.zip", "old"], cwd=work, check=True
-        )
-        timed("`import torch`", work, "-c 'import torch'")
-        timed("One bare pass of timm's model", work, f"{this} bare {device}")
-        timed("A DataLoader, timm and a linear head", work, f"{this} peer {device}")
-        timed("Two seeds and their evaluation", work / "new", *two_seeds(ROOT))
-        timed(f"The same at {RELEASE}", work / "old", *two_seeds(work / "old"))
-        timed("A further seed", work / "new", train(ROOT, "--seed 2 --out 2"))
-        timed("A run with `--balance-cues`", work / "new", train(ROOT, "--balance-cues --out cues"))
+        work = Path(name)
+        seconds["`import torch`"] = timed(work, "-c 'import torch'")
+        seconds["One bare pass of timm's model"] = timed(work, f"{this_file} bare {device}")
+        seconds["A DataLoader, timm and a linear head"] = timed(work, f"{this_file} peer {device}")
+        seconds["Two seeds and their evaluation"] = timed(work, *two_seeds, comparison)
+        seconds["A further seed"] = timed(work, train("--seed 2 --out 2"))
+        seconds["A run with `--balance-cues`"] = timed(work, train("--balance-cues --out cues"))
         for count in (500, 5000):
-            write_folder(folder := work / f"{count}/images", count)
-            command = train(ROOT, "--image-size 56", folder)
-            timed(f"A run on {count:,} images, at 56 pixels", folder.parent, command)
+            folder = work / str(count) / "images"
+            write_folder(folder, count)
+            command = train("--image-size 56", folder)
+            seconds[f"A run on {count:,} images, at 56 pixels"] = timed(folder.parent, command)
         for count in (10_000, 100_000):
-            write_folder(folder := work / f"{count}/images", count)
+            folder = work / str(count) / "images"
+            write_folder(folder, count)
             code = f"import datasets; datasets.load({str(folder)!r}, {str(folder.parent)!r})"
-            for start in ("Loading {:,} files, and finding their copies", "The same {:,}, again"):
-                timed(start.format(count), ROOT, shlex.join(["-c", code]))
-    return {"seconds": seconds}
+            command = shlex.join(["-c", code])
+            seconds[f"Loading {count:,} files, and finding their copies"] = timed(ROOT, command)
+            seconds[f"The same {count:,}, again"] = timed(ROOT, command)
+    return seconds
 
 
 def rows() -> dict[str, dict[str, str]]:

@@ -117,7 +117,7 @@ def test_remembered_features_are_the_encoders_own():
     images = torch.rand(4, 3)
     for encoder in (nn.Linear(3, 2), nn.Linear(3, 2)):  # other weights, other features
         expected = encoder(images).detach()
-        support.training.backbones.freeze(encoder, 1)
+        support.training.freeze(encoder, 1, "data")
         for order in ([0, 1], [3, 1, 2, 0]):
             torch.testing.assert_close(encoder(images[order]), expected[order])
     assert encoder(images.requires_grad_()).requires_grad

@@ -11,7 +11,7 @@ from tiny_runs import FILES, contents, curve, make_folders, run, weights
 import datasets
 import entropic_aug
 import evaluate
-import support.training.run
+from support import training
 
 
 def builder(args, size, classes):
@@ -153,9 +153,14 @@ def test_jtt_repeats_what_a_first_run_gets_wrong(odd_ones, tmp_path, capsys, mon
     assert f"{len(odd_ones)} of 400" in printed and ("standard" in printed) == (not odd_ones)
 
 
-def test_ldd_swaps_bias_features_with_their_labels(capsys):
+@pytest.mark.parametrize("steps, warned", [(3, False), (4, True)])
+def test_ldd_says_if_it_will_never_swap(steps, warned, tmp_path, capsys):
+    run(baselines, tmp_path, f"--method ldd --epochs 2 --swap-after {steps}")  # 3 steps an epoch
+    assert ("never swap" in capsys.readouterr().out) == warned
+
+
+def test_ldd_swaps_bias_features_with_their_labels():
     method, (x, y, index) = build("ldd", "--swap-after 100")
-    assert "never swap" in capsys.readouterr().out
     method.start_epoch(99)
     assert set(method(x, y, index)) == {"ce", "gce"}
     method.start_epoch(100)
@@ -202,12 +207,12 @@ def test_the_validation_set_alone_picks_the_epoch(flags, kept, epochs, tmp_path,
     data.val = data.test[torch.arange(10)]
     scores, heads = iter([50, 1, 99, 2, 99, 3, 60, 4]), []
 
-    def accuracy(run, model, split="test"):
+    def accuracy(model, split, batch_size):
         heads.append(model.head[-1].weight.detach().clone())
         return next(scores)
 
     monkeypatch.setattr(datasets, "load", lambda *args, **kwargs: data)
-    monkeypatch.setattr(support.training.run.Run, "accuracy", accuracy)
+    monkeypatch.setattr(training, "accuracy", accuracy)
     result = run(baselines, tmp_path, f"{flags} --epochs 4")
     assert (result["kept_epoch"], result["test_accuracy"], len(curve(tmp_path))) == (2, 2, epochs)
     assert baselines.load_model(tmp_path).head[-1].weight.equal(heads[2 * kept - 1])

@@ -1,7 +1,7 @@
 """The mathematics of entropic_aug.py: networks, each term's value and reach, our additions."""
 
 import copy
-import dataclasses
+import inspect
 import math
 
 import pytest
@@ -12,6 +12,7 @@ from scipy import stats
 from torch import nn
 
 import entropic_aug
+from support.training.saved import settings
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
 SMALL = "--preset paper --width 0.125"
@@ -20,7 +21,7 @@ SMALL = "--preset paper --width 0.125"
 def build(flags, size=16):
     args = entropic_aug.parse_args(flags.split())
     final = entropic_aug.build_classifier(args, size, 3, args.arch, download=False)
-    return entropic_aug.build_step(args, final, size, 3), torch.rand(6, 3, size, size)
+    return entropic_aug.build_method(args, final, size, 3), torch.rand(6, 3, size, size)
 
 
 def test_table_4():
@@ -114,11 +115,21 @@ def test_every_term_matches_the_equations():
     torch.testing.assert_close(measures, {"entropy": entropic_aug.entropy(Cf(entropic))})
 
 
-@pytest.mark.parametrize("arch", ["lenet", "resnet18-cifar"])
-def test_the_paper_preset_runs_figure_2_and_our_step_agrees_with_it(arch, monkeypatch):
-    step, x = build(f"{SMALL} --arch {arch}")
-    twin, our_step = copy.deepcopy(step), entropic_aug.our_step
-    monkeypatch.delattr(entropic_aug, "our_step")
+@pytest.mark.parametrize(
+    "flags, name",
+    [
+        ("--arch lenet", "whole_image_step"),
+        ("--arch resnet18-cifar", "whole_image_step"),
+        ("--no-running-statistics", "whole_image_step"),
+        ("--arch torch.nn:Flatten", "whole_image_step"),  # a network of the user's
+        ("--method no-entropy", "whole_image_step"),
+        ("--method no-disentanglement", "step_without_hybrids"),
+    ],
+)
+def test_the_papers_step_runs_with_no_addition_and_ours_agrees_with_it(flags, name, monkeypatch):
+    step, x = build(f"{SMALL} {flags}")
+    twin, our_step = copy.deepcopy(step), getattr(entropic_aug, name)
+    monkeypatch.delattr(entropic_aug, name)
     both = step(x, LABELS), our_step(twin, x, LABELS, None)
     torch.testing.assert_close(*both)
     for losses, _ in both:
@@ -128,8 +139,8 @@ def test_the_paper_preset_runs_figure_2_and_our_step_agrees_with_it(arch, monkey
 
 def test_the_defaults_are_the_fast_preset_on_digits():
     args = entropic_aug.parse_args(["--preset", "fast", "--dataset", "colored-mnist-mean"])
-    keywords = [f for f in dataclasses.fields(entropic_aug.EntropicAugmentation) if f.kw_only]
-    assert all(field.default == getattr(args, field.name) for field in keywords)
+    keywords = inspect.getfullargspec(entropic_aug.EntropicAugmentation).kwonlydefaults
+    assert keywords.pop("disentangle") and keywords.items() <= vars(args).items()
     decoder = entropic_aug.EntropicAugmentation(nn.LazyLinear(3), 3, 16).optimiser().param_groups[3]
     assert (decoder["lr"], decoder["betas"][0]) == (args.lr, args.decoder_momentum)
 
@@ -250,8 +261,22 @@ def test_the_gate_chooses_between_the_original_and_the_drawing_at_a_cost(bias, o
 def test_a_gated_image_cannot_learn_the_label_from_the_first_classifier():
     step, x = build(GATED)
     features = step.first.features(x)
-    one, other = (step.redraw(x, step.encoder(x), f)[0] for f in (features, features.roll(1, 0)))
+    one, other = (step.redraw(x, f) for f in (features, features.roll(1, 0)))
     assert one.equal(other)
+
+
+def test_with_a_gate_eq_2_trains_the_encoder_too():
+    eq_2 = dict.fromkeys([*EQ_2, "gate", "drawn"], BOTH)
+    assert networks_reached(GATED) == CLASSIFIERS | EQ_1 | eq_2
+
+
+@pytest.mark.parametrize("name", ["colored-patch-cifar10", "located-patch-cifar10", "stl10"])
+def test_the_fast_preset_treats_a_folder_as_it_does_our_own_photographs(name, tmp_path):
+    ours, theirs = (
+        settings(vars(entropic_aug.parse_args(["--preset", "fast", "--dataset", dataset])))
+        for dataset in (name, str(tmp_path))
+    )
+    assert ours | {"left_open": None} == theirs | {"left_open": None}
 
 
 def test_decoys_come_through_small_gates_only():
@@ -314,6 +339,7 @@ def test_a_coarse_decoder_keeps_the_fine_detail():
         ("--dataset bar --weights none", "weights=None flip=False epoch_steps=None"),
         ("--dataset bar --method plain", "optimiser=sgd lr=0.001"),
         ("--dataset bar --method no-entropy", "beta=1.0 gamma=1.0 entropy_weight=0.0 nu=0.0"),
+        ("--dataset cifar10 --method plain", "arch=stridenet gate=0.0 first_steps=0"),
         ("--dataset cifar10 --no-transplant", "preset=fast transplant=False"),
     ],
 )

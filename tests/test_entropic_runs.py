@@ -53,7 +53,7 @@ def test_the_first_classifier_trains_alongside_or_is_frozen(tmp_path, steps, mov
 
 def test_a_small_folder_gets_more_epochs_unless_they_are_given(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(entropic_aug, "FAST_STEPS", 7)
+    monkeypatch.setitem(entropic_aug.FAST_PHOTOS, "least_steps", 7)
     make_folders(tmp_path / "pets")
     size = "--dataset pets --image-size 17 --batch-size 5 --first-steps 1 --arch lenet --width 0.1"
     assert run(entropic_aug, "run", "--time-limit 0", size) is None
@@ -70,7 +70,7 @@ def test_epoch_steps_cuts_an_epoch_short(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_method_beats_plain_on_drawn_digits(tmp_path, device):
-    size = f"--device {device}"  # as in the demo
+    size = f"--device {device} --epochs 2"
     plain, cured = (
         run(entropic_aug, tmp_path / method, f"--method {method}", size)["test_accuracy"]
         for method in ("plain", "entropic")

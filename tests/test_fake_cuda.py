@@ -36,11 +36,12 @@ def check(losses, network):
 def test_inbiased(flags):
     args = inbiased.parse_args([*flags.split(), "--bf16"])
     args.device, (images, labels) = "cuda", batch()
-    record = {"config": vars(args), "data": {"image_size": 16, "classes": "ab"}}
     with torch.device("cuda"):
-        networks = inbiased.build_networks(record, args.arch, False)
+        networks = inbiased.build_networks(args, args.arch, 16, 2, False)
     views = {"rgb": images, "shape": inbiased.EDGES[args.edges](images), "adversarial": images}
-    check(inbiased.Step(networks, args)(views, labels), networks["rgb"])
+    with torch.autocast("cuda", torch.bfloat16):
+        losses = inbiased.step_losses(networks, args, views, labels)
+    check(losses, networks["rgb"].encoder)
 
 
 @pytest.mark.parametrize("method", entropic_aug.PAPER_METHODS)
@@ -49,7 +50,7 @@ def test_entropic_aug(method, flags):
     args = entropic_aug.parse_args([*flags.split(), "--method", method])
     with torch.device("cuda"):
         final = entropic_aug.build_classifier(args, 16, 2, args.arch, False)
-        step = entropic_aug.build_step(args, final, 16, 2)
+        step = entropic_aug.build_method(args, final, 16, 2)
     with torch.autocast("cuda", torch.bfloat16):
         losses, measures = step(*batch())
     check(losses | measures, final)

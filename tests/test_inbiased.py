@@ -1,7 +1,6 @@
 """The mathematics: edges, losses, where gradients go, attacks, networks and presets."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +12,8 @@ from torch import nn
 
 import datasets
 import inbiased
-import support.training.devices
-import support.training.run
+from support import training
+from support.training.loader import crop_and_flip
 
 LN3 = math.log(3)  # logits (LN3, 0) are probabilities (3/4, 1/4)
 
@@ -24,16 +23,12 @@ def settings(flags=""):
 
 
 def build_networks(args, size, classes):
-    record = {"config": vars(args), "data": {"image_size": size, "classes": range(classes)}}
-    return inbiased.build_networks(record, args.arch, download=False)
+    return nn.ModuleDict(inbiased.build_networks(args, args.arch, size, classes, download=False))
 
 
 def make_views(pairs, labels, rgb, args):
-    def augment(images):
-        return support.training.devices.crop_and_flip(images, args.crop_padding, args.flip)
-
-    run = SimpleNamespace(args=args, take=lambda _: (pairs, labels), augment=augment)
-    return inbiased.make_views(run, None, inbiased.sobel, rgb)[0]
+    images = crop_and_flip(pairs, args.crop_padding, args.flip) / 255
+    return inbiased.make_views(training.Batch(images, labels, None, None), rgb, args)
 
 
 # Edges
@@ -144,8 +139,8 @@ class Echo(nn.Module):
 
 def worked_losses(flags, **views):
     args = settings(f"--decision-weights 2 3 --feature-weights 5 7 {flags}")
-    step = inbiased.Step(nn.ModuleDict({"rgb": Echo(), "shape": Echo()}), args)
-    losses = step({name: torch.tensor([view]) for name, view in views.items()}, torch.tensor([0]))
+    views = {name: torch.tensor([view]) for name, view in views.items()}
+    losses = inbiased.step_losses({"rgb": Echo(), "shape": Echo()}, args, views, torch.tensor([0]))
     return {name: loss.item() for name, loss in losses.items()}
 
 
@@ -194,7 +189,7 @@ def test_each_loss_reaches_only_its_own_network(flags, count):
     networks = build_networks(args, 8, 3)
     pairs = inbiased.stack_edges(torch.randint(256, (4, 3, 8, 8)).byte(), inbiased.sobel)
     labels, rgb = torch.tensor([0, 1, 2, 0]), inbiased.classifiers(networks, None).get("rgb")
-    losses = inbiased.Step(networks, args)(make_views(pairs, labels, rgb, args), labels)
+    losses = inbiased.step_losses(networks, args, make_views(pairs, labels, rgb, args), labels)
     assert len(losses) == count
     for name, loss in losses.items():
         networks.zero_grad()
@@ -305,5 +300,5 @@ def test_digits_are_never_mirrored(dataset, preset):
     [("cosine", [1, 0.5, 0.1464, 0]), ("multistep", [1, 1, 0.1, 0.1]), ("linear", [1, 1, 0.5, 0])],
 )
 def test_learning_rates(name, shares):
-    found = [support.training.run.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
+    found = [training.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
     assert found == pytest.approx(shares, abs=1e-4)

@@ -95,6 +95,13 @@ def test_a_method_lifts_out_as_one_file(work, script):
     assert float(call(sys.executable, "-c", f"{code}print({USES[script]}.item())", cwd=work)) > 0
 
 
+@pytest.mark.parametrize("script", USES)
+def test_a_method_script_loads_no_report_writer(script):
+    code = f"import sys, {script}; print(*sys.modules)"
+    loaded = call(sys.executable, "-c", code, cwd=ROOT).split()
+    assert "support.training" in loaded and "support.evaluation" not in loaded
+
+
 @pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "evaluate", "diagnose"])
 @pytest.mark.parametrize(
     "name, given, policy",

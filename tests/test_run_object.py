@@ -14,7 +14,7 @@ import datasets
 import entropic_aug
 import inbiased
 import support.messages
-import support.training.run
+from support import training
 
 SCRIPTS = pytest.mark.parametrize(
     "script", [inbiased, entropic_aug, baselines], ids=lambda script: script.__name__
@@ -85,9 +85,8 @@ def test_warnings_are_printed_and_kept(tmp_path, capsys):
     "scores, warned", [([60, 90, 90, None], True), ([85, 90, 90, None], False)]
 )
 def test_a_network_far_below_its_peer_is_a_warning(tmp_path, monkeypatch, scores, warned):
-    monkeypatch.setattr(
-        support.training.run.Run, "accuracy", lambda *_, each=iter(scores): next(each)
-    )  # noqa: B008
+    each = iter(scores)
+    monkeypatch.setattr(training, "accuracy", lambda *_: next(each))
     found = run(inbiased, tmp_path)["warnings"]
     assert ["--decision-weights" in warning for warning in found] == [True] * warned
 

@@ -53,20 +53,24 @@ def test_each_switch_can_be_turned_off(script, device, tmp_path):
     [
         (inbiased, "--crop-padding 2 --flip --shuffle-channels --clip 1"),
         (inbiased, "--arch mlp --optimiser adam --lr 1e-4 --adversarial trades --eps 0"),
-        (entropic_aug, "--transplant"),
+        (entropic_aug, ""),
     ],
 )
-def test_a_replayed_step_trains_as_the_plain_one(script, flags, tmp_path, monkeypatch):
-    """With a falling rate, random draws, a short last batch and a resumed run."""
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+def test_a_step_compiled_into_cuda_graphs_trains_as_the_plain_one(script, flags, tmp_path):
+    """With a falling rate, a short last batch and a resumed run."""
     flags += " --device cuda --no-bf16 --limit 100 --epochs 2"
     expected = trained(script, tmp_path / "plain", flags)
-    assert not replays
-    trained(script, tmp_path / "replayed", f"{flags} --cuda-graph --time-limit 0")
-    result = trained(script, tmp_path / "replayed", f"{flags} --cuda-graph --resume")
-    assert len(replays) == 2 * (100 // 16 - 3)
+    trained(script, tmp_path / "graphs", f"{flags} --cuda-graph --time-limit 0")
+    result = trained(script, tmp_path / "graphs", f"{flags} --cuda-graph --resume")
     torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("device, mode", [("cuda", "reduce-overhead"), ("cpu", "not compiled")])
+def test_cuda_graphs_are_torch_compiles_own_and_only_for_a_gpu(device, mode, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda step, dynamic, mode: mode)
+    args = inbiased.parse_args(["--cuda-graph"])
+    args.device = device
+    assert support.training.accelerate("not compiled", None, args) == mode
 
 
 @pytest.mark.parametrize("arch", ["resnet18", "resnet18-cifar"])
@@ -114,7 +118,7 @@ def test_bf16_leaves_edges_and_attacks_in_float32(tmp_path, monkeypatch):
     states = []
     for name in ("attack", "edge_magnitude"):
 
-        def watched(*args, function=getattr(inbiased, name), name=name):  # noqa: B008
+        def watched(*args, function=vars(inbiased)[name], name=name):
             states.append((name, torch.is_autocast_enabled("cpu")))
             return function(*args)
 
@@ -181,14 +185,14 @@ class OneDevice(TorchDispatchMode):
 def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_path, monkeypatch):
     """The meta device has no values, so any read from it is an error."""
 
-    def epoch_over(networks):
-        assert all(weight.is_meta for weight in networks.parameters())
+    def epoch_over(model, split, batch_size):
+        assert all(weight.is_meta for weight in model.parameters())
         raise StopIteration
 
     autocast = torch.autocast
-    monkeypatch.setattr(torch, "autocast", lambda _, *args: autocast("cpu", *args))
+    monkeypatch.setattr(torch, "autocast", lambda _, *args, **kw: autocast("cpu", *args, **kw))
     monkeypatch.setattr(support.training.flags, "choose_device", lambda name: "meta")
-    monkeypatch.setattr(support.training.devices, "share_buffers", epoch_over)
+    monkeypatch.setattr(support.training, "accuracy", epoch_over)
     monkeypatch.setattr(support.training.run.Run, "save_samples", lambda out, rows: None)
     with pytest.raises(StopIteration), OneDevice():
         run(script, tmp_path, f"{flags} --no-fused --limit 16")

@@ -17,6 +17,7 @@ import entropic_aug
 import evaluate
 import inbiased
 import support.training.devices
+from support.training import loader
 
 SCRIPTS = {"inbiased": inbiased, "entropic": entropic_aug}
 EXACT = {  # no BatchNorm, and no random draw in a step
@@ -99,14 +100,18 @@ def test_two_processes_train_as_one(device, tmp_path):
 @pytest.mark.parametrize("count", [12, 13, 29, 30, 32])
 def test_the_shares_of_a_batch_are_equal_and_apart(count, monkeypatch):
     torch.manual_seed(1)
-    whole = support.training.devices.batches(torch.zeros(count), 12)
-    monkeypatch.setattr(support.training.devices, "world_size", lambda: 3)
+    whole = loader.shuffled_batches(torch.zeros(count), 12)
+    assert len(whole) == loader.batch_count(count, 12)
+    for module in (support.training.devices, loader):
+        monkeypatch.setattr(module, "world_size", lambda: 3)
     shares, draws = [], set()
     for rank in range(3):
-        monkeypatch.setattr(support.training.devices, "rank", lambda rank=rank: rank)
+        for module in (support.training.devices, loader):
+            monkeypatch.setattr(module, "rank", lambda rank=rank: rank)
         torch.manual_seed(1)
-        shares.append(support.training.devices.batches(torch.zeros(count), 12))
+        shares.append(loader.shuffled_batches(torch.zeros(count), 12))
         draws.add(torch.rand(()).item())
+    assert {len(share) for share in shares} == {loader.batch_count(count, 12)}
     joined = [torch.stack(parts, 1).flatten() for parts in zip(*shares, strict=True)]
     assert all(len(a) >= 6 and a.equal(b[: len(a)]) for a, b in zip(joined, whole, strict=False))
     assert count - sum(map(len, joined)) < 6 and len(draws) == 3

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 import entropic_aug
+from support import training
 
 TINY = "--limit 40 --image-size 16 --batch-size 16 --epochs 1"
 FILES = {"model.pt", "checkpoint.pt", "metrics.jsonl", "result.json", "samples.png"}
@@ -28,9 +29,13 @@ def run(script, out, flags="", size=TINY, **options):
 
 def batches_seen(script, monkeypatch):
     """A list that gains the inputs and the labels of each training step."""
-    step, seen = script.EntropicAugmentation if script is entropic_aug else script.Step, []
-    forward = step.forward
-    monkeypatch.setattr(step, "forward", lambda s, *xy: seen.append(xy[:2]) or forward(s, *xy))
+    seen, accelerate = [], training.accelerate
+
+    def watch(step, networks, args):
+        step = accelerate(step, networks, args)
+        return lambda *batch: seen.append(batch[:2]) or step(*batch)
+
+    monkeypatch.setattr(training, "accelerate", watch)
     return seen
 
 

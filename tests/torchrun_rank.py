@@ -13,33 +13,29 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import entropic_aug
 import inbiased
-import support.training.flags
-import support.training.run
-import support.training.saved
+from support import training
 
 
 def watch(script, flags):
     seen = {"scored": 0}
-    accuracy, save_run = support.training.run.Run.accuracy, support.training.saved.save_run
+    accuracy, write_checkpoint = training.accuracy, training.Run.write_checkpoint
 
-    def counting(run, model, split="test"):
+    def counting(model, split, batch_size):
         def count(_, inputs):
             seen["scored"] += len(inputs[0])
 
-        seen["scored"] *= split != "test"
+        seen["scored"] *= split is None  # the last split that is there counts
         with model.register_forward_pre_hook(count):
-            return accuracy(run, model, split)
+            return accuracy(model, split, batch_size)
 
-    def keeping(out, checkpoint):
+    def keeping(run, checkpoint):
         seen["weights"] = {key: tensor.cpu() for key, tensor in checkpoint["networks"].items()}
-        save_run(out, checkpoint)
+        write_checkpoint(run, checkpoint)
 
     with (
-        patch.object(support.training.run.Run, "accuracy", counting),
-        patch.object(support.training.saved, "save_run", keeping),
-        patch.object(
-            support.training.flags.atexit, "register"
-        ),  # once, below, and not for each command
+        patch.object(training, "accuracy", counting),
+        patch.object(training.Run, "write_checkpoint", keeping),
+        patch.object(training.command.atexit, "register"),  # once, below, and not for each command
         patch.object(sys, "argv", ["script", *flags]),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):

@@ -25,7 +25,8 @@ from ..data.images import View, decode, native_size
 from ..data.splits import Data, Split, stratified
 from ..files import FORMAT_VERSION
 from ..messages import blaming, note, some
-from ..training.backbones import Backbone, is_own, remember
+from ..training.backbones import Backbone, is_own
+from ..training.freezing import remember
 from ..training.devices import place
 from ..training.saved import DATA_OPTIONS, data_options, environment
 from . import models

@@ -1,29 +1,40 @@
-"""Devices, batches on them, and torchrun's processes. In one process, those change nothing."""
+"""Devices, and the processes of torchrun. With one process, the functions for those do nothing."""
 
+import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.images import LARGE
 from ..messages import blaming, note
 
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
+
+def listed_devices() -> list[str]:
+    """The names of the devices here, the best first."""
+    names = []
+    if torch.cuda.device_count():
+        names.append("cuda")
+        names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if torch.mps.is_available() and "LOCAL_RANK" not in os.environ:  # torchrun cannot use it
+        names.append("mps")
+    return [*names, "cpu"]
+
 
 def choose_device(name: str | None) -> str:
-    listed, local_rank = ["cpu"], os.environ.get("LOCAL_RANK")
-    if torch.mps.is_available() and local_rank is None:  # it has no torchrun backend
-        listed = ["mps", *listed]
-    if count := torch.cuda.device_count():
-        listed = ["cuda", *(f"cuda:{index}" for index in range(count)), *listed]
+    """The device that was named, or else the best one that works."""
+    listed = listed_devices()
     device = name or listed[0]
-    if device == "cuda" and local_rank is not None:  # torchrun: a GPU for each process
-        device = f"cuda:{local_rank}"
+    if device == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun: a GPU for each process
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
     if device not in listed:
         raise ValueError(f"there is no device {device!r} here, only {', '.join(listed)}")
     try:  # a GPU that is listed may still have too old a driver, or be too old itself
@@ -37,21 +48,35 @@ def choose_device(name: str | None) -> str:
     return device
 
 
-def place(network: Any, device: Any, channels_last: bool) -> Any:
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
-    # With AVX2, channels_last crashes torch on a strided 1x1 convolution of under 8 channels. It
-    # has no meaning in five dimensions, and on a Mac's GPU BatchNorm's gradient is wrong in it.
-    unfit = any(c.in_channels < 8 and c.kernel_size == (1, 1) != c.stride for c in layers)
-    unfit = unfit or any(weight.ndim > 4 for weight in network.parameters())
-    quick = channels_last and not unfit and torch.device(device).type != "mps"
-    network.to(device, memory_format=torch.channels_last if quick else torch.preserve_format)
-    return torch.channels_last if quick else torch.contiguous_format
+def suits_channels_last(network: nn.Module, device: torch.device) -> bool:
+    if device.type == "mps":  # there, BatchNorm's gradient is wrong in this layout
+        return False
+    if any(weight.ndim > 4 for weight in network.parameters()):  # it has no meaning for those
+        return False
+    for layer in network.modules():
+        # With AVX2, torch crashes on a strided 1 x 1 convolution of fewer than 8 channels.
+        is_thin = isinstance(layer, nn.Conv2d) and layer.in_channels < 8
+        if is_thin and layer.kernel_size == (1, 1) and layer.stride != (1, 1):
+            return False
+    return True
+
+
+def place(
+    network: nn.Module, device: str | torch.device, channels_last: bool
+) -> torch.memory_format:
+    """Move a network to the device, in channels-last if wanted and safe. Returns its layout."""
+    if channels_last and suits_channels_last(network, torch.device(device)):
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return torch.channels_last
+    network.to(device)
+    return torch.contiguous_format
 
 
 def fits(images: Tensor, device: torch.device) -> bool:
     """Whether the device has room for these images, a second copy, and the training itself."""
     if device.type == "cuda":
-        return images.nbytes <= torch.cuda.mem_get_info(device.index)[0] // 4
+        free, _ = torch.cuda.mem_get_info(device.index)
+        return images.nbytes <= free // 4
     return images.nbytes <= LARGE
 
 
@@ -62,70 +87,32 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def batches(labels: Tensor, batch_size: int, balance: bool = False) -> list[Tensor]:
-    """One epoch's shuffled indices. A last batch of one is dropped: BatchNorm needs two.
+class AsModule(nn.Module):
+    """A function of some networks as one module, which is what DistributedDataParallel wraps."""
 
-    Under torchrun, every process draws the same batches and keeps an equal share of each.
-    """
-    count, processes = len(labels), world_size()
-    if batch_size % processes or min(batch_size, count) < 2 * processes > 2:
-        need = f"{processes} processes need equal shares of a batch, of 2 images or more"
-        raise ValueError(f"{need}: --batch-size is {batch_size}, for {count} training images")
-    if balance:  # draw with replacement, each class as often as any other
-        order = torch.multinomial(1 / labels.bincount()[labels].cpu().double(), count, True)
-    else:
-        order = torch.randperm(count)
-    if processes > 1:  # from here on, each draws its own augmentation
-        torch.manual_seed(int(torch.randint(2**62, ())) + rank())
-    order = shard(order[: count - count % processes]).to(labels.device)
-    return [batch for batch in order.split(batch_size // processes) if len(batch) != 1]
+    def __init__(self, function: Callable[..., object], networks: nn.Module) -> None:
+        super().__init__()
+        self.function = function
+        self.networks = networks
+
+    def forward(self, *arguments: object) -> object:
+        return self.function(*arguments)
 
 
-def crop_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
-    """Pad with black, crop at random and mirror half: one draw an image, for all its channels."""
-    if not padding and not flip:
-        return images
-    count, _, height, width = images.shape
-    arange = partial(torch.arange, device=images.device)
-    top, left = torch.randint(2 * padding + 1, (2, count, 1), device=images.device)
-    rows, columns = top + arange(height), left + arange(width)
-    if flip:
-        columns = columns.flip(1).where(torch.rand(count, 1, device=images.device) < 0.5, columns)
-    padded = F.pad(images, [padding] * 4).permute(0, 2, 3, 1)
-    return padded[arange(count)[:, None, None], rows[..., None], columns[:, None]].movedim(3, 1)
+def accelerate(
+    step: Callable[Arguments, Value], networks: nn.Module, args: argparse.Namespace
+) -> Callable[Arguments, Value]:
+    """The same step, compiled if the flags say so. Under torchrun, its gradients are averaged."""
+    if world_size() > 1:
+        step = nn.parallel.DistributedDataParallel(AsModule(step, networks))
+    if args.cuda_graph and args.device.startswith("cuda"):
+        return torch.compile(step, dynamic=False, mode="reduce-overhead")
+    if args.compile:
+        return torch.compile(step, dynamic=False)
+    return step
 
 
-class Replay:
-    """A GPU runs a small network faster than Python can launch its kernels. So three steps warm
-    up, the fourth is recorded as a CUDA graph, and every later batch of that size replays it.
-    """
-
-    def __init__(self, optimiser: torch.optim.Optimizer, device: torch.device) -> None:
-        self.groups, self.device = optimiser.param_groups, device
-        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-        self.count, self.batch = 0, torch.empty(0)
-        for group in self.groups:  # a recording reads its rate from a tensor
-            group |= {"initial_lr": group["lr"], "lr": torch.tensor(group["lr"], device=device)}
-
-    def step(self, batch: Tensor) -> Iterator[Tensor]:
-        """Yields the batch only if the loop's body has to run on it."""
-        self.batch = self.batch if self.count else batch.clone()
-        if usual := len(batch) == len(self.batch):
-            self.count, batch = self.count + 1, self.batch.copy_(batch)
-        if not usual or self.count < 4:
-            torch.cuda.synchronize(self.device)
-            with torch.cuda.stream(self.stream):
-                yield batch
-            torch.cuda.synchronize(self.device)
-            return
-        if self.count == 4:
-            for group in self.groups:
-                group["capturable"] = True
-            with torch.cuda.device(self.device), torch.cuda.graph(self.graph, stream=self.stream):
-                yield batch
-            for group in self.groups:  # or Adam warns at an epoch's short last batch
-                group["capturable"] = False
-        self.graph.replay()
+# Several processes
 
 
 def join(device: torch.device) -> None:
@@ -146,6 +133,7 @@ def rank() -> int:
 
 
 def shard(batch: Tensor) -> Tensor:
+    """This process's share."""
     return batch[rank() :: world_size()]
 
 
@@ -158,7 +146,8 @@ def gather(share: Tensor) -> Tensor:
     return torch.stack(shares, dim=1).flatten(0, 1)
 
 
-def from_rank_0(value: Any) -> Any:
+def from_rank_0(value: Value) -> Value:
+    """The value that the first process has, in every process."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box)
@@ -167,10 +156,16 @@ def from_rank_0(value: Any) -> Any:
 
 def share_buffers(network: nn.Module) -> None:
     """Give every process the BatchNorm statistics of rank 0, which are the ones saved."""
-    for buffer in network.buffers() if world_size() > 1 else ():
-        dist.broadcast(buffer, 0)
-
-
-def wait() -> None:
     if world_size() > 1:
+        for buffer in network.buffers():
+            dist.broadcast(buffer, 0)
+
+
+@contextmanager
+def first_process_first() -> Iterator[None]:
+    """The other processes wait, and then find what the first one has downloaded and decoded."""
+    if rank() > 0:
+        dist.barrier()
+    yield
+    if rank() == 0 and world_size() > 1:
         dist.barrier()

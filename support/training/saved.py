@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import platform
 import zipfile
 from collections.abc import Mapping
@@ -46,7 +47,7 @@ class Config(DataOptions):
     weights: str | None
     freeze: float
     attend: bool
-    epochs: int | None
+    epochs: int
     seed: int
 
 
@@ -161,6 +162,13 @@ ABSENT_IN_ENTROPIC: dict[str, object] = {
 RETIRED = "noise", "entropic_encoder"
 
 
+def epochs_of_1750_steps(image_count: int, config: dict[str, int]) -> int:
+    """The length of a run on the user's own images, in the releases that did not record it."""
+    whole, rest = divmod(image_count, config["batch_size"])
+    steps = whole + 1 if rest > 1 else whole
+    return min(math.ceil(1750 / min(steps, config["epoch_steps"] or steps)), 100)
+
+
 def migrate(saved: Saved) -> Saved:
     """Make an earlier release's file read as today's. No other code knows that there were any."""
     config = ABSENT.copy()
@@ -171,6 +179,10 @@ def migrate(saved: Saved) -> Saved:
         config["keep_together"] = False
         # In those releases, None meant that each deep grey image had a scale of its own.
         config["grey_bits"] = config["grey_bits"] or 0
+    if config["epochs"] is None:
+        config["epochs"] = epochs_of_1750_steps(
+            saved["data"]["train"], cast(dict[str, int], config)
+        )
     current = saved.copy()
     current["retired"] = [key for key in RETIRED if config.pop(key, None)]
     current["config"] = cast(Config, config)
@@ -219,16 +231,3 @@ def read_saved(path: Path, script: str | None = None) -> Saved:
 def restore(networks: nn.Module, weights: dict[str, Tensor]) -> None:
     with blaming("the saved weights are another network's"):
         networks.load_state_dict(weights)
-
-
-def save_run(out: Path, checkpoint):  # type: ignore
-    from ..files import replacing
-
-    with replacing(out / "checkpoint.pt") as file:
-        torch.save(checkpoint, file)
-    with replacing(out / "metrics.jsonl") as file:
-        file.write("".join(f"{json.dumps(line)}\n" for line in checkpoint["history"]).encode())
-    model = {k: checkpoint[k] for k in ("format_version", "script", "config", "data", "trained")}
-    weights = {key: tensor.cpu() for key, tensor in checkpoint["networks"].items()}
-    with replacing(out / "model.pt") as file:
-        torch.save(model | {"networks": weights}, file)
