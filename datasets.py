@@ -3,18 +3,24 @@
     data = load("colored-mnist-fg")  # or "path/to/folder", or "list.csv"
     data.train.images  # uint8, N x 3 x H x W
 
+The file has four parts: the downloads, the sources of clean images, the shortcuts, and `load`,
+with the table that pairs a source with a shortcut.
+
 Every draw that defines a data set (its splits, subsets and test colours) has a seed of its
-own, so all runs see the same images. torchvision is slow to import, so that waits until its use.
+own, so all runs see the same images. torchvision and matplotlib are slow to import, so each is
+imported where it is used.
 """
 
 import difflib
 import os
+import string
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -22,40 +28,44 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-if TYPE_CHECKING or not __package__:
-    import support
-    from support.data.folders import (
-        Rows,
-        assemble,
-        class_folders,
-        image_files,
-        innermost,
-        subfolders,
-    )
-    from support.data.images import View, decode, read_image
+if TYPE_CHECKING or not __package__:  # beside a script
+    from support.data.copies import depth
+    from support.data.downloads import download_and_unpack
+    from support.data.folders import image_files, innermost, present, subfolders
+    from support.data.images import MAX_IMAGE_SIZE, decode_all, read_image
+    from support.data.layouts import class_folders
     from support.data.masks import redraw_unkept
+    from support.data.own import own_images, set_aside
+    from support.data.rows import Row, RowsBySplit, assemble
     from support.data.splits import Data, Split, seeded, stratified
     from support.messages import blaming, some
-else:
-    from . import support
-    from .support.data.folders import (
-        Rows,
-        assemble,
-        class_folders,
-        image_files,
-        innermost,
-        subfolders,
-    )
-    from .support.data.images import View, decode, read_image
+else:  # installed, as noshortcuts.datasets
+    from .support.data.copies import depth
+    from .support.data.downloads import download_and_unpack
+    from .support.data.folders import image_files, innermost, present, subfolders
+    from .support.data.images import MAX_IMAGE_SIZE, decode_all, read_image
+    from .support.data.layouts import class_folders
     from .support.data.masks import redraw_unkept
+    from .support.data.own import own_images, set_aside
+    from .support.data.rows import Row, RowsBySplit, assemble
     from .support.data.splits import Data, Split, seeded, stratified
     from .support.messages import blaming, some
 
 __all__ = ["Data", "Split", "load", "read_image", "redraw_unkept"]
 
+# The seeds of the draws. Any values would do, but other values would make other data sets.
+DRAWN_TRAIN_SEED = 0
+DRAWN_TEST_SEED = 1
+TEST_COLOURS_SEED = 2
+TRAIN_SEED = 10  # of a split's counter-examples. Its label noise has the next seed.
+VAL_SEED = 20
+TEST_SEED = 30
+
+
 # Downloads
 
-HENDRYCKS, ZENODO = "https://people.eecs.berkeley.edu/~hendrycks", "https://zenodo.org/record"
+HENDRYCKS = "https://people.eecs.berkeley.edu/~hendrycks"
+ZENODO = "https://zenodo.org/record"
 ARCHIVES = {  # a set's folder under the data folder -> its archives, each with its MD5
     "tiny-imagenet-200": {
         "http://cs231n.stanford.edu/tiny-imagenet-200.zip": "90528d7ca1a48142e341f4ef8d21d0de"
@@ -75,7 +85,9 @@ ARCHIVES = {  # a set's folder under the data folder -> its archives, each with 
     },
     "CIFAR-10-C": {f"{ZENODO}/2535967/files/CIFAR-10-C.tar": "56bf5dcef84df0e2308c6dcbcbbd8499"},
 }
-BY_HAND = {  # no checksum is published for these, so a download could not be verified
+# No checksum is published for these, so a download could not be verified. The user is told what to
+# do instead: these words, and then the folder's path.
+BY_HAND = {
     "BAR": "git clone https://github.com/alinlab/BAR",
     "cue-conflict": "git clone https://github.com/rgeirhos/texture-vs-shape",
     "blurry_images": f"unpack {HENDRYCKS}/blurry_images.tar as",
@@ -83,327 +95,540 @@ BY_HAND = {  # no checksum is published for these, so a download could not be ve
 }
 
 
-def present(data_dir: Path, name: str) -> Path | None:
-    """A set's folder, in any letter case."""
-    folders = subfolders(data_dir) if data_dir.is_dir() else []
-    return next((folder for folder in folders if folder.name.lower() == name.lower()), None)
-
-
 def fetch(data_dir: Path, name: str) -> Path:
-    """A set's folder. On first use it is downloaded, verified, and renamed when whole."""
-    if folder := present(data_dir, name):
+    """The folder of a set in ARCHIVES or BY_HAND. One in ARCHIVES is downloaded on first use."""
+    folder = present(data_dir, name)
+    if folder:
         return folder
     folder = data_dir / name
     if name in BY_HAND:
         raise ValueError(f"there is no {folder}: {BY_HAND[name]} {folder}")
-    from torchvision.datasets.utils import check_integrity, download_url, extract_archive
-
-    with support.files.scratch(data_dir) as work:
-        for url, md5 in ARCHIVES[name].items():
-            archive = data_dir / url.rpartition("/")[2]
-            if not archive.exists():
-                with blaming(f"cannot download {url}", f"put a copy at {archive}"):
-                    download_url(url, work, archive.name, md5)
-                os.replace(work / archive.name, archive)
-            elif not check_integrity(archive, md5):
-                raise ValueError(f"{archive} does not have the MD5 of {url}: replace or delete it")
-            extract_archive(archive, work / name)
-        unpacked = work / name
-        if [inner.name for inner in subfolders(unpacked)] == [name]:
-            unpacked /= name
-        if not folder.exists():  # another job may have been quicker
-            os.replace(unpacked, folder)
+    download_and_unpack(ARCHIVES[name], folder)
     return folder
 
 
-def official(name: str, data_dir: Path, **split: Any) -> Any:
-    """One split of a torchvision data set, downloaded and verified on first use."""
-    import torchvision
-
-    dataset = getattr(torchvision.datasets, name)
-    files = {
-        "MNIST": f"the four unzipped *-ubyte files in {data_dir / 'MNIST/raw'}",
-        "CelebA": f"img_align_celeba/ and two lists in {data_dir / 'celeba'}, or pip install gdown",
-    }.get(name) or f"{dataset.url} at {data_dir / dataset.filename}"
-    with blaming(f"cannot get {name}", f"put {files}, or choose another --data-dir"):
-        return dataset(data_dir, download=True, **split)
+def advice_on_failure(name: str, files: str) -> AbstractContextManager[None]:
+    """Wraps a download by torchvision. If it fails, the error says which files to put where."""
+    return blaming(f"cannot get {name}", f"put {files}, or choose another --data-dir")
 
 
-# Sources: each takes the data folder and returns images with no planted shortcut
+# Sources. Each takes the data folder, and returns a set with no planted shortcut. Some only list
+# their files, which `load` decodes once it knows the size.
 
-DIGITS = list("0123456789")
-CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
-ACTIONS = ["climbing", "diving", "fishing", "pole vaulting", "racing", "throwing"]
-
-
-def decoded(data: Data, size: int, data_dir: Path, key: Any, zoom: bool = False) -> Data:
-    for name, split in data.splits().items():
-        view = View(size, data.grey_bits, crop=0.5 if zoom and name == "train" else 1.0)
-        setattr(data, name, decode(split, view, data_dir, (key, name)))
-    return data
+OFFICIAL = "official files"  # a Data.source
+DIGITS = list(string.digits)
 
 
 def mnist(data_dir: Path, size: int = 28) -> Data:
-    sets = [official("MNIST", data_dir, train=t) for t in (True, False)]
-    train, test = (Split(s.data[:, None].repeat(1, 3, 1, 1), s.targets) for s in sets)
-    return decoded(Data(DIGITS, train, None, test, "official files"), size, data_dir, "mnist")
+    """MNIST, with its grey repeated in three channels."""
+    from torchvision.datasets import MNIST
+
+    def read(train: bool) -> Split:
+        files = f"the four unzipped *-ubyte files in {data_dir / 'MNIST/raw'}"
+        with advice_on_failure("MNIST", files):
+            official = MNIST(data_dir, train=train, download=True)
+        images = official.data.unsqueeze(1).repeat(1, 3, 1, 1)
+        return Split(images, official.targets)
+
+    data = Data(DIGITS, read(train=True), None, read(train=False), OFFICIAL)
+    return decode_all(data, size, data_dir, key="mnist")
 
 
-def photographs(name: str, size: int, data_dir: Path) -> Data:
-    """CIFAR or STL-10: a copy as class folders if there is one, or else the official files."""
-    if (data_dir / name / "train").is_dir():
-        return decoded(own_images(data_dir / name, data_dir, [], None, False), size, data_dir, name)
-    if name == "stl10":
-        sets = [official("STL10", data_dir, split=s) for s in ("train", "test")]
-        pairs = [(s.data, s.labels) for s in sets]
-    else:
-        sets = [official(name.upper(), data_dir, train=t) for t in (True, False)]
-        pairs = [(s.data.transpose(0, 3, 1, 2), s.targets) for s in sets]
-    train, test = (Split(torch.tensor(x).contiguous(), torch.tensor(y).long()) for x, y in pairs)
-    return Data(sets[0].classes, train, None, test, "official files")
+def cifar10(data_dir: Path) -> Data:
+    return copy_in_folders("cifar10", 32, data_dir) or official_cifar("CIFAR10", data_dir)
 
 
-cifar10, cifar100 = partial(photographs, "cifar10", 32), partial(photographs, "cifar100", 32)
-stl10 = partial(photographs, "stl10", 96)
+def cifar100(data_dir: Path) -> Data:
+    return copy_in_folders("cifar100", 32, data_dir) or official_cifar("CIFAR100", data_dir)
 
 
-def labelled_by_name(folder: Path) -> Rows:
+def stl10(data_dir: Path) -> Data:
+    return copy_in_folders("stl10", 96, data_dir) or official_stl10(data_dir)
+
+
+def copy_in_folders(name: str, size: int, data_dir: Path) -> Data | None:
+    """The copy of a set in <name>/train/<class>/ and <name>/test/<class>/, if there is one."""
+    folder = data_dir / name
+    if not (folder / "train").is_dir():
+        return None
+    data = own_images(folder, data_dir, columns=None, images_dir=None, together=False)
+    return decode_all(data, size, data_dir, key=name)
+
+
+def official_cifar(name: str, data_dir: Path) -> Data:
+    """CIFAR10 or CIFAR100, through torchvision."""
+    from torchvision.datasets import CIFAR10, CIFAR100
+
+    cifar = CIFAR10 if name == "CIFAR10" else CIFAR100
+    with advice_on_failure(name, f"{cifar.url} at {data_dir / cifar.filename}"):
+        official_train = cifar(data_dir, train=True, download=True)
+        official_test = cifar(data_dir, train=False, download=True)
+    channels_first = (0, 3, 1, 2)
+    train = from_arrays(official_train.data.transpose(channels_first), official_train.targets)
+    test = from_arrays(official_test.data.transpose(channels_first), official_test.targets)
+    return Data(official_train.classes, train, None, test, OFFICIAL)
+
+
+def official_stl10(data_dir: Path) -> Data:
+    """STL-10's labelled images, through torchvision."""
+    from torchvision.datasets import STL10
+
+    with advice_on_failure("STL10", f"{STL10.url} at {data_dir / STL10.filename}"):
+        official_train = STL10(data_dir, split="train", download=True)
+        official_test = STL10(data_dir, split="test", download=True)
+    train = from_arrays(official_train.data, official_train.labels)
+    test = from_arrays(official_test.data, official_test.labels)
+    return Data(official_train.classes, train, None, test, OFFICIAL)
+
+
+def from_arrays(images: np.ndarray, labels: np.ndarray | list[int]) -> Split:
+    return Split(torch.tensor(images).contiguous(), torch.tensor(labels).long())
+
+
+def labelled_by_name(folder: Path) -> list[Row]:
     """Read folder/<class>_<number>.jpg."""
-    rows = [(file, Path(file).stem.rpartition("_")[0], "") for file in image_files(folder)]
+    rows = []
+    for file in image_files(folder):
+        class_name, _, _ = Path(file).stem.rpartition("_")
+        rows.append(Row(file, class_name))
     if not rows:
         raise ValueError(f"there is no image in {folder}")
     return rows
 
 
+ACTIONS = ["climbing", "diving", "fishing", "pole vaulting", "racing", "throwing"]
+BAR_SIZE = 128  # pixels a side
+BAR_VAL_IMAGES = 300  # taken from the training images, but never more than a fifth of them
+
+
 def bar(data_dir: Path) -> Data:
-    """Biased Action Recognition at 128 x 128, with 300 training images kept for validation."""
-    rows = {split: labelled_by_name(fetch(data_dir, "BAR") / split) for split in ("train", "test")}
-    for file, action, _ in rows["train"] + rows["test"]:
-        if action not in ACTIONS:
-            raise ValueError(f"{file} is not named <action>_<number>, with one of {ACTIONS}")
-    data = assemble(rows, "official files")
-    held = stratified(data.train.labels, min(300, len(data.train) // 5))
-    data.train, data.val = data.train[~held], data.train[held]
-    return decoded(data, 128, data_dir, "bar")
+    """Biased Action Recognition: an action is in its usual place in training, and not at test."""
+    root = fetch(data_dir, "BAR")
+    rows = {split: labelled_by_name(root / split) for split in ("train", "test")}
+    for row in rows["train"] + rows["test"]:
+        if row.class_name not in ACTIONS:
+            raise ValueError(f"{row.path} is not named <action>_<number>, with one of {ACTIONS}")
+    data = assemble(rows, OFFICIAL)
+
+    val_count = min(BAR_VAL_IMAGES, len(data.train) // 5)
+    is_val = stratified(data.train.labels, val_count)
+    data.val = data.train[is_val]
+    data.train = data.train[~is_val]
+    return decode_all(data, BAR_SIZE, data_dir, key="bar")
 
 
 def tiny_imagenet(data_dir: Path) -> Data:
-    """The test images have no labels, so val stands in for them."""
+    """Tiny ImageNet. Its test images have no labels, so val stands in for them."""
     root = innermost(fetch(data_dir, "tiny-imagenet-200"))
-    flat = root / "val" / "images"
-    if flat.is_dir() and image_files(flat):
-        lines = (root / "val" / "val_annotations.txt").read_text().splitlines()
-        val = [(str(flat / cells[0]), cells[1], "") for cells in map(str.split, lines) if cells]
-    else:  # re-sorted into val/<wnid>/
-        val = class_folders(root / "val", may_be_empty=True)
-    return assemble({"train": class_folders(root / "train"), "val": val}, "official files")
+    val = tiny_imagenet_val(root / "val")
+    train = class_folders(root / "train")
+    return assemble({"train": train, "val": val}, OFFICIAL)
+
+
+def tiny_imagenet_val(folder: Path) -> list[Row]:
+    """Read val/images/ with its list of labels, as released, or else val/<class>/."""
+    images = folder / "images"
+    is_as_released = images.is_dir() and image_files(images)
+    if not is_as_released:
+        return class_folders(folder, may_be_empty=True)
+    rows = []
+    for line in (folder / "val_annotations.txt").read_text().splitlines():
+        cells = line.split()  # the file's name, its class, and a bounding box
+        if cells:
+            rows.append(Row(str(images / cells[0]), class_name=cells[1]))
+    return rows
 
 
 def part_imagenet(data_dir: Path) -> Data:
     """The Seg release. The OOD release's splits share no class, so `assemble` refuses it."""
     root = innermost(fetch(data_dir, "PartImageNet"))
-    root = present(root, "images") or root
-    rows = {split: labelled_by_name(root / split) for split in ("train", "val", "test")}
-    return assemble(rows, "official files")
+    images = present(root, "images") or root
+    rows = {split: labelled_by_name(images / split) for split in ("train", "val", "test")}
+    return assemble(rows, OFFICIAL)
 
 
-def celeba_list(root: Path, name: str) -> list[list[str]]:
-    """The cells of an official list or of Kaggle's CSV form, less any line with the count."""
-    path = root / f"{name}.csv" if (root / f"{name}.csv").exists() else root / f"{name}.txt"
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    lines = text.replace(",", " ").replace("image_id", "").splitlines()
-    table = [cells for cells in map(str.split, lines) if cells[1:]]
-    if not table or not table[-1][0].endswith((".jpg", ".png")):
-        raise ValueError(f"{path} is not CelebA's list; it may be the page of a failed download")
-    return table
+CELEBA_SPLITS = ("train", "val", "test")  # CelebA's list numbers them 0, 1 and 2
+FACES_PER_CLASS = 1000
 
 
 def skewed_celeba(data_dir: Path) -> Data:
-    """Tell men from women, having seen only 1,000 blond women and 1,000 men who are not blond."""
+    """Tell men from women, having seen only blond women, and men who are not blond."""
     root = present(data_dir, "celeba") or data_dir / "celeba"
-    if not any(root.glob("list_attr_celeba.*")) or not (root / "img_align_celeba").is_dir():
-        official("CelebA", data_dir)
+    is_there = any(root.glob("list_attr_celeba.*")) and (root / "img_align_celeba").is_dir()
+    if not is_there:
+        from torchvision.datasets import CelebA
+
+        files = f"img_align_celeba/ and two lists in {data_dir / 'celeba'}, or pip install gdown"
+        with advice_on_failure("CelebA", files):
+            CelebA(data_dir, download=True)
+
+    rows = celeba_rows(root)
+    train = rows["train"]
+    women = [row for row in train if row.class_name == "female" and row.group == "blond"]
+    men = [row for row in train if row.class_name == "male" and row.group == "not blond"]
+    rows["train"] = women[:FACES_PER_CLASS] + men[:FACES_PER_CLASS]
+    return assemble(rows, OFFICIAL)
+
+
+def celeba_rows(root: Path) -> RowsBySplit:
+    """All of CelebA, with the sex as the class, and the hair as the group."""
     images = root / "img_align_celeba"
-    images = present(images, images.name) or images  # Kaggle's is nested
-    names, *table = celeba_list(root, "list_attr_celeba")
-    partition = dict(cells[:2] for cells in celeba_list(root, "list_eval_partition"))
-    if not {"Male", "Blond_Hair"} <= set(names):
+    images = present(images, "img_align_celeba") or images  # Kaggle's copy has it twice over
+    attribute_names, *faces = celeba_list(root, "list_attr_celeba")
+    split_numbers = {cells[0]: cells[1] for cells in celeba_list(root, "list_eval_partition")}
+    if "Male" not in attribute_names or "Blond_Hair" not in attribute_names:
         raise ValueError(f"{root / 'list_attr_celeba'} does not start with the attributes' names")
-    male, blond = (names.index(name) + 1 for name in ("Male", "Blond_Hair"))
-    rows: dict[str, Rows] = {"train": [], "val": [], "test": []}
-    for cells in table:
-        if cells[0] not in partition or len(cells) != len(names) + 1:
-            raise ValueError(f"the two lists in {root} are damaged or disagree, at {cells[0]}")
-        sex = "male" if cells[male] == "1" else "female"
-        hair = "blond" if cells[blond] == "1" else "not blond"
-        rows[list(rows)[int(partition[cells[0]])]].append((str(images / cells[0]), sex, hair))
-    pairs = [("female", "blond"), ("male", "not blond")]
-    rows["train"] = sum(([r for r in rows["train"] if r[1:] == pair][:1000] for pair in pairs), [])
-    return assemble(rows, "official files")
+    male = attribute_names.index("Male")
+    blond = attribute_names.index("Blond_Hair")
+
+    rows: RowsBySplit = {split: [] for split in CELEBA_SPLITS}
+    for file_name, *attributes in faces:
+        if file_name not in split_numbers or len(attributes) != len(attribute_names):
+            raise ValueError(f"the two lists in {root} are damaged or disagree, at {file_name}")
+        sex = "male" if attributes[male] == "1" else "female"
+        hair = "blond" if attributes[blond] == "1" else "not blond"
+        split = CELEBA_SPLITS[int(split_numbers[file_name])]
+        rows[split].append(Row(str(images / file_name), class_name=sex, group=hair))
+    return rows
 
 
-def shifted(name: str, data_dir: Path) -> Data:
-    """Read <wnid>/ or, in a corrupted set, <corruption>/<severity>/<wnid>/, each cell a group."""
+def celeba_list(root: Path, name: str) -> list[list[str]]:
+    """The cells of each line of one of CelebA's lists: Kaggle's .csv, or the official .txt."""
+    path = root / f"{name}.csv"
+    if not path.exists():
+        path = root / f"{name}.txt"
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    text = text.replace(",", " ").replace("image_id", "")  # Kaggle's form -> the official one
+    lines = [line.split() for line in text.splitlines()]
+    lines = [cells for cells in lines if len(cells) > 1]  # drops the line that counts the images
+    if not lines or not lines[-1][0].endswith((".jpg", ".png")):
+        raise ValueError(f"{path} is not CelebA's list; it may be the page of a failed download")
+    return lines
+
+
+# Sources with test images only. A wnid is the name of an ImageNet class, such as n01498041.
+
+SEVERITIES = ("1", "2", "3", "4", "5")  # of each corruption
+CIFAR10_CLASSES = [
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
+]
+
+
+def natural_shift(name: str, data_dir: Path) -> Data:
+    """Read <wnid>/, in the folder of this name."""
+    root = innermost(fetch(data_dir, name))
+    return assemble({"test": class_folders(root)}, OFFICIAL)
+
+
+def corrupted(name: str, data_dir: Path) -> Data:
+    """Read <corruption>/<severity>/<wnid>/. Each corruption at each severity is a group."""
     root = fetch(data_dir, name)
-    if not name.endswith("-C"):
-        return assemble({"test": class_folders(innermost(root))}, "official files")
-
-    def cells(folder: Path) -> list[Path]:
-        is_cell = folder.name in ("1", "2", "3", "4", "5")
-        return [folder] if is_cell else sum(map(cells, subfolders(folder)), [])
-
-    rows = [r for c in cells(root) for r in class_folders(c, f"{c.parent.name}/{c.name}", True)]
+    rows = []
+    for folder in severity_folders(root):
+        group = f"{folder.parent.name}/{folder.name}"
+        rows += class_folders(folder, group, may_be_empty=True)
     if not rows:
         raise ValueError(f"{root} needs folders <corruption>/<severity>/<wnid>/")
-    return assemble({"test": rows}, "official files")
+    return assemble({"test": rows}, OFFICIAL)
+
+
+def severity_folders(folder: Path) -> list[Path]:
+    """The folders that are named after a severity, at whatever depth an archive put them."""
+    if folder.name in SEVERITIES:
+        return [folder]
+    found = []
+    for inner in subfolders(folder):
+        found += severity_folders(inner)
+    return found
 
 
 def cifar10_c(name: str, data_dir: Path) -> Data:
-    """Each file stacks five severities of the test set. Each of those is a group."""
+    """Read <corruption>.npy, which has the test set once for each severity. Each is a group."""
     root = fetch(data_dir, name)
     labels = torch.from_numpy(np.load(root / "labels.npy")).long()
     files = sorted(file for file in root.glob("[!.]*.npy") if file.stem != "labels")
-    if not files or len(labels) % 5:
+    if not files or len(labels) % len(SEVERITIES) != 0:
         raise ValueError(f"{root} needs <corruption>.npy and labels.npy, each with five severities")
+
     images = torch.empty(len(files), len(labels), 3, 32, 32, dtype=torch.uint8)
-    for block, file in zip(images, files, strict=True):
+    group_names = []
+    for index, file in enumerate(files):
         array = np.load(file)
         if array.shape != (len(labels), 32, 32, 3) or array.dtype != np.uint8:
             raise ValueError(f"{file} is not uint8 of shape ({len(labels)}, 32, 32, 3)")
-        block[:] = torch.from_numpy(array).permute(0, 3, 1, 2)
-    names = [f"{file.stem}/{severity}" for file in files for severity in range(1, 6)]
-    groups = torch.arange(len(names)).repeat_interleave(len(labels) // 5)
+        images[index] = torch.from_numpy(array).permute(0, 3, 1, 2)
+        group_names += [f"{file.stem}/{severity}" for severity in SEVERITIES]
+
+    group_size = len(labels) // len(SEVERITIES)
+    groups = torch.arange(len(group_names)).repeat_interleave(group_size)
     test = Split(images.flatten(0, 1), labels.repeat(len(files)), groups)
-    return Data(CIFAR10, Split(images[0, :0], labels[:0]), None, test, "official files", names)
+    empty_train = Split(test.images[:0], test.labels[:0])
+    return Data(CIFAR10_CLASSES, empty_train, None, test, OFFICIAL, group_names)
 
 
 def cue_conflict(data_dir: Path) -> Data:
     """Read <shape>/<shape><i>-<texture><j>.png. The shape is the label, the texture the group."""
     root = fetch(data_dir, "cue-conflict")
     folder = next(root.glob("**/style-transfer-preprocessed-512"), root)
-    shapes = {file: shape for file, shape, _ in class_folders(folder)}
-    rows = [(f, shapes[f], Path(f).stem.partition("-")[2].rstrip("0123456789")) for f in shapes]
-    if unnamed := [file for file, _, texture in rows if not texture]:
+    rows = []
+    for row in class_folders(folder):
+        _, _, numbered_texture = Path(row.path).stem.partition("-")
+        texture = numbered_texture.rstrip(string.digits)
+        rows.append(Row(row.path, row.class_name, group=texture))
+    unnamed = [row.path for row in rows if not row.group]
+    if unnamed:
         raise ValueError(f"not named <shape><i>-<texture><j>: {some(unnamed)}")
-    return assemble({"test": rows}, "official files")
+    return assemble({"test": rows}, OFFICIAL)
 
 
-FONTS = [  # these come with matplotlib
-    *("DejaVuSans", "DejaVuSans-Bold", "DejaVuSans-Oblique", "DejaVuSansMono"),
-    *("DejaVuSerif", "DejaVuSerif-Bold", "DejaVuSerif-Italic", "DejaVuSansMono-BoldOblique"),
-    *("STIXGeneral", "STIXGeneralBol", "STIXGeneralBolIta", "cmb10", "cmss10", "cmtt10"),
+# Our own source, which needs no download: digits drawn from the fonts that come with matplotlib.
+
+FONTS = [
+    "DejaVuSans",
+    "DejaVuSans-Bold",
+    "DejaVuSans-Oblique",
+    "DejaVuSansMono",
+    "DejaVuSerif",
+    "DejaVuSerif-Bold",
+    "DejaVuSerif-Italic",
+    "DejaVuSansMono-BoldOblique",
+    "STIXGeneral",
+    "STIXGeneralBol",
+    "STIXGeneralBolIta",
+    "cmb10",
+    "cmss10",
+    "cmtt10",
 ]
+DIGIT_SIZE = 28  # pixels a side, as in MNIST
+GLYPH_SIZE = 2 * DIGIT_SIZE  # of a printed digit, before it is warped
+FONT_SIZE = 50
+AFFINE_RANGE = 0.4  # each entry of a warp's matrix is within half of this of the identity's
+WOBBLE_POINTS = 5  # a side of the grid of points that are each moved at random
+WOBBLE_STD = 0.07  # of those moves, where the image spans -1 to 1
 
 
 def drawn_digits(data_dir: Path) -> Data:
-    """Printed digits under random warps, 28 x 28. Nothing is read from `data_dir`."""
-    import matplotlib  # slow to import, and only needed here
+    """Printed digits under random warps. Nothing is read from `data_dir`."""
+    glyphs = printed_digits()
+    train = warped_digits(glyphs, 20_000, seeded(DRAWN_TRAIN_SEED))
+    test = warped_digits(glyphs, 2_000, seeded(DRAWN_TEST_SEED))
+    return Data(DIGITS, train, None, test, "drawn from fonts")
 
-    glyphs = torch.empty(len(FONTS), 10, 1, 56, 56)
-    for row, name in zip(glyphs, FONTS, strict=True):
-        font = ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/{name}.ttf", 50)
-        for glyph, digit in zip(row, DIGITS, strict=True):
-            canvas = Image.new("L", (56, 56))
+
+def printed_digits() -> Tensor:
+    """Each digit in each font, centred, white on black -> fonts x 10 x 1 x H x W, from 0 to 255."""
+    import matplotlib
+
+    glyphs = torch.empty(len(FONTS), len(DIGITS), 1, GLYPH_SIZE, GLYPH_SIZE)
+    middle = GLYPH_SIZE / 2
+    for font_index, name in enumerate(FONTS):
+        font = ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/{name}.ttf", FONT_SIZE)
+        for label, digit in enumerate(DIGITS):
             left, top, right, bottom = font.getbbox(digit)
-            corner = (28 - (left + right) / 2, 28 - (top + bottom) / 2)
+            corner = (middle - (left + right) / 2, middle - (top + bottom) / 2)
+            canvas = Image.new("L", (GLYPH_SIZE, GLYPH_SIZE))
             ImageDraw.Draw(canvas).text(corner, digit, fill=255, font=font)
-            glyph[0] = torch.from_numpy(np.array(canvas))
-
-    def draw(count: int, generator: torch.Generator) -> Split:
-        labels = torch.arange(count) % 10
-        fonts = torch.randint(len(FONTS), (count,), generator=generator)
-        # An affine map near the identity, then a smooth wobble, as from an unsteady hand.
-        affine = torch.eye(2, 3) + 0.4 * (torch.rand(count, 2, 3, generator=generator) - 0.5)
-        wobble = 0.07 * torch.randn(count, 2, 5, 5, generator=generator)
-        grid = F.affine_grid(affine, [count, 1, 28, 28], align_corners=False)
-        grid += F.interpolate(wobble, size=28, mode="bicubic").permute(0, 2, 3, 1)
-        images = F.grid_sample(glyphs[fonts, labels], grid, align_corners=False)
-        return Split(images.round().byte().repeat(1, 3, 1, 1), labels)
-
-    return Data(DIGITS, draw(20_000, seeded(0)), None, draw(2_000, seeded(1)), "drawn from fonts")
+            glyphs[font_index, label, 0] = torch.from_numpy(np.array(canvas))
+    return glyphs
 
 
-# Shortcuts. Each plants in every image the shortcut of the class that `groups` names or, given
-# None, makes the test-time shift. First InBiaseD's benchmarks.
+def warped_digits(glyphs: Tensor, count: int, generator: torch.Generator) -> Split:
+    """The digits in turn, each in a random font, slanted and wobbled as by an unsteady hand."""
+    labels = torch.arange(count) % len(DIGITS)
+    fonts = torch.randint(len(FONTS), (count,), generator=generator)
 
-BLACK = torch.zeros(10, 3, dtype=torch.uint8)
-COLOURS = torch.tensor(  # red, green, yellow, blue, orange, purple, cyan, pink, lime, magenta
-    [(255, 0, 0), (0, 255, 0), (255, 255, 0), (0, 0, 255), (255, 165, 0), (160, 32, 240)]
-    + [(0, 255, 255), (255, 192, 203), (173, 255, 47), (255, 0, 255)]
-).byte()
-TINTS = torch.tensor(  # of airplane, bird, car, cat, deer; dog, horse, monkey, ship, truck
-    [(2, 1, 0), (1, 2, 0), (1, 1, 0), (0, 2, 1), (0, 1, 2)]
-    + [(0, 1, 1), (1, 0, 2), (2, 0, 1), (1, 0, 1), (1, 1, 1)]
+    # The grid says, for each pixel of the result, which point of the glyph it shows.
+    centred_noise = torch.rand(count, 2, 3, generator=generator) - 0.5
+    affine = torch.eye(2, 3) + AFFINE_RANGE * centred_noise
+    grid = F.affine_grid(affine, [count, 1, DIGIT_SIZE, DIGIT_SIZE], align_corners=False)
+
+    moves = WOBBLE_STD * torch.randn(count, 2, WOBBLE_POINTS, WOBBLE_POINTS, generator=generator)
+    wobble = F.interpolate(moves, size=DIGIT_SIZE, mode="bicubic")
+    grid += wobble.permute(0, 2, 3, 1)
+
+    grey = F.grid_sample(glyphs[fonts, labels], grid, align_corners=False)
+    images = grey.round().byte().repeat(1, 3, 1, 1)
+    return Split(images, labels)
+
+
+# Shortcuts. Each takes a split and `groups`, which has a class for each image, and plants that
+# class's shortcut in the image. Given None for `groups`, it makes the test images instead, in which
+# the shortcut says nothing of the label.
+
+SHORTCUT_CLASSES = 10  # each shortcut has this many forms, one for each class
+
+# InBiaseD's benchmarks, as its authors' code makes them.
+
+BLACK = (0, 0, 0)
+RED = (255, 0, 0)
+GREEN = (0, 255, 0)
+YELLOW = (255, 255, 0)
+BLUE = (0, 0, 255)
+ORANGE = (255, 165, 0)
+PURPLE = (160, 32, 240)
+CYAN = (0, 255, 255)
+PINK = (255, 192, 203)
+LIME = (173, 255, 47)
+MAGENTA = (255, 0, 255)
+
+Colours = list[tuple[int, int, int]]  # red, green and blue, for each class
+COLOURS = [RED, GREEN, YELLOW, BLUE, ORANGE, PURPLE, CYAN, PINK, LIME, MAGENTA]
+ALL_BLACK = [BLACK] * SHORTCUT_CLASSES
+
+TINTS = torch.tensor(  # the proportions of red, green and blue, for each class of STL-10
+    [
+        (2, 1, 0),  # airplane
+        (1, 2, 0),  # bird
+        (1, 1, 0),  # car
+        (0, 2, 1),  # cat
+        (0, 1, 2),  # deer
+        (0, 1, 1),  # dog
+        (1, 0, 2),  # horse
+        (2, 0, 1),  # monkey
+        (1, 0, 1),  # ship
+        (1, 1, 1),  # truck
+    ]
 )
 
 
-def colour(split: Split, groups: Tensor | None, digit: Tensor, ground: Tensor, ink: int) -> Split:
-    """Paint each digit and its background. At test, in the colours of a random class."""
+def paint(
+    split: Split, groups: Tensor | None, digits: Colours, backgrounds: Colours, threshold: int
+) -> Split:
+    """Paint each digit and its background. At test, use the colours of a random class.
+
+    A pixel belongs to the digit if its grey level is at least `threshold`.
+    """
     if groups is None:
-        groups = torch.randint(10, (len(split),), generator=seeded(2))
-    colours = digit[groups, :, None, None], ground[groups, :, None, None]
-    return Split(torch.where(split.images >= ink, *colours), split.labels, groups)
+        generator = seeded(TEST_COLOURS_SEED)
+        groups = torch.randint(SHORTCUT_CLASSES, (len(split),), generator=generator)
+    digit = torch.tensor(digits, dtype=torch.uint8)[groups].view(-1, 3, 1, 1)
+    background = torch.tensor(backgrounds, dtype=torch.uint8)[groups].view(-1, 3, 1, 1)
+    images = torch.where(split.images >= threshold, digit, background)
+    return Split(images, split.labels, groups)
 
 
-colour_foreground = partial(colour, digit=COLOURS, ground=BLACK, ink=75)
-colour_background = partial(colour, digit=BLACK, ground=COLOURS, ink=75)
-PAIRS = [1, 3, 5, 5, 9, 6, 5, 7, 3, 2], [0, 2, 4, 6, 8, 0, 4, 1, 7, 9]  # the authors': 2 is as 6
-colour_both = partial(colour, digit=COLOURS[PAIRS[0]], ground=COLOURS[PAIRS[1]], ink=50)
+def colour_foreground(split: Split, groups: Tensor | None) -> Split:
+    """A digit in its class's colour, on black."""
+    return paint(split, groups, digits=COLOURS, backgrounds=ALL_BLACK, threshold=75)
+
+
+def colour_background(split: Split, groups: Tensor | None) -> Split:
+    """A black digit, on its class's colour."""
+    return paint(split, groups, digits=ALL_BLACK, backgrounds=COLOURS, threshold=75)
+
+
+def colour_both(split: Split, groups: Tensor | None) -> Split:
+    """A pair of colours for each class. As in the authors' code, 2 and 6 have the same pair."""
+    digits = [GREEN, BLUE, PURPLE, PURPLE, MAGENTA, CYAN, PURPLE, PINK, BLUE, YELLOW]
+    backgrounds = [RED, YELLOW, ORANGE, CYAN, LIME, RED, ORANGE, GREEN, PINK, MAGENTA]
+    return paint(split, groups, digits, backgrounds, threshold=50)
 
 
 def tint(split: Split, groups: Tensor | None) -> Split:
-    """Add t / (3 sum(t)) of full brightness, with t the class's tint. Test images stay clean."""
+    """Add a third of full brightness, shared among the channels as the class's tint says.
+
+    Test images stay clean.
+    """
     if groups is None:
         return split
-    shift = (255 * TINTS / (3 * TINTS.sum(1, keepdim=True))).round().short()
-    images = (split.images + shift[groups, :, None, None]).clamp(max=255).byte()
-    return Split(images, split.labels, groups)
+    added_by_class = 255 * TINTS / (3 * TINTS.sum(dim=1, keepdim=True))
+    added = added_by_class.round().short()[groups]  # int16, so that the sum can pass 255
+    images = split.images + added.view(-1, 3, 1, 1)
+    return Split(images.clamp(max=255).byte(), split.labels, groups)
 
 
 # The entropic paper's benchmarks. A test image has the average of the ten shortcuts.
 
-PALETTE = torch.tensor(
-    [(255, 127, 127), (0, 127, 127), (127, 255, 127), (127, 0, 127), (127, 127, 255)]
-    + [(127, 127, 0), (0, 255, 255), (255, 0, 0), (255, 0, 255), (0, 255, 0)]
-).float()[:, :, None, None]
-PATCH = 5  # pixels a side, from each class's top row and left column
-PLACES = [(top, left) for left in (0, 27) for top in (0, 9, 18, 27)] + [(0, 13), (27, 13)]
+PALETTE = torch.tensor(  # red, green and blue, for each class
+    [
+        (255, 127, 127),
+        (0, 127, 127),
+        (127, 255, 127),
+        (127, 0, 127),
+        (127, 127, 255),
+        (127, 127, 0),
+        (0, 255, 255),
+        (255, 0, 0),
+        (255, 0, 255),
+        (0, 255, 0),
+    ],
+    dtype=torch.float,
+)
+PATCH = 5  # pixels a side
+PLACES = [  # the top row and left column of each class's patch, measured from the paper's pictures
+    (0, 0),
+    (9, 0),
+    (18, 0),
+    (27, 0),
+    (0, 27),
+    (9, 27),
+    (18, 27),
+    (27, 27),
+    (0, 13),
+    (27, 13),
+]
+IMAGES_AT_ONCE = 256  # turned into floats at a time: all of MNIST would take 0.7 GB
+
+
+def palette_colours(groups: Tensor | None, count: int) -> Tensor:
+    """The colour of each of `count` images: its class's, or the mean -> count x 3 x 1 x 1."""
+    colours = PALETTE.mean(dim=0).expand(count, 3) if groups is None else PALETTE[groups]
+    return colours.view(count, 3, 1, 1)
 
 
 def colour_ink(split: Split, groups: Tensor | None) -> Split:
-    inks = ((PALETTE.mean(0) if groups is None else PALETTE[groups]) / 255).expand(
-        len(split), 3, 1, 1
-    )
-    parts = zip(split.images.split(256), inks.split(256), strict=True)  # as floats, all is 0.7 GB
-    images = torch.cat([(part * ink).round_().byte() for part, ink in parts])
+    """Multiply each digit's grey levels by its class's colour."""
+    inks = palette_colours(groups, len(split)) / 255
+    images = torch.empty_like(split.images)
+    for start in range(0, len(split), IMAGES_AT_ONCE):
+        part = slice(start, start + IMAGES_AT_ONCE)
+        images[part] = (split.images[part] * inks[part]).round().byte()
     return Split(images, split.labels, groups)
 
 
 def coloured_patch(split: Split, groups: Tensor | None) -> Split:
+    """A patch in the top left corner, in the class's colour."""
     images = split.images.clone()
-    images[:, :, :PATCH, :PATCH] = (PALETTE.mean(0) if groups is None else PALETTE[groups]).round()
+    images[:, :, :PATCH, :PATCH] = palette_colours(groups, len(split)).round()
     return Split(images, split.labels, groups)
 
 
 def located_patch(split: Split, groups: Tensor | None) -> Split:
-    images, red = split.images.clone(), torch.tensor([255.0, 0, 0])[:, None, None]
+    """A red patch in the class's place. At test, a faint one in every place."""
+    images = split.images.clone()
+    red = torch.tensor(RED, dtype=torch.float).view(3, 1, 1)
     for group, (top, left) in enumerate(PLACES):
-        place = images[:, :, top : top + PATCH, left : left + PATCH]
-        opacity = 1 / len(PLACES) if groups is None else (groups == group).view(-1, 1, 1, 1).float()
-        place[:] = place.float().lerp(red, opacity).round()
+        place = images[:, :, top : top + PATCH, left : left + PATCH]  # a view into `images`
+        if groups is None:
+            place[:] = torch.lerp(place.float(), red, 1 / len(PLACES)).round()
+        else:
+            place[groups == group] = red.byte()
     return Split(images, split.labels, groups)
 
 
 # Loading
 
+DEFAULT_SIZE = 64  # pixels a side
+
 
 @dataclass(frozen=True)
 class Recipe:
+    """How a data set is made."""
+
     source: Callable[[Path], Data]
     shortcut: Callable[[Split, Tensor | None], Split] | None = None
-    digits: bool = False  # a mirrored digit is no longer that digit
+    digits: bool = False  # its images must not be mirrored, as a mirrored digit is another thing
     biased_val: bool = False  # validate on the test images, with the training set's shortcut
-    size: int = 64  # the default, for a source that lists files and leaves them undecoded
+    size: int = DEFAULT_SIZE  # at which to decode, if the source only lists its files
 
 
 DATASETS = {
@@ -424,83 +649,104 @@ DATASETS = {
     "part-imagenet": Recipe(part_imagenet, size=224),
     "skewed-celeba": Recipe(skewed_celeba, size=96),
 }
-SHIFTS = {"imagenet-r": "imagenet-r", "imagenet-a": "imagenet-a"}  # each one's folder
-SHIFTS |= {"imagenet-blurry": "blurry_images", "imagenet-c": "ImageNet-C"}
-SHIFTS |= {"tiny-imagenet-c": "Tiny-ImageNet-C", "cifar10-c": "CIFAR-10-C"}
-TEST_ONLY = {name: Recipe(partial(shifted, folder), size=224) for name, folder in SHIFTS.items()}
-TEST_ONLY["tiny-imagenet-c"] = replace(TEST_ONLY["tiny-imagenet-c"], size=64)
-TEST_ONLY["cifar10-c"] = Recipe(partial(cifar10_c, SHIFTS["cifar10-c"]))
-TEST_ONLY["cue-conflict"] = Recipe(cue_conflict, size=224)
-SETS = ChainMap(DATASETS, TEST_ONLY)
+SHIFTS = {  # a shifted test set -> its folder under the data folder
+    "imagenet-r": "imagenet-r",
+    "imagenet-a": "imagenet-a",
+    "imagenet-blurry": "blurry_images",
+    "imagenet-c": "ImageNet-C",
+    "tiny-imagenet-c": "Tiny-ImageNet-C",
+    "cifar10-c": "CIFAR-10-C",
+}
+TEST_ONLY = {
+    "imagenet-r": Recipe(partial(natural_shift, SHIFTS["imagenet-r"]), size=224),
+    "imagenet-a": Recipe(partial(natural_shift, SHIFTS["imagenet-a"]), size=224),
+    "imagenet-blurry": Recipe(partial(natural_shift, SHIFTS["imagenet-blurry"]), size=224),
+    "imagenet-c": Recipe(partial(corrupted, SHIFTS["imagenet-c"]), size=224),
+    "tiny-imagenet-c": Recipe(partial(corrupted, SHIFTS["tiny-imagenet-c"]), size=64),
+    "cifar10-c": Recipe(partial(cifar10_c, SHIFTS["cifar10-c"])),
+    "cue-conflict": Recipe(cue_conflict, size=224),
+}
+SETS = ChainMap(DATASETS, TEST_ONLY)  # both tables, looked up as one
 
 
 def locate(source: str | Path, to_train: bool = False) -> str:
     """What a user typed -> a built-in set's name, or the absolute path of a folder or a list."""
-    name = source.removeprefix("builtin:") if isinstance(source, str) else ""
-    if name in SETS:
-        if name == source and os.path.isdir(name):
-            raise ValueError(f"give ./{name} for the folder here, or builtin:{name} for our set")
-        if to_train and name in TEST_ONLY:
-            raise ValueError(f"{name} has test images only: give it to evaluate.py, with --ood")
-        return name
+    if isinstance(source, str):  # a Path is never a built-in set's name
+        name = source.removeprefix("builtin:")
+        if name in SETS:
+            if name == source and os.path.isdir(name):
+                raise ValueError(
+                    f"give ./{name} for the folder here, or builtin:{name} for our set"
+                )
+            if to_train and name in TEST_ONLY:
+                raise ValueError(f"{name} has test images only: give it to evaluate.py, with --ood")
+            return name
+
     path = Path(source).expanduser()
-    if source and (path.is_dir() or path.is_file() and path.suffix.lower() in (".csv", ".tsv")):
+    is_list = path.is_file() and path.suffix.lower() in (".csv", ".tsv")
+    if source != "" and (path.is_dir() or is_list):  # Path("") would be the current folder
         return os.path.abspath(path)
-    near = difflib.get_close_matches(str(source).lower(), SETS, 1)
+
+    near = difflib.get_close_matches(str(source).lower(), SETS, n=1)
     hint = f"did you mean {near[0]}?" if near else f"the names are {', '.join(DATASETS)}"
     raise ValueError(f"unknown data set {str(source)!r}: no such name, folder or .csv file; {hint}")
 
 
 def has_digits(source: str) -> bool:
+    """Whether this is a built-in set of digits, whose images must not be mirrored."""
     return source in DATASETS and DATASETS[source].digits
 
 
-def own_images(
-    path: Path, data_dir: Path, columns: Any, images_dir: Any, together: bool | None
-) -> Data:
-    """A folder or a list. Lacking test images, it sets a fifth aside.
-
-    `together` is for `set_aside`. If it is None, the set is for testing only, and is never split.
-    """
-    if path.is_dir():
-        rows, source = support.data.folders.read_folder(path), "class folders"
-    else:
-        folder = Path(os.path.abspath(Path(images_dir or path.parent).expanduser()))
-        rows, source = support.data.lists.read_csv(path, columns or [], folder), "CSV list"
-    if together is None:
-        rows = {"test": rows.get("test") or rows.get("val") or rows["train"]}
-    elif len(classes := {row[1] for row in rows.get("train", [])}) < 2:
-        found = f"only one class, {some(classes)}" if classes else f"only {some(rows)} images"
-        raise ValueError(f"{path} needs two or more classes to train on, and has {found}")
-    data = assemble(rows, source)
-    if path.is_dir():
-        data.warnings += support.data.folders.doubts(rows.get("train") or rows["test"])
-    if not data.test:
-        data.source += "; the test set is a seeded, stratified split: a fifth of each class"
-        set_aside(
-            data, lambda labels: support.data.splits.positions(labels) < 0.2, data_dir, together
-        )
-    return data
+def usual_size(source: str, data: Data) -> int:
+    """The side in pixels at which a set is loaded, unless another is asked for."""
+    is_decoded = data.test.files is None
+    if is_decoded:
+        return data.test.images.shape[-1]
+    if source in SETS:
+        return SETS[source].size
+    return DEFAULT_SIZE
 
 
-def set_aside(data: Data, choose: Callable[..., Tensor], data_dir: Path, together: Any) -> None:
-    """Test on some training images. `together`, an image's copies and subject go where it goes."""
-    train = data.train
-    family = support.data.copies.families(train, data_dir) if together else torch.arange(len(train))
-    firsts, family = family.unique(return_inverse=True)
-    held = choose(train.labels[firsts])[family]
-    data.train, data.test, data.random_split = train[~held], train[held], True
-    small = [name for k, name in enumerate(data.classes) if k not in data.train.labels]
-    if small or not data.test:
-        cause = f"too few images to split for training and test: {some(small or data.classes)}"
-        raise ValueError(f"{cause}. A picture's copies, and a subject's images, count as one")
+def check_probability(flag: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{flag} is a probability from 0 to 1, not {value}")
+
+
+def holdout_fifth(labels: Tensor) -> Tensor:
+    """The training images that --holdout tests on, as a boolean mask."""
+    return stratified(labels, len(labels) // 5)
 
 
 def randomise(labels: Tensor, probability: float, class_count: int, seed: int) -> Tensor:
     """With this probability, replace a label by one drawn from all classes, its own included."""
     generator = seeded(seed)
-    chosen = torch.rand(len(labels), generator=generator) < probability
-    return torch.randint(class_count, labels.shape, generator=generator).where(chosen, labels)
+    is_replaced = torch.rand(len(labels), generator=generator) < probability
+    drawn = torch.randint(class_count, labels.shape, generator=generator)
+    return torch.where(is_replaced, drawn, labels)
+
+
+def plant(
+    data: Data, recipe: Recipe, counter_examples: float, label_noise: float, biased_test: bool
+) -> None:
+    """Plant the recipe's shortcut, if it has one, and then add any label noise, in place."""
+    class_count = len(data.classes)
+
+    def plant_in(split: Split, biased: bool, seed: int) -> Split:
+        if recipe.shortcut:
+            # A counter-example is an image that gets the shortcut of a random class.
+            groups = randomise(split.labels, counter_examples, class_count, seed)
+            planted = recipe.shortcut(split, groups if biased else None)
+            split = replace(planted, names=split.names)
+        noisy_labels = randomise(split.labels, label_noise, class_count, seed + 1)
+        return replace(split, labels=noisy_labels)
+
+    val = data.test if recipe.biased_val else data.val
+    data.train = plant_in(data.train, biased=True, seed=TRAIN_SEED)
+    data.val = plant_in(val, biased=True, seed=VAL_SEED) if val else None
+    data.test = plant_in(data.test, biased=biased_test, seed=TEST_SEED)
+    if recipe.shortcut:
+        data.groups = data.classes
+        data.planted = True
 
 
 def plan(
@@ -514,39 +760,37 @@ def plan(
     keep_together: bool = True,
     biased_test: bool = False,
 ) -> Data:
-    """A located set with its shortcut planted, and any files not yet decoded.
+    """The first half of `load`: a whole set, split and planted, with any files not yet decoded.
 
-    Held-out images get the test-time shift. With label noise, the test set is biased (Table III).
+    `source` is what `locate` returns. The other arguments are those of `load`.
     """
-    own = partial(own_images, Path(source), columns=columns, images_dir=images_dir)
-    recipe = SETS.get(source) or Recipe(partial(own, together=keep_together))
-    for name, chance in (("counter-examples", counter_examples), ("label-noise", label_noise)):
-        if not 0 <= chance <= 1:
-            raise ValueError(f"--{name} is a probability from 0 to 1, not {chance}")
+
+    def read_own(data_dir: Path) -> Data:
+        return own_images(Path(source), data_dir, columns, images_dir, keep_together)
+
+    recipe = SETS[source] if source in SETS else Recipe(read_own)
+    check_probability("--counter-examples", counter_examples)
+    check_probability("--label-noise", label_noise)
     if counter_examples and not recipe.shortcut:
         raise ValueError(f"{source} has no planted shortcut, so it cannot have counter-examples")
+
     data = recipe.source(Path(os.path.abspath(data_dir)))
-    if data.train.names is None:
-        data.train = replace(data.train, names=np.arange(len(data.train)).astype(str))
-    class_count = len(data.classes)
-    if recipe.shortcut and class_count > 10:
-        raise ValueError(f"{source} has 10 classes, but there are {class_count} class folders")
+    if data.train.names is None:  # a mask finds its image by name, so number those without files
+        numbers = np.arange(len(data.train)).astype(str)
+        data.train = replace(data.train, names=numbers)
+    if recipe.shortcut and len(data.classes) > SHORTCUT_CLASSES:
+        found = f"there are {len(data.classes)} class folders"
+        raise ValueError(f"{source} has {SHORTCUT_CLASSES} classes, but {found}")
+
     if holdout:
-        together = keep_together and os.path.isabs(source)
-        set_aside(data, lambda labels: stratified(labels, len(labels) // 5), data_dir, together)
-        data.random_split = not recipe.shortcut
+        is_own = os.path.isabs(source)
+        set_aside(data, holdout_fifth, data_dir, together=keep_together and is_own)
+        # If a shortcut is to be planted, the held-out images get the test-time shift instead.
+        data.random_split = recipe.shortcut is None
 
-    def plant(split: Split, biased: bool, seed: int) -> Split:
-        if recipe.shortcut:
-            groups = randomise(split.labels, counter_examples, class_count, seed)
-            split = replace(recipe.shortcut(split, groups if biased else None), names=split.names)
-        return replace(split, labels=randomise(split.labels, label_noise, class_count, seed + 1))
-
-    val = data.test if recipe.biased_val else data.val
-    data.train = plant(data.train, biased=True, seed=10)
-    data.val = plant(val, biased=True, seed=20) if val else None
-    data.test = plant(data.test, biased=biased_test or label_noise > 0, seed=30)
-    return replace(data, groups=data.classes, planted=True) if recipe.shortcut else data
+    # With label noise, the test set is biased too, as in the entropic paper's Table III.
+    plant(data, recipe, counter_examples, label_noise, biased_test or label_noise > 0)
+    return data
 
 
 def load(
@@ -557,30 +801,61 @@ def load(
     limit: int | None = None,
     grey_bits: int | None = None,
     zoom: bool = False,
-    **options: Any,
+    holdout: bool = False,
+    counter_examples: float = 0.0,
+    label_noise: float = 0.0,
+    columns: Sequence[str] | None = None,
+    images_dir: str | Path | None = None,
+    keep_together: bool = True,
+    biased_test: bool = False,
 ) -> Data:
     """Load a built-in set, at its own size, or a folder or CSV list, at 64 pixels a side.
 
-    The keywords, these and those of `plan`, are the scripts' flags of the same names.
+    Args:
+        source: a built-in set's name, or the path of a folder or a CSV list.
+        data_dir: where the downloads and the cache of decoded images go.
+        image_size: resize to this many pixels a side, after any shortcut is planted.
+        limit: keep at most this many images of each split, with each class's share.
+        grey_bits: the bit depth of your deep grey images. By default, the fewest that hold them.
+        zoom: keep only the middle of each training image.
+        holdout: test on a fifth of the training images, in place of the test set.
+        counter_examples: the chance that a training image gets a random class's shortcut.
+        label_noise: the chance that any image gets a random label. The test set is then biased.
+        columns: which column of a list is which, such as ["path=image_id", "label=dx"].
+        images_dir: where a list's paths start. By default, the list's own folder.
+        keep_together: in a split that we make of your images, keep a picture's copies, and a
+            subject's images, on one side.
+        biased_test: plant the training set's shortcut in the test images too.
     """
-    data_dir, source = Path(data_dir).expanduser(), source if source in SETS else locate(source)
-    if image_size is not None and not 1 <= image_size <= (
-        most := support.data.images.MAX_IMAGE_SIZE
-    ):
-        raise ValueError(f"--image-size must be from 1 to {most}, not {image_size}")
-    data = plan(str(source), data_dir, **options)
+    data_dir = Path(data_dir).expanduser()
+    source = str(source) if source in SETS else locate(source)
+    if image_size is not None and not 1 <= image_size <= MAX_IMAGE_SIZE:
+        raise ValueError(f"--image-size must be from 1 to {MAX_IMAGE_SIZE}, not {image_size}")
+
+    data = plan(
+        source,
+        data_dir,
+        holdout=holdout,
+        counter_examples=counter_examples,
+        label_noise=label_noise,
+        columns=columns,
+        images_dir=images_dir,
+        keep_together=keep_together,
+        biased_test=biased_test,
+    )
+
     if limit is not None and limit < len(data.classes):
         raise ValueError(f"a limit of {limit} images cannot cover {len(data.classes)} classes")
-    for name, split in data.splits().items():
-        setattr(data, name, split.at_most(limit))
-    if os.path.isabs(source):
-        found = support.data.copies.depth(data.splits().values(), data_dir)
-        data.grey_bits = found if grey_bits is None else grey_bits
-    key = source, bool(options.get("holdout")), limit, options.get("label_noise") or 0
-    return decoded(data, image_size or usual_size(str(source), data), data_dir, key, zoom)
+    data.train = data.train.at_most(limit)
+    data.val = data.val.at_most(limit) if data.val else None
+    data.test = data.test.at_most(limit)
 
+    is_own = os.path.isabs(source)
+    if is_own:
+        bits_found = depth(data.splits().values(), data_dir)
+        data.grey_bits = bits_found if grey_bits is None else grey_bits
 
-def usual_size(source: str, data: Data) -> int:
-    if data.test.files is None:
-        return data.test.images.shape[-1]
-    return SETS[source].size if source in SETS else Recipe.size
+    size = image_size or usual_size(source, data)
+    # The cache tells keys apart by their repr, so "no noise" is always 0, and never 0.0.
+    cache_key = (source, bool(holdout), limit, label_noise or 0)
+    return decode_all(data, size, data_dir, cache_key, zoom)

@@ -1,1 +1,11 @@
-"""Pictures in, tensors out: images, folders, lists, copies and masks."""
+"""Pictures in, tensors out.
+
+A set is first read into rows (`rows`), one for each file, and only then decoded (`images`, through
+`cache`) into the tensors of `splits`. The rows of a user's set (`own`) come from:
+
+- a folder: `layouts` tells splits from classes, and `folders` lists the files;
+- a CSV list: `lists` checks the lines that `tables` parsed, with `columns` and `finder`.
+
+`downloads` fetches the official sets, `copies` finds a picture's copies, and `masks` reads, writes
+and applies masks.
+"""

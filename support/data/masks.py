@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -14,54 +15,132 @@ from torch import Tensor
 
 from ..files import FORMAT_VERSION
 from .cache import cached, file_state
-from .folders import image_files, masked_name, nfc
+from .folders import image_files, shared_name
 from .images import fit, upright
+from .rows import nfc
 from .splits import Split
 
-MASKS_NOTE = "masks.json"  # marks a folder from diagnose.py, whose masks are cropped already
+MASKS_NOTE = "masks.json"  # marks a folder from `save_masks`, whose masks are cropped already
+SHAPE_TOLERANCE = 0.02  # how far a mask's width over height may be from its image's
+MASKS_AT_ONCE = 256  # checked at a time, since they may be larger than memory
+
+# A pixel that is a quarter shortcut still shows it, so only pixels whiter than this are kept.
+KEPT_ABOVE = 0.75
+RIM_DIVISOR = 20  # a tight mask misses an object's rim, which is taken as width / 20 pixels
+
+HALF_OPAQUE = 127
+VOC_OUTLINE = 255  # the palette index with which Pascal VOC outlines its objects
+MAX_CLASS_NUMBER = 64  # a mask no brighter than this is read as numbers, of which 0 is background
+
+
+class MasksNote(TypedDict):
+    """The content of masks.json."""
+
+    format_version: int
+    one_for_all: bool  # the folder has one mask, all.png, for every image
+
+
+# Files
 
 
 def save_masks(folder: Path, names: Sequence[str], masks: Tensor) -> None:
     """Write N x 1 x H x W masks in [0, 1] for the images of these names, or one for all."""
-    root = os.path.dirname(os.path.commonprefix([*names])) or "."
-    names = ["all"] if len(masks) == 1 else [os.path.relpath(name, root) for name in names]
-    for name, mask in zip(names, masks, strict=True):
-        (file := folder / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray((255 * mask[0].float()).round().byte().cpu().numpy()).save(file)
-    about = {"format_version": FORMAT_VERSION, "one_for_all": len(masks) == 1}
+    one_for_all = len(masks) == 1
+    if one_for_all:
+        stems = ["all"]
+    else:
+        root = os.path.dirname(os.path.commonprefix(list(names))) or "."
+        stems = [os.path.relpath(name, root) for name in names]
+
+    for stem, mask in zip(stems, masks, strict=True):
+        file = folder / f"{stem}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        pixels = (255 * mask[0].float()).round().byte()
+        Image.fromarray(pixels.cpu().numpy()).save(file)
+    about = MasksNote(format_version=FORMAT_VERSION, one_for_all=one_for_all)
     (folder / MASKS_NOTE).write_text(json.dumps(about))
 
 
+def load_masks(path: Path, split: Split, data_dir: Path) -> Tensor:
+    """What to keep of each image -> uint8, N x 1 x H x W, or 1 x 1 x H x W if one serves all."""
+    if not path.exists():
+        raise ValueError(f"--masks {path}: there is no such folder or picture")
+    is_ours = (path / MASKS_NOTE).is_file()
+    if is_ours and read_note(path)["one_for_all"]:
+        path = path / "all.png"
+
+    names = image_names(split)
+    files = mask_files(path, names) if path.is_dir() else [str(path)]
+    size = split.images.shape[-1]
+
+    def read(i: int) -> Tensor:
+        if not is_ours:
+            check_shape(files[i], names if len(files) == 1 else [names[i]])
+        with upright(files[i]) as mask:
+            rgb = fit(mask if is_ours else as_white(mask), size)
+        return rgb[1:2]  # one channel, the green
+
+    image_paths = [name for name in names if os.path.isabs(name)]
+    state = file_state(files + image_paths)
+    key = ("masks", os.path.abspath(path), len(names))
+    masks = cached(read, (len(files), 1, size, size), data_dir, key, state).rows
+
+    chunks = masks.split(MASKS_AT_ONCE)
+    if not any(kept(chunk).any() for chunk in chunks):
+        raise ValueError(f"--masks {path} keeps nothing: what is to be kept must not be black")
+    if all(kept(chunk).all() for chunk in chunks):
+        raise ValueError(f"--masks {path} keeps everything: the rest must be black, and not clear")
+    return masks
+
+
+def read_note(folder: Path) -> MasksNote:
+    """What `save_masks` recorded in this folder."""
+    about: MasksNote = json.loads((folder / MASKS_NOTE).read_text())
+    if about["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"{folder} was written by a newer noshortcuts: upgrade to open it")
+    return about
+
+
+def image_names(split: Split) -> list[str]:
+    """Each image's path or, if it has none, its number."""
+    if split.names is None:
+        return [str(number) for number in range(len(split))]
+    return [str(name) for name in split.names]
+
+
 def mask_files(folder: Path, names: Sequence[str]) -> list[str]:
-    """Each image's mask: the file whose path in `folder` is the longest end of the image's path."""
-    files = sorted(set(image_files(folder)) - set(names))
-    known = {masked_name(os.path.relpath(file, folder)): file for file in files}
-    known |= {nfc(os.path.splitext(os.path.relpath(file, folder))[0]): file for file in files}
-    owners: dict[str, str] = {}
+    """The file in `folder` that is each image's mask. No two images may share one."""
+    files = sorted(set(image_files(folder)) - set(names))  # the folder may be the images' own
+    by_path = {}
+    for file in files:
+        by_path[shared_name(os.path.relpath(file, folder))] = file
+    for file in files:  # second, so that cat/1.png wins over cat/1_mask.png as "cat/1"
+        without_extension = os.path.splitext(os.path.relpath(file, folder))[0]
+        by_path[nfc(without_extension)] = file
+
+    owners: dict[str, str] = {}  # a mask -> its image
     for name in names:
         parts = nfc(name).split(os.sep)
-        ends = [os.sep.join(parts[i:]) for i in range(len(parts))]
-        keys = (key for end in ends for key in (end, os.path.splitext(end)[0], masked_name(end)))
-        if not (file := next((known[key] for key in keys if key in known), None)):
-            example = folder / f"{os.path.splitext(os.sep.join(parts[-2:]))[0]}.png"
+        mask = best_match(parts, by_path)
+        if mask is None:
+            class_and_stem = os.path.splitext(os.sep.join(parts[-2:]))[0]
+            example = folder / f"{class_and_stem}.png"
             raise ValueError(f"{folder} has no mask for the image {name}, such as {example}")
-        if (owner := owners.setdefault(file, name)) != name:
-            raise ValueError(f"{file} could be the mask of {owner} or of {name}")
+        owner = owners.setdefault(mask, name)
+        if owner != name:
+            raise ValueError(f"{mask} could be the mask of {owner} or of {name}")
     return list(owners)
 
 
-def as_white(mask: Image.Image) -> Image.Image:
-    """A mask, however its tool wrote it -> white where it keeps."""
-    pixels = np.asarray(mask.convert("RGBA"))
-    colour, opaque = pixels[..., :3].max(2), pixels[..., 3] > 127
-    if not opaque.all() and colour[opaque].any():  # a cut-out. Black on clear paints things out.
-        return Image.fromarray(pixels[..., 3])
-    if not opaque.all() or colour.max() == 255 == pixels[..., :3].min(2).max():
-        return mask
-    if np.unique(colour).tolist() in ([1, 2, 3], [2, 3]):
-        raise ValueError("its values 1, 2 and 3 are a trimap's: make the object white, on black")
-    void = (np.asarray(mask) == 255) if mask.mode == "P" else False  # Pascal VOC's outlines
-    return Image.fromarray((colour > colour.max() // 4 * (colour.max() > 64)) & ~np.array(void))
+def best_match(parts: list[str], by_path: dict[str, str]) -> str | None:
+    """The mask whose path is the longest end of an image's path, which has these parts."""
+    for start in range(len(parts)):
+        end = os.sep.join(parts[start:])
+        without_extension = os.path.splitext(end)[0]
+        for key in (end, without_extension, shared_name(end)):
+            if key in by_path:
+                return by_path[key]
+    return None
 
 
 def proportions(name: str) -> float:
@@ -72,57 +151,81 @@ def proportions(name: str) -> float:
         return image.width / image.height
 
 
-def load_masks(path: Path, split: Split, data_dir: Path) -> Tensor:
-    """What to keep of each image -> uint8, N x 1 x H x W, or 1 x 1 x H x W if one serves all."""
-    if not path.exists():
-        raise ValueError(f"--masks {path}: there is no such folder or picture")
-    names = [*map(str, range(len(split)) if split.names is None else split.names)]
-    if ours := (path / MASKS_NOTE).is_file():
-        about = json.loads((path / MASKS_NOTE).read_text())
-        if about["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"{path} was written by a newer noshortcuts: upgrade to open it")
-        path = path / "all.png" if about["one_for_all"] else path
-    files = mask_files(path, names) if path.is_dir() else [str(path)]
-    size = split.images.shape[-1]
+def check_shape(mask_file: str, names: Sequence[str]) -> None:
+    """A mask is resized and cropped as its images are, so it must have their proportions."""
+    mask_proportions = proportions(os.path.abspath(mask_file))
+    for name in names:
+        if not math.isclose(mask_proportions, proportions(name), rel_tol=SHAPE_TOLERANCE):
+            raise ValueError(f"the mask {mask_file} does not have the shape of {name}")
 
-    def read(i: int) -> Tensor:
-        if not ours:  # a mask is resized and cropped as its image is, so their shapes must agree
-            shape = proportions(os.path.abspath(files[i]))
-            for name in names if len(files) == 1 else [names[i]]:
-                if not math.isclose(shape, proportions(name), rel_tol=0.02):
-                    raise ValueError(f"the mask {files[i]} does not have the shape of {name}")
-        with upright(files[i]) as mask:
-            return fit(mask if ours else as_white(mask), size)[1:2]
 
-    state = file_state([*files, *filter(os.path.isabs, names)])
-    key = "masks", os.path.abspath(path), len(names)
-    masks = cached(read, (len(files), 1, size, size), data_dir, key, state)[0]
-    if not any(kept(chunk).any() for chunk in masks.split(256)):
-        raise ValueError(f"--masks {path} keeps nothing: what is to be kept must not be black")
-    if all(kept(chunk).all() for chunk in masks.split(256)):
-        raise ValueError(f"--masks {path} keeps everything: the rest must be black, and not clear")
-    return masks
+def as_white(mask: Image.Image) -> Image.Image:
+    """A mask, however its tool wrote it -> a picture that is white, or clear, where it keeps."""
+    pixels = np.asarray(mask.convert("RGBA"))
+    rgb = pixels[..., :3]
+    alpha = pixels[..., 3]
+    brightness = rgb.max(axis=2)
+    opaque = alpha > HALF_OPAQUE
+
+    if not opaque.all():
+        if brightness[opaque].any():  # the object is cut out, so what is opaque is kept
+            return Image.fromarray(alpha)
+        return mask  # black paint on a clear layer, so what is clear is kept
+    has_pure_white = (rgb == 255).all(axis=2).any()
+    if has_pure_white:
+        return mask
+
+    # What remains has an object in some colour or number, on black.
+    if np.unique(brightness).tolist() in ([1, 2, 3], [2, 3]):
+        raise ValueError("its values 1, 2 and 3 are a trimap's: make the object white, on black")
+    peak = brightness.max()
+    threshold = peak // 4 if peak > MAX_CLASS_NUMBER else 0
+    keep = brightness > threshold
+    if mask.mode == "P":  # it has a palette
+        keep &= np.asarray(mask) != VOC_OUTLINE
+    return Image.fromarray(keep)
+
+
+# Redrawing
 
 
 def kept(masks: Tensor) -> Tensor:
-    """A pixel that is a quarter shortcut still shows it, so only the nearly white are kept."""
-    return masks > (191 if masks.dtype == torch.uint8 else 0.75)
+    """Which pixels are kept, from masks that are uint8 or in [0, 1]."""
+    if masks.dtype == torch.uint8:
+        return masks > int(KEPT_ABOVE * 255)
+    return masks > KEPT_ABOVE
+
+
+def widen(keep: Tensor, pixels: int) -> Tensor:
+    """Grow what N x 1 x H x W masks keep by this many pixels, sideways and then up and down."""
+    window = 2 * pixels + 1
+    wider = F.max_pool2d(keep.float(), (1, window), stride=1, padding=(0, pixels))
+    return F.max_pool2d(wider, (window, 1), stride=1, padding=(pixels, 0))
 
 
 def surroundings(images: Tensor, keep: Tensor) -> Tensor:
-    """Cover each image's object with what is around it, mirrored or shifted."""
+    """Cover each image's object, which `keep` marks, with what is around it."""
     height, width = images.shape[-2:]
-    rim, cover = width // 20, keep.float()  # a tight mask misses the object's rim
-    for window in ((1, 2 * rim + 1), (2 * rim + 1, 1)):
-        cover = F.max_pool2d(cover, window, 1, [side // 2 for side in window])
-    ground = torch.cat([images, cover.to(images.dtype)], 1)  # the last channel: still object
-    for shift, axis in ((0, 3), (width // 2, 3), (height // 2, 2), (width // 4, 3)):
+    is_object = widen(keep, width // RIM_DIVISOR)
+    # The mask goes along as a last channel, so it always says which pixels still show the object.
+    ground = torch.cat([images, is_object.to(images.dtype)], dim=1)
+    # Those pixels are taken from the mirror image (a shift of 0), and then from shifted copies.
+    across = 3
+    down = 2
+    moves = [(0, across), (width // 2, across), (height // 2, down), (width // 4, across)]
+    for shift, axis in moves:
         moved = ground.roll(shift, axis) if shift else ground.flip(axis)
-        ground = torch.where(ground[:, -1:] > 0, moved, ground)
+        still_object = ground[:, -1:] > 0
+        ground = torch.where(still_object, moved, ground)
     return ground[:, :-1]
 
 
 def redraw_unkept(images: Tensor, masks: Tensor) -> Tensor:
-    """Where N x 1 x H x W masks, or one for all, are not white, take a neighbour's ground."""
-    ground = surroundings(images, kept(masks)) if len(masks) > 1 else images
-    return torch.where(kept(masks), images, ground.roll(1, 0))
+    """Where its mask is not white, give each image the background of the one before it.
+
+    The masks are N x 1 x H x W, or 1 x 1 x H x W if one serves all.
+    """
+    keep = kept(masks)
+    # With one mask for all, no image is given any of what its neighbour keeps, so none is covered.
+    backgrounds = surroundings(images, keep) if len(masks) > 1 else images
+    return torch.where(keep, images, backgrounds.roll(1, dims=0))
