@@ -722,8 +722,9 @@ class EntropicAugmentation(nn.Module):
         fused: bool | None = None,
     ) -> torch.optim.Adam:
         """Adam for all four networks. A `decoder_lr` is for all but the final classifier."""
-        others = self.parameter_groups(decoder_lr or lr, decoder_momentum)
-        return torch.optim.Adam([{"params": self.final.parameters()}, *others], lr, fused=fused)
+        groups: list[dict[str, object]] = [{"params": self.final.parameters()}]
+        groups += self.parameter_groups(decoder_lr or lr, decoder_momentum)
+        return torch.optim.Adam(groups, lr, fused=fused)
 
     def redraw(self, x: Tensor, f: Tensor) -> Tensor:
         """The entropic images of x, whose features under F_0 are f."""

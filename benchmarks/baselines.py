@@ -424,7 +424,7 @@ def train(
                 progress = (epoch + step / len(loader)) / epochs
                 training.scale_learning_rates(optimiser, schedule(progress))
                 with torch.autocast(loader.device.type, torch.bfloat16, enabled=args.bf16):
-                    losses = losses_of(batch.images, batch.labels, batch.index)
+                    losses = losses_of(batch.images, batch.labels, batch.places)
                 optimiser.zero_grad()
                 torch.stack([*losses.values()]).sum().backward()
                 optimiser.step()

@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -22,7 +21,7 @@ import table
 import torch
 from canny import canny
 from layouts import CPU, Cell
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from plans import PATCHES, Run
 from torch import Tensor
 
@@ -30,9 +29,8 @@ sys.path.insert(0, str(table.ROOT))
 import datasets
 import entropic_aug
 import inbiased
-import support.evaluation.figures
-import support.training.saved
-from support.evaluation.figures import COLOURS, new_figure
+from support.evaluation.figures import COLOURS, MARKERS, STYLE, new_figure
+from support.training import read_saved
 
 OUT = table.ROOT / "docs" / "figures"
 
@@ -54,12 +52,12 @@ def examples(split: datasets.Split, count: int = 10) -> Tensor:
 def redrawn(run: Run) -> dict[str, Tensor]:
     """An entropic run's Figure 3, whose first row is the originals and whose last is entropic."""
     folder = run_folder(run)
-    config = support.training.saved.read_saved(folder / "result.json")["config"]
+    config = read_saved(folder / "result.json")["config"]
     data = datasets.load(config["dataset"], image_size=config["image_size"], limit=100)
     return entropic_aug.load_networks(folder).figure_3(examples(data.train))
 
 
-def rows(figure: Any, strips: dict[str, Tensor], title: str = "") -> None:
+def rows(figure: FigureBase, strips: dict[str, Tensor], title: str = "") -> None:
     """A labelled row for each batch of images."""
     grid = figure.subplots(len(strips), 1, squeeze=False)[:, 0]
     for axes, (name, images) in zip(grid, strips.items(), strict=True):
@@ -71,14 +69,15 @@ def rows(figure: Any, strips: dict[str, Tensor], title: str = "") -> None:
 
 
 def mean(cell: Cell) -> float:
-    if not (found := table.scores(cell)):
+    found = table.scores(cell)
+    if not found:
         raise FileNotFoundError(f"python benchmarks/reproduce.py cpu  # for {cell.run.name}")
     return statistics.mean(found)
 
 
 def overview() -> Figure:
     figure = new_figure(9, 3.9)
-    panels: Any = figure.subfigures(2, 2, width_ratios=[2, 1])
+    panels = figure.subfigures(2, 2, squeeze=False, width_ratios=[2, 1])
     for (left, right), name in zip(panels, PATCHES[::2], strict=True):
         cells = CPU["crossed"][f"`{name}`"]
         images, *_, entropic = redrawn(cells["Entropic"].run).values()
@@ -101,7 +100,7 @@ def inbiased_8() -> Figure:
 
 def entropic_1() -> Figure:
     figure = new_figure(5, 3.8)
-    panels: Any = figure.subfigures(3, 1)
+    panels = figure.subfigures(3, 1, squeeze=False)[:, 0]
     for panel, name in zip(panels, PATCHES, strict=True):
         data = datasets.load(name, limit=100)
         rows(panel, {"Training": examples(data.train), "Test": examples(data.test)}, name)
@@ -116,10 +115,8 @@ def entropic_4() -> Figure:
         if not found:
             raise FileNotFoundError("python benchmarks/reproduce.py cpu --tables others")
         curve = found["test_accuracy_by_epoch"]
-        steps = found["config"]["epoch_steps"] * np.arange(1, len(curve) + 1)
-        axes.plot(
-            steps, curve, color=COLOURS[i], marker=support.evaluation.figures.MARKERS[i], label=name
-        )
+        steps = np.arange(1, len(curve) + 1) * int(str(found["config"]["epoch_steps"]))
+        axes.plot(steps, curve, color=COLOURS[i], marker=MARKERS[i], label=name)
     axes.set(xlabel="Step", ylabel="Test accuracy (%)", ylim=(0, 102))
     axes.legend()
     return figure
@@ -129,7 +126,7 @@ def samples() -> Figure:
     """What a run draws as its samples.png, for a colour and for a patch."""
     names = PATCHES[:2]
     figure = new_figure(6.5, 2.7 * len(names))
-    panels: Any = figure.subfigures(len(names), 1)
+    panels = figure.subfigures(len(names), 1, squeeze=False)[:, 0]
     for panel, name in zip(panels, names, strict=True):
         rows(panel, redrawn(CPU["crossed"][f"`{name}`"]["Entropic"].run), name)
     return figure
@@ -154,12 +151,13 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"of {', '.join(FIGURES)} (default: all)")
     names = parser.parse_args(argv).names or FIGURES
-    if unknown := set(names) - FIGURES.keys():
+    unknown = set(names) - FIGURES.keys()
+    if unknown:
         parser.error(f"there is no figure {min(unknown)}, only {', '.join(FIGURES)}")
     OUT.mkdir(exist_ok=True)
     for name in names:
         try:
-            with matplotlib.rc_context(support.evaluation.figures.STYLE):
+            with matplotlib.rc_context(STYLE):
                 figure = FIGURES[name]()
                 if isinstance(figure, Path):
                     shutil.copy(figure, OUT / f"{name}.png")

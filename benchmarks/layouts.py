@@ -6,6 +6,7 @@ reproduce.py then runs it, and a page shows it between `<!-- table: TIER NAME --
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import plans
 import published
@@ -63,21 +64,29 @@ def with_published(table: Table, figures: published.Figures) -> Table:
 
 # Gowda et al., 2022
 
+
+class Row(NamedTuple):
+    method: str
+    network: str  # the one that is scored
+    tag: str = ""
+    flags: str = ""
+
+
 APART = "--decision-weights 0 0 --feature-weights 0 0"
-SEVEN_ROWS = {  # the method, its tag and flags, and which of its networks is scored
-    "Baseline": ("plain", "", "", "rgb"),
-    "Baseline (Shape)": ("shape", "", "", "shape"),
-    "SelfDistil": ("self-distil", "", "", "rgb"),
-    "DeepEnsemble": ("self-distil", "apart", APART, "ensemble"),
-    "ShapeNet": ("inbiased", "", "", "shape"),
-    "InBiaseD": ("inbiased", "", "", "rgb"),
-    "InBiaseD ensemble": ("inbiased", "", "", "ensemble"),
+SEVEN_ROWS = {
+    "Baseline": Row("plain", "rgb"),
+    "Baseline (Shape)": Row("shape", "shape"),
+    "SelfDistil": Row("self-distil", "rgb"),
+    "DeepEnsemble": Row("self-distil", "ensemble", "apart", APART),
+    "ShapeNet": Row("inbiased", "shape"),
+    "InBiaseD": Row("inbiased", "rgb"),
+    "InBiaseD ensemble": Row("inbiased", "ensemble"),
 }
 
 
 def seven_rows(datasets: list[str], size: str) -> Table:
     table = {}
-    for row, (method, tag, flags, network) in SEVEN_ROWS.items():
+    for row, (method, network, tag, flags) in SEVEN_ROWS.items():
         keys = "test_accuracy_by_network", network
         table[row] = {
             name: Cell(train(INBIASED, name, size, method, tag, flags), keys) for name in datasets
@@ -86,6 +95,7 @@ def seven_rows(datasets: list[str], size: str) -> Table:
 
 
 def seven_evaluations(dataset: str, flags: str, measures: Measures) -> Table:
+    """The seven rows, as evaluate.py measures them. Three are networks that models.py opens."""
     runs = {row: cells[dataset].run for row, cells in seven_rows([dataset], "paper").items()}
     functions = {
         "DeepEnsemble": "ensemble",
@@ -122,6 +132,7 @@ def tiny_imagenet(size: str, measures: Measures) -> Table:
 
 
 def curve(test: str, key: str, points: list[str]) -> Measures:
+    """A column for each point of a curve in an evaluation's results."""
     return {column: ((test,), (key, i)) for i, column in enumerate(points)}
 
 
@@ -147,11 +158,12 @@ def ordinary() -> Table:
     """Table 8 with the paper's weights and edges, on a small network."""
     sets = dict.fromkeys(["stl10", "tiny-imagenet"], plans.SMALLER)
     sets["cifar10"] = "--limit 5000 --image-size 32"
-    return {
-        row: {name: Cell(train(INBIASED, name, "gentle", method, "", sets[name])) for name in sets}
-        for row, (method, *_) in SEVEN_ROWS.items()
-        if row in ("Baseline", "SelfDistil", "InBiaseD")
-    }
+    table = {}
+    for row in ("Baseline", "SelfDistil", "InBiaseD"):
+        method = SEVEN_ROWS[row].method
+        runs = {name: train(INBIASED, name, "gentle", method, "", sets[name]) for name in sets}
+        table[row] = {name: Cell(run) for name, run in runs.items()}
+    return table
 
 
 def inbiased_9() -> Table:
@@ -174,7 +186,6 @@ def inbiased_10_celeba() -> Table:
 
 # Duboudin et al., 2022
 
-AUTO = "--gamma 0.03 --entropy-weight auto"  # `fast`, but for the located patch
 ELEVEN_ROWS = {
     "Standard training": "standard",
     "Dropout": "dropout",
@@ -198,6 +209,7 @@ def eleven_rows(size: str, tag: str = "", flags: str = "") -> Table:
 
 
 def ceiling(size: str, tag: str = "", flags: str = "") -> Table:
+    """The best that a cure could do: the same network on the images with no shortcut."""
     mnist = Cell(train(ENTROPIC, "mnist", size, "plain", tag, f"{flags} --image-size 32"))
     cifar = Cell(train(ENTROPIC, "cifar10", size, "plain", tag, flags))
     row = {name: mnist if "mnist" in name else cifar for name in PATCHES}
@@ -225,7 +237,8 @@ def entropic_2(size: str) -> Table:
 
 
 def entropic_3(size: str) -> Table:
-    name, flags = "colored-mnist-mean", "--label-noise 0.01"
+    name = "colored-mnist-mean"
+    flags = "--label-noise 0.01"
     if size == "paper":
         flags += " --arch resnet18-cifar"
     table = {
@@ -237,14 +250,7 @@ def entropic_3(size: str) -> Table:
 
 def entropic_5(size: str) -> Table:
     unbiased = ceiling(size, "lenet", "--arch lenet") if size == "paper" else ceiling(size)
-    table = with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
-    if size == "fast":
-        digits = train(ENTROPIC, PATCHES[0], size, "entropic", "long", "--epochs 10")
-        auto = train(ENTROPIC, PATCHES[2], size, "entropic", "auto", AUTO, seeds=4)
-        longer = train(ENTROPIC, PATCHES[2], size, "entropic", "long", f"{AUTO} --epochs 24")
-        table["Entropic, eps `auto`"] = {PATCHES[2]: Cell(auto)}
-        table["The same, 10 or 24 epochs"] = {PATCHES[0]: Cell(digits), PATCHES[2]: Cell(longer)}
-    return table
+    return with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
 
 
 def entropic_6(size: str) -> Table:
@@ -254,14 +260,25 @@ def entropic_6(size: str) -> Table:
 
 def unaided() -> Table:
     """The entropic method as published, beside plain training of the same LeNet."""
-    table = {"Plain": {name: Cell(plans.unaided(name, "plain")) for name in PATCHES}}
-    for eps, names in ((None, PATCHES[:1]), (0.005, PATCHES[:1]), (0.02, PATCHES)):
-        table[f"Entropic, eps {eps or 0.001}"] = {
-            name: Cell(plans.unaided(name, "entropic", eps), published=figure)
-            for name, figure in published.ENTROPIC_5["Entropic"].items()
-            if name in names
-        }
-    return table
+    figures = published.ENTROPIC_5["Entropic"]
+    return {
+        "Plain": {name: Cell(plans.unaided(name, "plain")) for name in PATCHES},
+        "Entropic, eps 0.02": {
+            name: Cell(plans.unaided(name, "entropic", 0.02), published=figures[name])
+            for name in PATCHES
+        },
+    }
+
+
+def unaided_digits() -> Table:
+    """The same on the digits, by eps and by length."""
+    name = PATCHES[0]
+    runs = {
+        "eps 0.005, for 5,625 steps": plans.unaided(name, "entropic", 0.005),
+        "eps 0.001, for 5,625 steps": plans.unaided(name, "entropic"),
+        "eps 0.001, for 39,000 steps": plans.LONG,
+    }
+    return {row: {name: Cell(run)} for row, run in runs.items()}
 
 
 # Ours
@@ -290,7 +307,8 @@ def bar() -> Table:
 def pretrained_defaults() -> Table:
     """One change at a time, on a few hundred training images."""
     resnet = f"{RESNET} --limit 400 --epochs 3"
-    half, weights = f"{resnet} --freeze 0.5", f"{resnet} --decision-weights"
+    half = f"{resnet} --freeze 0.5"
+    weights = f"{resnet} --decision-weights"
     strong = f"{weights} 5 0 --feature-weights 5 0"
     rows = {  # the script, the method, the tag and the flags
         "ResNet-18, plain": (INBIASED, "plain", "freeze", resnet),
@@ -327,29 +345,50 @@ def atypical() -> Table:
     return table
 
 
-def ablations() -> Table:
+WITHOUT = {  # each addition of `fast` -> the flags that leave it out
+    "short": "",  # none is left out
+    "auto": "--entropy-weight 0.001",
+    "first": "--first-steps 0",
+    "batch": "--decoder-batch 0",
+    "momentum": "--decoder-momentum 0.9",
+    "overshoot": "--overshoot 0",
+    "transplant": "--no-transplant",
+    "gate": "--gate 0",
+    "decoys": "--decoys 0",
+    "hybrids": "--no-train-on-hybrids",
+    "norm": "--no-instance-norm",
+    "leak": "--leak 0",
+}
+ALWAYS = ["short", "auto", "first", "batch", "momentum", "overshoot"]
+
+
+def ablations(datasets: list[str], own_additions: list[str]) -> Table:
     """The entropic method's additions, left out in turn, in runs of 700 steps."""
-    mean, patch, place, digits, tint = *PATCHES, "drawn-digits", "tinted-stl10"
-    rows = {  # the flags -> the tag and the data sets
-        "": ("short", [patch, place, mean, digits, tint]),
-        "--gate 0": ("gate", [patch, tint]),
-        "--decoys 0": ("decoys", [place]),
-        "--no-transplant": ("transplant", [patch]),
-        "--no-train-on-hybrids": ("hybrids", [digits]),
-        "--no-instance-norm": ("norm", [digits]),
-        "--decoder-momentum 0.9": ("momentum", [digits]),
-        "--leak 0 --overshoot 0": ("overshoot", [digits]),
+    table = {}
+    for tag in ALWAYS + own_additions:
+        flags = WITHOUT[tag]
+        runs = {name: plans.tuned(name, tag, f"--epochs 2 {flags}", seeds=2) for name in datasets}
+        table[f"`{flags}`" if flags else "`fast`"] = {name: Cell(runs[name]) for name in runs}
+    return table
+
+
+def gate_on_a_tint() -> Table:
+    name = "tinted-stl10"
+    size = "--image-size 32 --epochs 10"
+    return {
+        "`fast`": {name: Cell(plans.tuned(name, "short", size))},
+        "`--gate 0`": {name: Cell(plans.tuned(name, "gate", f"{size} --gate 0"))},
     }
-    table: Table = {}
-    for flags, (tag, names) in rows.items():
-        row = table[f"`{flags}`" if flags else "`fast`"] = {}
-        for name in names:
-            size = "--image-size 32 --epochs 10" if name == tint else "--epochs 2"
-            size += f" {AUTO}" * (name == place)
-            run = train(ENTROPIC, name, "fast", "entropic", tag, f"{size} {flags}")
-            row[name] = Cell(plans.held_out(run))
-    run = train(ENTROPIC, place, "fast", "entropic", "gamma", "--gamma 0.1 --entropy-weight 0.05")
-    return table | {"Its own eps and gamma, 1,750 steps": {place: Cell(plans.held_out(run))}}
+
+
+def patch_lengths() -> Table:
+    return {
+        f"{epochs} epochs": {
+            name: Cell(plans.tuned(name, f"epochs{epochs}", f"--epochs {epochs}"))
+            for name in PATCHES[1:]
+        }
+        for epochs in (8, 12)
+    }
 
 
 def edge_functions() -> Table:
@@ -407,7 +446,8 @@ def no_shortcut() -> Table:
 
 def planted(name: str) -> dict[str, Run]:
     """The runs on a folder of planted.py, with InBiaseD's strong preset."""
-    path, plain = f"data/planted/{name}", "--preset fast --method plain"
+    path = f"data/planted/{name}"
+    plain = "--preset fast --method plain"
     found = plans.diagnosis(path, "backgrounds" if name == "backdrop" else "marks")
     seeds = 1 if name == "backdrop" else 3
     return {
@@ -420,8 +460,10 @@ def planted(name: str) -> dict[str, Run]:
 
 
 def headline(table: Table, baseline: str, method: str) -> Table:
+    """Two rows of a table as columns, with a row for each data set."""
     return {
-        f"`{n}`": {"Plain": table[baseline][n], method: table[method][n]} for n in table[method]
+        f"`{name}`": {"Plain": table[baseline][name], method: table[method][name]}
+        for name in table[method]
     }
 
 
@@ -444,14 +486,8 @@ CPU = {
     "tiny-imagenet": tiny_imagenet("fast", OVERVIEW),
     "edges": edge_functions(),
     "unaided": unaided(),
+    "unaided-digits": unaided_digits(),
     "no-shortcut": no_shortcut(),
-    "leak": {
-        row: {"drawn-digits": Cell(as_a_user(ENTROPIC, "drawn-digits", tag, flags, seeds=3))}
-        for row, tag, flags in (
-            ("`fast`", "entropic", ""),
-            ("`--leak 0`", "entropic-leak0", "--leak 0"),
-        )
-    },
     "planted": {
         name.capitalize(): {column: Cell(run) for column, run in planted(name).items()}
         for name in ("watermark", "frame", "backdrop")
@@ -460,7 +496,10 @@ CPU = {
 TUNING = {  # every run here is scored on held-out training images
     "pretrained": pretrained_defaults(),
     "atypical": atypical(),
-    "ablations": ablations(),
+    "patch-lengths": patch_lengths(),
+    "patch-ablations": ablations(PATCHES[1:], ["transplant", "gate", "decoys"]),
+    "digit-ablations": ablations([PATCHES[0], "drawn-digits"], ["hybrids", "norm", "leak"]),
+    "tint": gate_on_a_tint(),
     "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},
 }
 PAPER = {

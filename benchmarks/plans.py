@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 
 import record
 
-INBIASED, ENTROPIC, BASELINES = "inbiased.py", "entropic_aug.py", "benchmarks/baselines.py"
+INBIASED = "inbiased.py"
+ENTROPIC = "entropic_aug.py"
+BASELINES = "benchmarks/baselines.py"
 SHORTCUTS = ["tinted-stl10", "colored-mnist-fg", "colored-mnist-bg", "colored-mnist-both"]
 PATCHES = ["colored-mnist-mean", "colored-patch-cifar10", "located-patch-cifar10"]
-THREE_SEEDS = {  # beside every run of the papers' size
+THREE_SEEDS = {  # these runs have three seeds, as do all of the presets "paper" and "gentle"
     *(f"{dataset}-fast-inbiased" for dataset in SHORTCUTS),
     *(f"{dataset}-fast-plain" for dataset in SHORTCUTS),
+    *(f"{dataset}-fast-entropic" for dataset in PATCHES),
     "colored-mnist-mean-fast-entropic-counter",
 }
 
@@ -47,12 +50,13 @@ def train(
     seeds: int | None = None,
 ) -> Run:
     """A training run, named DATASET-SIZE-METHOD-TAG. `dataset` may be a folder or a CSV list."""
-    name = "-".join(filter(None, [record.short_name(dataset), size, method, tag]))
+    name = f"{record.short_name(dataset)}-{size}-{method}"
+    if tag:
+        name += f"-{tag}"
     preset = "" if "--preset" in flags else f"--preset {size}"
     command = f"{script} --dataset {dataset} {preset} --method {method} {flags}"
     if seeds is None:
         seeds = 3 if size in ("paper", "gentle") or name in THREE_SEEDS else 1
-        seeds = 4 if name in (f"{each}-fast-entropic" for each in PATCHES) else seeds
     return Run(name, " ".join(command.split()), seeds)
 
 
@@ -91,7 +95,8 @@ def adversarial(size: str, method: str, loss: str) -> Run:
 
 
 def attack(size: str, runs: list[Run], steps: int) -> Run:
-    dataset, sample = ("tiny-imagenet", 10_000) if size == "paper" else ("cifar10", 500)
+    dataset = "tiny-imagenet" if size == "paper" else "cifar10"
+    sample = 10_000 if size == "paper" else 500
     flags = f"--tests pgd --eps 8 --pgd-steps {steps} --sample {sample}"
     return evaluation(f"{dataset}-{size}-pgd{steps}", runs, flags)
 
@@ -121,17 +126,34 @@ def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "
     return train(script, dataset, size, method, tag, flags)
 
 
+NARROW = "--preset paper --width 0.25 --batch-size 32 --lr 5e-4 --schedule linear"
+
+
 def unaided(dataset: str, method: str, eps: float | None = None) -> Run:
     """The paper's method with no addition, at a width and a length that a CPU can do."""
-    flags = "--preset paper --width 0.25 --batch-size 32 --lr 5e-4 --schedule linear"
-    flags += f" --epochs {3 if 'mnist' in dataset else 7}"
-    flags += " --optimiser adam" * (method == "plain") + f" --entropy-weight {eps}" * bool(eps)
+    flags = f"{NARROW} --epochs {3 if 'mnist' in dataset else 7}"
+    if method == "plain":
+        flags += " --optimiser adam"
+    if eps:
+        flags += f" --entropy-weight {eps}"
     return train(ENTROPIC, dataset, "small", method, f"eps{eps}" if eps else "", flags)
+
+
+# The published eps, for the paper's 39,000 steps
+LONG = train(
+    ENTROPIC, PATCHES[0], "small", "entropic", "long", f"{NARROW} --epochs 39 --epoch-steps 1000"
+)
+
+
+def tuned(dataset: str, tag: str, flags: str, seeds: int = 1) -> Run:
+    """`fast` with some flags changed, scored on held-out images."""
+    return held_out(train(ENTROPIC, dataset, "fast", "entropic", tag, flags, seeds))
 
 
 # Ours: pretrained networks, and shortcuts that neither paper has
 
-RESNET, A1 = "--arch timm/resnet18.tv_in1k", "--arch timm/resnet18.a1_in1k"
+RESNET = "--arch timm/resnet18.tv_in1k"
+A1 = "--arch timm/resnet18.a1_in1k"
 DINO = "--arch timm/vit_small_patch14_reg4_dinov2.lvd142m"
 ATYPICAL = "data/planted/bar-atypical/list.csv"  # training images only: see atypical.py
 

@@ -19,9 +19,21 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 RESULTS = Path(__file__).parent / "results"
+
+
+class Record(TypedDict, total=False):
+    """What the tables read of a record by name. All else that the command wrote is there too."""
+
+    command: str
+    seconds: float
+    config: dict[str, object]
+    hardware: dict[str, object]
+    versions: dict[str, str]
+    test_accuracy: float
+    test_accuracy_by_epoch: list[float]
 
 
 def trains(script: str) -> bool:
@@ -35,13 +47,13 @@ def short_name(dataset: str) -> str:
     return path.parent.name if path.suffix.lower() == ".csv" else path.name
 
 
-def folder_for(result: dict[str, Any]) -> Path:
+def folder_for(result: Record) -> Path:
     """The folder of the data set that a record's command names, or that its runs do."""
     words = shlex.split(result["command"])
     if "--dataset" in words:
         return RESULTS / short_name(words[words.index("--dataset") + 1])
     # Only shape bias is measured with no data set of the model's own.
-    return RESULTS / short_name(result["config"]["dataset"] or "cue-conflict")
+    return RESULTS / short_name(str(result["config"]["dataset"] or "cue-conflict"))
 
 
 def find(name: str) -> Path | None:
@@ -53,14 +65,15 @@ def finished(name: str) -> bool:
     return any(Path("runs", name, file).exists() for file in ("result.json", "results.json"))
 
 
-def machine() -> dict[str, Any]:
+def machine() -> dict[str, object]:
     names = [platform.processor() or platform.machine()]
     if sys.platform == "linux":
         names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or names
     return {"processor": names[0], "cores": os.cpu_count()}
 
 
-def training(out: Path) -> dict[str, Any]:
+def training(out: Path) -> Record:
+    """result.json with the curves of the run."""
     result = json.loads((out / "result.json").read_text())
     epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     for key in ("test_accuracy", "entropy", "eps"):
@@ -69,17 +82,32 @@ def training(out: Path) -> dict[str, Any]:
     return result
 
 
-def evaluation(out: Path) -> dict[str, Any]:
+def evaluation(out: Path) -> Record:
     """results.json with each model's means alone. The training runs have their own records."""
     text = (out / "results.json").read_text(encoding="utf-8")
     result = json.loads(text, object_hook=lambda row: row["mean"] if "sd" in row else row)
-    left_out = "runs", "curves", "gradcam", "errors", "verdict"  # prose and pictures' details
-    return {key: value for key, value in result.items() if key not in left_out}
+    for key in ("runs", "curves", "gradcam", "errors", "verdict"):  # prose and pictures' details
+        result.pop(key, None)
+    return result
+
+
+def keep(name: str, result: Record) -> None:
+    """Write a record, in place of any earlier one of that name."""
+    text = json.dumps(result, indent=2).replace(f'"{Path.cwd()}/', '"')  # paths within the checkout
+    temporary = Path("runs", name, "record.tmp")
+    temporary.write_text(text + "\n")
+    earlier = find(name)
+    path = folder_for(result) / f"{name}.json"
+    path.parent.mkdir(exist_ok=True)
+    shutil.move(temporary, path)
+    if earlier and earlier != path:  # the name was last used on another data set
+        earlier.unlink()
 
 
 def record(name: str, command: list[str], time_limit: float | None = None) -> bool:
     """Whether the command finished, and so has a record. A failure raises CalledProcessError."""
-    out, is_training = Path("runs", name), trains(command[0])
+    out = Path("runs", name)
+    is_training = trains(command[0])
     flags = ["--out", str(out)]
     if is_training:
         flags.append("--resume")
@@ -89,17 +117,10 @@ def record(name: str, command: list[str], time_limit: float | None = None) -> bo
     subprocess.run([sys.executable, *command, *flags], check=True)
     if is_training and not (out / "result.json").exists():
         return False
-    result: dict[str, Any] = {"command": shlex.join(["python", *command])}
-    result["seconds"] = time.monotonic() - started  # a training run knows better
-    result |= training(out) if is_training else evaluation(out)
+    result = Record(command=shlex.join(["python", *command]), seconds=time.monotonic() - started)
+    result.update(training(out) if is_training else evaluation(out))  # a run knows its own seconds
     result["hardware"] = result.get("hardware", {}) | machine()
-    text = json.dumps(result, indent=2).replace(f'"{Path.cwd()}/', '"')  # paths within the checkout
-    (out / "record.tmp").write_text(text + "\n")
-    path, earlier = folder_for(result) / f"{name}.json", find(name)
-    path.parent.mkdir(exist_ok=True)
-    shutil.move(out / "record.tmp", path)
-    if earlier and earlier != path:  # the name was last used on another data set
-        earlier.unlink()
+    keep(name, result)
     return True
 
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import layouts
@@ -25,10 +26,16 @@ import table
 from plans import Run
 
 sys.path.insert(0, str(table.ROOT))
-import support.training.devices
-import support.training.flags
+from support.training.devices import choose_device
+from support.training.flags import at_least
 
 Job = tuple[Run, int]  # and its seed
+
+
+@dataclass
+class Outcome:
+    failed: list[str] = field(default_factory=list)  # their names
+    left: int = 0  # how many the time limit left undone
 
 
 def with_needs(runs: Iterable[Run]) -> list[Run]:
@@ -87,102 +94,104 @@ def unrecorded(jobs: list[Job]) -> Iterator[Job]:
     return ((run, seed) for run, seed in jobs if not record.find(f"{run.name}-{seed}"))
 
 
-def work(jobs: list[Job], args: argparse.Namespace, deadline: float) -> tuple[list[str], int]:
-    """The names of the jobs that failed, and the number that time left undone."""
-    failed, left = [], 0
+def work(jobs: list[Job], args: argparse.Namespace, deadline: float, outcome: Outcome) -> None:
     for job in unrecorded(jobs):
         for run, seed in steps(*job):
-            name, seconds = f"{run.name}-{seed}", min(deadline - time.monotonic(), 1e9)
-            if name in failed:
+            name = f"{run.name}-{seed}"
+            seconds = min(deadline - time.monotonic(), 1e9)
+            if name in outcome.failed:
                 break
             try:
                 if seconds <= 0 or not record.record(name, command_of(run, seed, args), seconds):
-                    left += 1
+                    outcome.left += 1
                     break
             except subprocess.CalledProcessError:
-                failed.append(name)
+                outcome.failed.append(name)
                 break
-    return failed, left
 
 
-def check_the_gpu(deadline: float) -> tuple[list[str], int]:
+def succeeds(*arguments: str) -> bool:
+    return subprocess.call([sys.executable, *arguments]) == 0
+
+
+def check_the_gpu(deadline: float, outcome: Outcome) -> None:
     """The GPU tests, until they have passed once, and then the timings that have no record."""
-    failed, left, passed = [], 0, Path("runs", "gpu-tests-passed")
+    passed = Path("runs", "gpu-tests-passed")
     if not passed.exists():
-        if subprocess.call(
-            [
-                sys.executable,
-                "-m",
-                "pytest",
-                "-m",
-                "gpu",
-                "-k",
-                "not compiled and not times_every_loop",
-            ]
-        ):
-            failed.append("the GPU tests")
-        else:
+        if succeeds("-m", "pytest", "-m", "gpu", "-k", "not compiled and not times_every_loop"):
             passed.mkdir(parents=True)
+        else:
+            outcome.failed.append("the GPU tests")
     for case in speed.CASES:
-        if not (record.RESULTS / "speed" / f"cuda-{case}.json").exists():
-            if time.monotonic() > deadline:
-                left += 1
-            elif subprocess.call(
-                [sys.executable, speed.__file__, "--rounds", "2", "--cases", case]
-            ):
-                failed.append(f"speed: {case}")
-    return failed, left
+        if (record.RESULTS / "speed" / f"cuda-{case}.json").exists():
+            continue
+        if time.monotonic() > deadline:
+            outcome.left += 1
+        elif not succeeds(speed.__file__, "--rounds", "2", "--cases", case):
+            outcome.failed.append(f"speed: {case}")
 
 
-def main(argv: list[str] | None = None) -> None:
+def print_commands(jobs: list[Job], args: argparse.Namespace) -> None:
+    still_to_run = [step for job in unrecorded(jobs) for step in steps(*job)]
+    for run, seed in dict.fromkeys(still_to_run):
+        print(f"{run.name}-{seed}: python {shlex.join(command_of(run, seed, args))}")
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
     add("tier", choices=layouts.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
-    seconds = support.training.flags.at_least(0)
-    add("--time-limit", type=seconds, help="stop at the first epoch's end after these seconds")
+    add("--time-limit", type=at_least(0), help="stop at the first epoch's end after these seconds")
     add("--dry-run", action="store_true", help="only print the commands that are still to run")
     add("--device", help="default: cuda, else mps, else cpu")
     add("--bf16", action="store_true", help="train in bfloat16 on a CPU that has it, too")
     add("--compile", action="store_true", help="train with torch.compile")
     args = parser.parse_args(argv)
-    if unknown := set(args.tables or []) - layouts.TIERS[args.tier].keys():
-        names = ", ".join(layouts.TIERS[args.tier]) or "none to choose from"
+
+    unknown = set(args.tables or []) - layouts.TIERS[args.tier].keys()
+    if unknown:
+        names = ", ".join(layouts.TIERS[args.tier])
         parser.error(f"{args.tier} has no table {min(unknown)}; it has {names}")
     if not os.path.exists(plans.BASELINES):
         parser.error("run this from the top of the checkout")
-    deadline = time.monotonic() + (math.inf if args.time_limit is None else args.time_limit)
-
     try:
-        device = support.training.devices.choose_device(args.device)
+        device = choose_device(args.device)
     except ValueError as error:
         parser.error(str(error))
     if args.tier == "gpu-short" and not device.startswith("cuda") and not args.dry_run:
         parser.error("gpu-short needs a CUDA device")
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    args.device = device if processes > 1 else args.device
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or the runs would wait for one another
-        os.environ.pop(name, None)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process names its own GPU to its runs
+        args.device = device
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    deadline = time.monotonic() + (math.inf if args.time_limit is None else args.time_limit)
+    # The runs must not see torchrun's variables, or they would wait for one another.
+    rank = int(os.environ.pop("RANK", 0))
+    processes = int(os.environ.pop("WORLD_SIZE", 1))
+    os.environ.pop("LOCAL_RANK", None)
 
     jobs = share(runs_of(args.tier, args.tables), rank, processes)
     if args.dry_run:
-        for run, seed in dict.fromkeys(step for job in unrecorded(jobs) for step in steps(*job)):
-            print(f"{run.name}-{seed}: python {shlex.join(command_of(run, seed, args))}")
+        print_commands(jobs, args)
         return
 
-    timing = args.tier == "gpu-short" and rank == 0
+    outcome = Outcome()
     try:
-        failed, left = check_the_gpu(deadline) if timing else ([], 0)
-        more_failed, more_left = work(jobs, args, deadline)
+        if args.tier == "gpu-short" and rank == 0:
+            check_the_gpu(deadline, outcome)
+        work(jobs, args, deadline, outcome)
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on, run the same command.")
-    failed, left = failed + more_failed, left + more_left
     table.write_pages()
-    if left:
-        print(f"Time is up, with {left} runs left. To go on, run the same command.")
-    if failed:
-        message = f"error: these failed, for the reasons above: {', '.join(failed)}"
+    if outcome.left:
+        print(f"Time is up, with {outcome.left} runs left. To go on, run the same command.")
+    if outcome.failed:
+        message = f"error: these failed, for the reasons above: {', '.join(outcome.failed)}"
         if processes == 1:
             sys.exit(message)
         print(message, file=sys.stderr)  # an exit status would make torchrun stop the others

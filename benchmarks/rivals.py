@@ -55,7 +55,7 @@ def updater(networks: nn.Module, args: argparse.Namespace) -> Callable[..., Tens
     """A function for the forward pass, the backward pass and the update, on a copy."""
     networks = copy.deepcopy(networks)
     layout = torch.channels_last if args.channels_last else torch.contiguous_format
-    networks.to(memory_format=layout)  # type: ignore[call-overload]
+    networks.to(memory_format=layout)
     step: Callable[..., object]
     if isinstance(networks, entropic_aug.EntropicAugmentation):
         assert isinstance(networks.final, entropic_aug.Classifier)

@@ -1,7 +1,7 @@
 """Write the manual's tables from the records in benchmarks/results, and print them.
 
 A page asks for a table with the two lines `<!-- table: NAME -->` and `<!-- end -->`.
-A table shows what has run: a row or a column with no record is left out.
+A table shows what has run, and a line under it counts any cells that have not.
 """
 
 import json
@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import advice
 import diagnoses
@@ -20,9 +20,12 @@ import recipe
 import record
 from layouts import Cell, Table
 from plans import Run
+from record import Record
+
+if TYPE_CHECKING:
+    from speed import Timing
 
 ROOT = Path(__file__).parents[1]
-Record = dict[str, Any]
 
 
 def read(path: Path) -> Record:
@@ -30,17 +33,21 @@ def read(path: Path) -> Record:
 
 
 def records(run: Run) -> dict[int, Record]:
+    """By seed, for the seeds that have run."""
     paths = {seed: record.find(f"{run.name}-{seed}") for seed in range(run.seeds)}
     return {seed: read(path) for seed, path in paths.items() if path}
 
 
 def scores(cell: Cell) -> list[float]:
+    """The cell's figure for each seed that has run."""
     found = []
-    for seed, result in records(cell.run).items():
-        value: Any = result
-        for key in cell.keys:
-            value = value[key.format(seed=seed) if isinstance(key, str) else key]
-        found.append(value)
+    for seed in range(cell.run.seeds):
+        path = record.find(f"{cell.run.name}-{seed}")
+        if path:
+            value = json.loads(path.read_text())
+            for key in cell.keys:
+                value = value[key.format(seed=seed) if isinstance(key, str) else key]
+            found.append(value)
     return found
 
 
@@ -66,7 +73,8 @@ def markdown(corner: str, rows: dict[str, dict[str, str]]) -> str:
     columns = [column for column in named if any(row.get(column) for row in rows.values())]
     header = [corner, *columns]
     lines = [header, ["---" for _ in header]]
-    lines += [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
+    for name, row in rows.items():
+        lines.append([name, *(row.get(column, "") for column in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -77,24 +85,31 @@ def results(table: Table) -> str:
     return markdown("", rows)
 
 
+def cells_to_run(table: Table) -> int:
+    return sum(not records(cell.run) for row in table.values() for cell in row.values())
+
+
 def of_tier(tier: str, name: str, table: Table) -> str:
-    return (
-        results(table) or f"Run `python benchmarks/reproduce.py {tier} --tables {name}` for this."
-    )
+    command = f"`python benchmarks/reproduce.py {tier} --tables {name}`"
+    text = results(table)
+    if not text:
+        return f"This table has not been run: {command} makes it."
+    if cells_to_run(table):
+        text += f"\n\nCells that have not been run: {cells_to_run(table)}. {command} adds them."
+    return text
 
 
 def at_the_papers_size() -> str:
     """Each table of the paper tier that has any record, and a line on the rest."""
-    parts, done, total = [], 0, 0
+    parts = []
     for name, table in layouts.PAPER.items():
-        if text := results(table):
+        text = results(table)
+        if text:
             parts.append(f"{layouts.CAPTIONS[name]}:\n\n{text}")
-        cells = [cell for row in table.values() for cell in row.values()]
-        done += sum(bool(records(cell.run)) for cell in cells)
-        total += len(cells)
-    if done < total:
+    left = sum(cells_to_run(table) for table in layouts.PAPER.values())
+    if left:
         parts.append(
-            f"The other {total - done} cells of the papers' tables have not run:\n"
+            f"The other {left} cells of the papers' tables have not run:\n"
             "`python benchmarks/reproduce.py paper` adds them."
         )
     return "\n\n".join(parts)
@@ -102,18 +117,19 @@ def at_the_papers_size() -> str:
 
 def machines(found: list[Record]) -> str:
     """The devices, threads and torch versions that some records name."""
-    devices, threads = set(), set()
+    devices = set()
+    threads = set()
     for each in found:
         hardware = each["hardware"]
         if hardware.get("device", "cpu") == "cpu":
-            devices.add(hardware["processor"])
-            threads.add(hardware.get("threads", hardware["cores"]))
+            devices.add(str(hardware["processor"]))
+            threads.add(str(hardware.get("threads", hardware["cores"])))
         else:
-            devices.add(hardware["device"])
+            devices.add(str(hardware["device"]))
     versions = sorted({each["versions"]["torch"] for each in found})
     text = f"Hardware: {'; '.join(sorted(devices))}."
     if threads:
-        text += f" CPU threads: {' or '.join(map(str, sorted(threads)))}."
+        text += f" CPU threads: {' or '.join(sorted(threads, key=int))}."
     return f"{text} Torch: {', '.join(versions)}."
 
 
@@ -132,13 +148,17 @@ def hardware() -> str:
 # The records of speed.py
 
 
-def timings(pattern: str) -> list[Record]:
-    return [read(path) for path in sorted(record.RESULTS.glob(f"speed/{pattern}.json"))]
+def speed_files(pattern: str) -> list[Path]:
+    return sorted(record.RESULTS.glob(f"speed/{pattern}.json"))
+
+
+def timings(device: str) -> "list[Timing]":
+    return [json.loads(path.read_text()) for path in speed_files(f"{device}-*")]
 
 
 def speed(device: str) -> str:
     rows = {}
-    for case in timings(f"{device}-*"):
+    for case in timings(device):
         seconds = case["median"]
         *_, peak = case["peak_megabytes"].values()  # the GPU's, if there is one
         rows[case["case"]] = {
@@ -155,13 +175,14 @@ def speed(device: str) -> str:
 
 def switches(device: str) -> str:
     rows: dict[str, dict[str, str]] = {}
-    for case in timings(f"{device}-*"):
-        row = rows[case["case"]] = {}
+    for case in timings(device):
+        row = {}
         for name, seconds in case["median"].items():
-            if name.startswith(("--", "CUDA")):
+            if name.startswith("--"):
                 row[f"`{name}`"] = f"{seconds / case['median']['floor']:.2f}"
         if "compile_seconds" in case:
             row["Seconds to compile"] = f"{case['compile_seconds']:.0f}"
+        rows[case["case"]] = row
     return markdown("Case", rows)
 
 
@@ -178,7 +199,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "recipe": lambda: markdown("Whole processes", recipe.rows()),
     "advice": lambda: markdown("Set", advice.advice_rows()),
     "reliance": lambda: f"{markdown('Model', advice.reliance_rows())}\n\n{advice.ranking()}",
-    "speed hardware": lambda: machines(timings("*")),
+    "speed hardware": lambda: machines([read(path) for path in speed_files("*")]),
 }
 
 
@@ -187,6 +208,7 @@ def pages() -> list[Path]:
 
 
 def filled(text: str) -> str:
+    """A page's text, with each table that it asks for written afresh."""
     pattern = re.compile(r"<!-- table: (.*?) -->.*?<!-- end -->", re.DOTALL)
     return pattern.sub(lambda m: f"<!-- table: {m[1]} -->\n{TABLES[m[1]]()}\n<!-- end -->", text)
 
@@ -194,7 +216,8 @@ def filled(text: str) -> str:
 def write_pages() -> None:
     for page in pages():
         text = page.read_text(encoding="utf-8")
-        if (new := filled(text)) != text:
+        new = filled(text)
+        if new != text:
             temporary = page.with_suffix(f".{os.getpid()}.tmp")
             temporary.write_text(new, encoding="utf-8")
             os.replace(temporary, page)

@@ -25,7 +25,10 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-import support.training.saved
+from support import training
+from support.training import saved
+from support.training.loader import batch_count
+from support.training.resuming import settle
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {
@@ -112,6 +115,44 @@ def test_the_tuning_tier_alone_is_scored_on_held_out_images():
                 assert held_out == (tier == "tuning"), run.name
 
 
+def stale_settings(found, args):
+    """The settings of a record, just as it has them, that `args` would not give today."""
+    args = settle(args, {"dataset": found["config"]["dataset"]}, None)
+    steps = batch_count(found["data"]["train"], args.batch_size)
+    epoch_steps = vars(args).get("epoch_steps") or steps
+    args.epochs = training.epoch_count(args, min(steps, epoch_steps))
+    today = saved.settings(json.loads(json.dumps(vars(args)).replace(f"{Path.cwd()}/", "")))
+    recorded = saved.settings(found["config"])
+    # Before there was a setting, a run did as these say, or else did without it.
+    absent = {key: value for key, value in today.items() if not value} | saved.ABSENT
+    if "entropy_weight" in today:
+        absent |= saved.ABSENT_IN_ENTROPIC
+
+    gone = {key for key in recorded.keys() - today.keys() if recorded[key]}
+    changed = {key for key in today if today[key] != (absent | recorded).get(key)}
+    if args.method == "plain":  # it has no peer to align with
+        changed.discard("decision_weights")
+    # The data decides these. No recorded set has deep grey, or needs a split of ours.
+    return (gone | changed) - {"grey_bits", "head_boost", "keep_together", "least_steps"}
+
+
+@pytest.mark.parametrize(
+    "change, stale",
+    [
+        ({}, set()),
+        ({"noise": 0.0}, set()),
+        ({"noise": 0.025, "entropic_encoder": True}, {"noise", "entropic_encoder"}),
+        ({"epochs": 5}, {"epochs"}),
+        ({"gamma": 0.1, "seed": 1}, {"gamma", "seed"}),
+    ],
+)
+def test_a_stale_record_is_noticed(change, stale):
+    run = layouts.CPU["entropic-5"]["Entropic"]["located-patch-cifar10"].run
+    found = table.records(run)[0]
+    found["config"] |= change
+    assert stale_settings(found, entropic_aug.parse_args(planned(run)[1:])) == stale
+
+
 def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
     """And each command parses. A changed preset makes the records of its runs stale."""
     monkeypatch.chdir(tmp_path)
@@ -120,46 +161,20 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch() if path.suffix == ".csv" else path.mkdir(exist_ok=True)
 
-    def parsed(command):
-        config = vars(SCRIPTS[command[0]].parse_args(command[1:]))
-        return json.loads(json.dumps(config, default=str).replace(f"{Path.cwd()}/", ""))
-
-    stale = []
+    stale = {}
     for run in dict.fromkeys(RUNS):
-        config = parsed(planned(run)) if run.script in SCRIPTS else {}
+        args = SCRIPTS[run.script].parse_args(planned(run)[1:]) if run.script in SCRIPTS else None
         if run.script == "benchmarks/canny.py":
-            config["edges"] = "custom"
+            args.edges = "custom"
         for seed, found in table.records(run).items():
             if record.trains(run.script):
-                assert found["config"]["dataset"] == config["dataset"]
-                recorded = support.training.saved.settings(
-                    support.training.saved.migrate(found)["config"]
-                )
-                expected = support.training.saved.settings(config) | {"seed": seed}
-                steps = found["data"]["train"] / recorded["batch_size"]
-                if config["least_steps"] and "--epochs" not in run.command:
-                    least = math.ceil(config["least_steps"] / math.ceil(steps))
-                    expected["epochs"] = max(expected["epochs"], least)
-                # The data decides these. No recorded set has deep grey, or needs a split of ours.
-                keys = expected.keys() - {"grey_bits", "head_boost", "keep_together"}
-                keys -= {"left_open", "least_steps"}
-                if recorded["method"] == "plain":  # it has no peer to align with
-                    keys -= {"decision_weights"}
-                if run.script == plans.BASELINES or recorded["method"] == "plain":  # no decoder
-                    keys -= {"entropy_weight", "overshoot", "gate", "decoys", "transplant"}
-                    keys -= {"running_statistics", "decoder_batch", "leak"}
-                if recorded["arch"] == "lenet":  # no BatchNorm
-                    keys -= {"running_statistics"}
-                if all(
-                    (each.get("epoch_steps") or steps) >= steps for each in (recorded, expected)
-                ):
-                    keys -= {"epoch_steps"}  # neither cuts an epoch short
-                keys = {key for key in keys if key in recorded or expected[key]}  # absent is off
-                stale += [f"{run.name}-{seed}: {k}" for k in keys if recorded.get(k) != expected[k]]
+                assert found["config"]["dataset"] == args.dataset.removeprefix(f"{tmp_path}/")
+                args.seed = seed
+                stale[f"{run.name}-{seed}"] = stale_settings(found, args)
             else:
                 command = re.sub(r" --device \S+$", "", found["command"])
                 assert shlex.split(command) == ["python", *planned(run, seed)]
-    assert not stale, "\n".join(stale)
+    assert not {name: keys for name, keys in stale.items() if keys}
 
 
 def test_each_picture_has_a_generator():
@@ -203,6 +218,14 @@ def test_a_table_shows_only_what_ran(results):
         "| A | 30.0 ± 26.5 (3) *[12.3]* |  |",
         "| C |  | 7.0 |",
     ]
+
+
+def test_a_table_counts_the_cells_that_have_not_run(results):
+    cells = {"A": {"x": Cell(Run("ran", "inbiased.py")), "y": Cell(Run("never", "inbiased.py"))}}
+    keep(results, "ran-0", 10)
+    assert "Cells that have not been run: 1." in table.of_tier("cpu", "tiny", cells)
+    keep(results, "never-0", 10)
+    assert table.of_tier("cpu", "tiny", cells) == table.results(cells)
 
 
 def test_a_papers_table_appears_once_it_has_a_record(results):
@@ -270,7 +293,8 @@ def test_it_stops_in_time_goes_on_skips_and_writes_the_page(results, monkeypatch
     assert Path("runs/good-0/metrics.jsonl").read_text().startswith(first_epoch)
     a, b = (table.read(results / f"drawn-digits/good-{s}.json")["test_accuracy"] for s in "01")
     row = f"| Row | {(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f} (2) *[12.3]* |"
-    assert Path("README.md").read_text().endswith(f"{row}\n<!-- end -->\nText stays.")
+    assert Path("README.md").read_text().endswith("<!-- end -->\nText stays.")
+    assert row in Path("README.md").read_text().splitlines()
 
     capsys.readouterr()
     reproduce.main(["cpu", "--dry-run"])

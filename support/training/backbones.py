@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from ..data.splits import seeded
 from ..messages import blaming
 
 if TYPE_CHECKING:
+    from timm.layers import Attention
     from timm.models import PretrainedCfg, VisionTransformer
 
 CUSTOM = "custom"  # in a run's settings: something that the caller passed to `train`
@@ -117,7 +118,7 @@ def own_network(arch: Arch, class_count: int) -> nn.Module:
 
 def attend(vit: VisionTransformer, images: Tensor) -> tuple[Tensor, Tensor]:
     """Each patch's token, N x P x D, and its share of the class token's last attention, N x P."""
-    attention = vit.blocks[-1].attn
+    attention = cast("Attention", vit.blocks[-1].attn)
     outputs = []
     with attention.qkv.register_forward_hook(lambda layer, inputs, output: outputs.append(output)):
         tokens = vit.forward_features(images)

@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     images: Tensor  # N x C x H x W, in [0, 1]
     labels: Tensor
     offsets: Tensor | None  # N x classes, with --balance-cues or --balance-groups
-    index: Tensor  # each image's place in the training set
+    places: Tensor  # each image's place in the training set
 
 
 def shuffled_batches(labels: Tensor, batch_size: int, balance: bool = False) -> list[Tensor]:

@@ -238,7 +238,8 @@ def earlier_result(run: Run, data: Data | None, load: Callable[..., Data]) -> Re
         with first_process_first():
             inputs = prepare(data or load(args.dataset, **load_options(args)), args)
         check_same_images(inputs.record, run.saved, run.out)
-    return from_rank_0(json.loads((run.out / "result.json").read_bytes()) if rank() == 0 else None)
+    content = (run.out / "result.json").read_bytes() if rank() == 0 else b""
+    return json.loads(from_rank_0(content))
 
 
 def lock(out: Path, stack: ExitStack) -> None:
