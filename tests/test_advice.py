@@ -19,6 +19,7 @@ import evaluate
 import inbiased
 import support.shortcuts.cues
 import support.training.backbones
+from support.shortcuts.objects import VIT
 
 LABELS = torch.arange(120) % 2
 
@@ -173,7 +174,7 @@ def test_counter_examples_lead_to_balance_cues_on_a_pretrained_network():
     images[..., 26:78, 26:78] = images[..., :52, :1]  # the stripes would be a cue themselves
     results = advise(write("set", images))
     baseline, cure, comparison = results["commands"]
-    assert diagnose.VIT in baseline and "--balance-cues" in cure and "reliance" in comparison
+    assert VIT in baseline and "--balance-cues" in cure and "reliance" in comparison
 
 
 def test_what_no_training_can_fix_is_called_so():

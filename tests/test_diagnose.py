@@ -3,7 +3,6 @@
 import json
 
 import diagnoses
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,10 @@ import datasets
 import diagnose
 import support.data.copies
 import support.training.backbones
+from support.shortcuts import objects
+from support.shortcuts.marks import mark_masks
+from support.shortcuts.sample import Sample, choose_images
+from support.shortcuts.scores import judge, probe
 
 COUNT, SIZE = 60, 32
 LABELS = torch.arange(3).repeat_interleave(COUNT)
@@ -27,9 +30,12 @@ def clouds(count=3 * COUNT, size=SIZE):
 
 
 def examine(images, labels=LABELS):
-    cues, marks = diagnose.examine(images, F.one_hot(labels).bool(), np.array(["0"]), range(10))
-    suspects = [name for name, cue in cues.items() if cue["finding"] == "suspect"]
-    return suspects, diagnose.mark_masks(marks, images, images.shape[-1])
+    classes = [str(label) for label in labels.unique().tolist()]
+    names = [str(number) for number in range(len(images))]
+    evidence = diagnose.measure(Sample(images, F.one_hot(labels).bool(), classes, names))
+    findings = diagnose.judge_cues(evidence)
+    suspects = [cue for cue, finding in findings.items() if finding == "suspect"]
+    return suspects, mark_masks(evidence.marks, images, images.shape[-1])
 
 
 def write(root, images, name=lambda label: ".png"):
@@ -50,12 +56,13 @@ def test_a_score_is_the_mean_of_the_two_rates_whatever_the_balance():
     values = truth.float()
     values[:4] = 0  # 16 of 20 are found, with no false alarm
     variance = (18 / 24 * 6 / 24 / 24 + 82 / 84 * 2 / 84 / 84) / 4
-    assert diagnose.judge(values, truth).tolist() == pytest.approx([0.9, variance])
+    score = judge(values, truth)
+    assert [score.accuracy.item(), score.variance.item()] == pytest.approx([0.9, variance])
 
 
 def test_a_probe_is_not_scored_on_what_it_was_fitted_to():
-    scores = diagnose.probe(torch.randn(180, 400), F.one_hot(LABELS).bool())
-    assert diagnose.overall(scores)[0] < 0.6
+    scores = probe(torch.randn(180, 400), F.one_hot(LABELS).bool())
+    assert scores.overall().accuracy < 0.6
 
 
 @pytest.mark.parametrize("grey", [False, True])
@@ -150,9 +157,8 @@ def test_copies_and_small_classes_are_left_out():
     images = clouds()
     images[COUNT : COUNT + 30] = images[COUNT + 30 : 2 * COUNT] + 1
     images[2 * COUNT :] = images[-1].clone()
-    chosen = diagnose.sample(
-        LABELS, support.data.copies.families(datasets.Split(images, LABELS), None)
-    )
+    family = support.data.copies.families(datasets.Split(images, LABELS), None)
+    chosen = choose_images(LABELS, family, diagnose.FEWEST_IMAGES)
     assert LABELS[chosen].bincount().tolist() == [COUNT, 30]
 
 
@@ -178,12 +184,12 @@ def test_another_report_is_not_overwritten(tmp_path):
 
 def test_the_attention_is_the_model_s_own():
     model = support.training.backbones.timm_model(
-        diagnose.VIT, diagnose.VIT_SIZE, False, depth=1
+        objects.VIT, objects.VIT_SIZE, False, depth=1
     ).eval()
     attention, saved = model.blocks[-1].attn, []
     attention.fused_attn = False  # so that timm computes the whole matrix
     attention.attn_drop.register_forward_hook(lambda module, inputs, output: saved.append(output))
-    shares = support.training.backbones.attend(model, clouds(2, diagnose.VIT_SIZE) / 255)[1]
+    shares = support.training.backbones.attend(model, clouds(2, objects.VIT_SIZE) / 255)[1]
     expected = F.normalize(saved[0][:, :, 0, model.num_prefix_tokens :], p=1, dim=2).mean(1)
     torch.testing.assert_close(shares, expected)
 
@@ -197,10 +203,10 @@ def test_rough_attention_becomes_each_image_s_own_object(monkeypatch):
         shares = F.adaptive_avg_pool2d((images[:, :1] > 0).float(), 12).flatten(1) ** 0.3
         return shares[..., None] + torch.rand(*shares.shape, 2) / 100, F.normalize(shares, p=1)
 
-    model = support.training.backbones.timm_model(diagnose.VIT, diagnose.VIT_SIZE, False, depth=1)
-    monkeypatch.setattr(support.training.backbones, "timm_model", lambda *args, **options: model)
-    monkeypatch.setattr(support.training.backbones, "attend", attend)
-    masks = diagnose.object_masks(255 * true.byte().repeat(1, 3, 1, 1), "cpu")
+    model = support.training.backbones.timm_model(objects.VIT, objects.VIT_SIZE, False, depth=1)
+    monkeypatch.setattr(objects, "timm_model", lambda *args, **options: model)
+    monkeypatch.setattr(objects, "attend", attend)
+    masks = objects.object_masks(255 * true.byte().repeat(1, 3, 1, 1), "cpu")
     assert (masks & true).sum() / (masks | true).sum() > 0.95
 
 

@@ -1,1 +1,1 @@
-"""What finds a cue: features, marks and objects."""
+"""What finds a cue: features, scores, marks and objects; and the report of a diagnosis."""
