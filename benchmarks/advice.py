@@ -16,139 +16,257 @@ import sys
 import time
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import record
 
-RECORDS, PLANTED = record.RESULTS / "advice", "data/planted"
+RECORDS = record.RESULTS / "advice"
+PLANTED = "data/planted"
 PETS = f"{PLANTED}/pets-on-scenes"
-SETS = {  # the --dataset
+SETS = {  # each set's --dataset
     "styles": f"{PLANTED}/styles",
     "pets-on-scenes": f"{PETS}/list.csv",
     "pets-in-studio": f"{PLANTED}/pets-in-studio",
     "chest-xrays": "data/chest-xrays",
     "watermark": f"{PLANTED}/watermark",
-    **{name: name for name in ["bar", "colored-mnist-fg", "tinted-stl10"]},
-    **{name: name for name in ["colored-patch-cifar10", "located-patch-cifar10"]},
-    **{name: name for name in ["stl10", "cifar10"]},
+    "bar": "bar",
+    "colored-mnist-fg": "colored-mnist-fg",
+    "tinted-stl10": "tinted-stl10",
+    "colored-patch-cifar10": "colored-patch-cifar10",
+    "located-patch-cifar10": "located-patch-cifar10",
+    "stl10": "stl10",
+    "cifar10": "cifar10",
     "pets-on-scenes-unbiased": f"{PETS}-unbiased/list.csv",
 }
-# Where a set's own test images are biased, or where they are shifted and we have biased ones.
+# Accuracy is scored on shifted images, where the shortcut is wrong or absent. Reliance is measured
+# on biased ones, which share it. A set's own test images serve, unless it is listed here.
 SHIFTED = {"styles": f"{PLANTED}/styles-shifted"}
 BIASED = {"pets-on-scenes": f"{PETS}/biased.csv", "watermark": f"{PLANTED}/watermark-biased"}
-NONE_BIASED = "bar", "pets-in-studio"
+NONE_SHIFTED = ["chest-xrays"]  # its recorded accuracy is on biased images
+NONE_BIASED = ["bar", "pets-in-studio"]
 CLEAN = {  # with no shortcut there are no commands, so these train the models to be measured
     "stl10": "inbiased.py --preset gentle --method plain --image-size 48",
     "cifar10": "entropic_aug.py --preset fast --method plain",
     "pets-on-scenes-unbiased": "inbiased.py --arch timm/resnet18.tv_in1k --method plain --freeze",
 }
+FAR_APART = 10  # points of shifted accuracy, for a pair of models to count in `ranking`
+
+
+class Reliance(TypedDict):
+    """A model's accuracy when a cue is swapped in from its own class, and from another."""
+
+    own: float
+    other: float
+    drop: float
+    relies: bool  # whether the report says so
+
+
+class Record(TypedDict):
+    """One set's record. A model is "baseline" or "cure"."""
+
+    command: str  # of the diagnosis, which gave the next three
+    suspects: list[str]
+    cure: str | None
+    commands: list[str]
+    seconds: float  # for the diagnosis and its commands
+    accuracy: dict[str, list[float]]  # model -> each seed's, on shifted images
+    scoring: list[str]  # the commands that measured the accuracy and the reliance
+    reliance: NotRequired[dict[str, dict[str, Reliance]]]  # model -> cue -> its reliance
+    versions: dict[str, str]
+    hardware: dict[str, object]
+
+
+# Following the advice
+
+
+def is_training(line: str) -> bool:
+    script = shlex.split(line)[1]
+    return record.trains(script)
 
 
 def execute(line: str) -> Path:
-    """Run a command, unless its work is there already. Returns its --out."""
-    words = shlex.split(line)
+    """Run a command, unless it is a training run that has finished. Returns its --out."""
+    _, *words = shlex.split(line)  # the first word is "python"
     out = Path(words[words.index("--out") + 1])
     if not (out / "result.json").exists():
-        resume = ["--resume"] * record.trains(words[1])
-        subprocess.run([sys.executable, *words[1:], *resume], check=True)
+        if is_training(line):
+            words.append("--resume")
+        subprocess.run([sys.executable, *words], check=True)
     return out
 
 
-def results_of(line: str) -> dict[str, Any]:
-    return json.loads((execute(line) / "results.json").read_text(encoding="utf-8"))
+def results_text(line: str) -> str:
+    """Run a diagnosis or an evaluation, and read its results.json."""
+    return (execute(line) / "results.json").read_text(encoding="utf-8")
 
 
-def reliances(found: dict[str, Any]) -> dict[str, Any]:
-    """For each model and cue, the mean drop, and whether the report says that it relies."""
-    return {
-        name: {
-            cue: each["models"][name]["mean"] | {"relies": each["models"][name]["relies"]}
-            for cue, each in found.get("reliance", {}).items()
-        }
-        for name in found["runs"]
-    }
-
-
-def follow(name: str, seeds: int) -> dict[str, Any]:
-    out, started = f"runs/advice/{name}", time.monotonic()
-    first = f"python diagnose.py --dataset {SETS[name]} --out {out}/diagnosis"
-    diagnosis = results_of(first)
-    result = {key: diagnosis[key] for key in ("suspects", "cure", "commands")}
-    lines = diagnosis["commands"]
-    for line in lines:
-        execute(line)
-    if not (clock := Path(out, "seconds")).exists():  # a second time, nothing is trained
+def first_seconds(out: str, started: float) -> float:
+    """How long the recipe took the first time. A second time, nothing is trained."""
+    clock = Path(out, "seconds")
+    if not clock.exists():
         clock.write_text(str(time.monotonic() - started))
-    result["seconds"] = float(clock.read_text())
+    return float(clock.read_text())
 
-    training = [line for line in lines if record.trains(line.split()[1])]
+
+def train_models(name: str, commands: list[str], seeds: int, out: str) -> list[Path]:
+    """The run folders of the baseline and the cure at every seed, or of a clean set's one model."""
     if name in CLEAN:
-        training, seeds = [f"python {CLEAN[name]} --dataset {SETS[name]} --out {out}/baseline"], 1
+        return [execute(f"python {CLEAN[name]} --dataset {SETS[name]} --out {out}/baseline")]
+    training = [line for line in commands if is_training(line)]
     runs = [execute(line) for line in training]
     for seed in range(1, seeds):
-        runs += [execute(f"{line}-{seed} --seed {seed}") for line in training]
-    compare = f"python evaluate.py {shlex.join(map(str, runs))}"
-    shift = f"--tests ood --ood {SHIFTED[name]}" if name in SHIFTED else "--tests accuracy"
-    scored = results_of(scoring := f"{compare} {shift} --out {out}/shifted")
-    rows = next(iter(scored["ood"].values())) if name in SHIFTED else scored["accuracy"]
-    key = "unmasked" if name in SHIFTED else "accuracy"
-    result["accuracy"] = {n: [r[key] for r in rows["models"][n]["runs"]] for n in scored["runs"]}
-    result["scoring"] = [scoring]
+        for line in training:  # each ends with its --out, to which the seed is added
+            runs.append(execute(f"{line}-{seed} --seed {seed}"))
+    return runs
+
+
+def read_accuracies(text: str, on_another_set: bool) -> dict[str, list[float]]:
+    """From an evaluation's results.json: each model's accuracy at each seed."""
+    results = json.loads(text)
+    if on_another_set:
+        section = next(iter(results["ood"].values()))
+        key = "unmasked"
+    else:
+        section = results["accuracy"]
+        key = "accuracy"
+    accuracies = {}
+    for model in results["runs"]:
+        accuracies[model] = [run[key] for run in section["models"][model]["runs"]]
+    return accuracies
+
+
+def read_reliances(text: str) -> dict[str, dict[str, Reliance]]:
+    """From an evaluation's results.json: each model's mean reliance on each cue."""
+    results = json.loads(text)
+    reliances: dict[str, dict[str, Reliance]] = {}
+    for model in results["runs"]:
+        reliances[model] = {}
+        for cue, section in results.get("reliance", {}).items():
+            row = section["models"][model]
+            reliances[model][cue] = row["mean"] | {"relies": row["relies"]}
+    return reliances
+
+
+def follow(name: str, seeds: int) -> Record:
+    """Diagnose a set, run the commands that are printed, and score the models."""
+    out = f"runs/advice/{name}"
+    started = time.monotonic()
+    diagnosing = f"python diagnose.py --dataset {SETS[name]} --out {out}/diagnosis"
+    diagnosis = json.loads(results_text(diagnosing))
+    for line in diagnosis["commands"]:
+        execute(line)
+    seconds = first_seconds(out, started)
+
+    runs = train_models(name, diagnosis["commands"], seeds, out)
+    compare = f"python evaluate.py {shlex.join(str(run) for run in runs)}"
+    tests = f"--tests ood --ood {SHIFTED[name]}" if name in SHIFTED else "--tests accuracy"
+    scoring = f"{compare} {tests} --out {out}/shifted"
+    scored = results_text(scoring)
+    setting = json.loads(scored)
+    result = Record(
+        command=diagnosing,
+        suspects=diagnosis["suspects"],
+        cure=diagnosis["cure"],
+        commands=diagnosis["commands"],
+        seconds=seconds,
+        accuracy=read_accuracies(scored, on_another_set=name in SHIFTED),
+        scoring=[scoring],
+        versions=setting["versions"],
+        hardware=setting["hardware"] | record.machine(),
+    )
     if name not in NONE_BIASED:
-        biased = f"--dataset {BIASED[name]}" if name in BIASED else ""
-        line = f"{compare} {biased} --tests reliance --sample 200 --out {out}/biased"
-        result["reliance"] = reliances(results_of(line))
-        result["scoring"].append(line)
-    hardware = scored["hardware"] | record.machine()
-    return {"command": first, **result, "versions": scored["versions"], "hardware": hardware}
+        dataset = f"--dataset {BIASED[name]}" if name in BIASED else ""
+        measuring = f"{compare} {dataset} --tests reliance --sample 200 --out {out}/biased"
+        result["reliance"] = read_reliances(results_text(measuring))
+        result["scoring"].append(measuring)
+    return result
 
 
-def records() -> dict[str, Any]:
-    paths = {name: RECORDS / f"advice-{name}.json" for name in SETS}
-    return {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+def write_record(name: str, result: Record) -> None:
+    """With its keys in the order of `Record`, and its paths relative to the checkout."""
+    values = dict(result)
+    ordered = {key: values[key] for key in Record.__annotations__ if key in values}
+    text = json.dumps(ordered, indent=2).replace(f"{Path.cwd()}/", "")
+    (RECORDS / f"advice-{name}.json").write_text(text + "\n")
+
+
+# The manual's tables. Each is a row's name -> a column's name -> the text there.
+
+
+def records() -> dict[str, Record]:
+    found = {}
+    for name in SETS:
+        path = RECORDS / f"advice-{name}.json"
+        if path.exists():
+            found[name] = json.loads(path.read_text())
+    return found
 
 
 def spread(values: list[float]) -> str:
-    more = f" ± {statistics.stdev(values):.1f} ({len(values)})" if values[1:] else ""
-    return f"{statistics.mean(values):.1f}{more}"
+    """The mean and, with several seeds, their standard deviation and number."""
+    mean = f"{statistics.mean(values):.1f}"
+    if len(values) == 1:
+        return mean
+    return f"{mean} ± {statistics.stdev(values):.1f} ({len(values)})"
 
 
 def advice_rows() -> dict[str, dict[str, str]]:
-    return {
-        f"`{name}`": {
-            "Suspected": ", ".join(each["suspects"]) or "nothing",
-            "Advice": f"`{each['cure']}`" if each["commands"] else "no commands",
-            **{n.capitalize(): spread(v) for n, v in each["accuracy"].items() if each["commands"]},
-            "Minutes": f"{each['seconds'] / 60:.0f}" if each["commands"] else "",
-        }
-        for name, each in records().items()
-    }
+    """What was suspected and advised for each set, and what the baseline and the cure scored."""
+    rows = {}
+    for name, result in records().items():
+        row = {"Suspected": ", ".join(result["suspects"]) or "nothing"}
+        if result["commands"]:
+            row["Advice"] = f"`{result['cure']}`"
+            for model, accuracies in result["accuracy"].items():
+                row[model.capitalize()] = spread(accuracies)
+            row["Minutes"] = f"{result['seconds'] / 60:.0f}"
+        else:
+            row["Advice"] = "no commands"
+            row["Minutes"] = ""
+        rows[f"`{name}`"] = row
+    return rows
 
 
 def reliance_rows() -> dict[str, dict[str, str]]:
     """The accuracy with each swap, in bold where the report says that the model relies."""
     rows = {}
-    for name, each in records().items():
-        for model, cues in each.get("reliance", {}).items():
-            shifted = f"{statistics.mean(each['accuracy'][model]):.0f}"
-            row = {"Shifted accuracy": "" if name == "chest-xrays" else shifted}
-            for cue, found in cues.items():
-                text = f"{found['own']:.0f} to {found['other']:.0f}"
-                row[cue.capitalize()] = f"**{text}**" if found["relies"] else text
+    for name, result in records().items():
+        for model, cues in result.get("reliance", {}).items():
+            accuracy = statistics.mean(result["accuracy"][model])
+            row = {"Shifted accuracy": "" if name in NONE_SHIFTED else f"{accuracy:.0f}"}
+            for cue, reliance in cues.items():
+                text = f"{reliance['own']:.0f} to {reliance['other']:.0f}"
+                row[cue.capitalize()] = f"**{text}**" if reliance["relies"] else text
             rows[f"`{name}`, {model}"] = row
     return rows
 
 
+def largest_drop(cues: dict[str, Reliance]) -> float:
+    return max(reliance["drop"] for reliance in cues.values())
+
+
 def ranking() -> str:
-    """Of the pairs 10 points apart on shifted images, does the worse one rely more?"""
-    right = []
-    for name, each in records().items():
-        for a, b in combinations(each.get("reliance", {}), 2) if name != "chest-xrays" else ():
-            lead = statistics.mean(each["accuracy"][a]) - statistics.mean(each["accuracy"][b])
-            drops = [max(cue["drop"] for cue in each["reliance"][m].values()) for m in (a, b)]
-            if abs(lead) >= 10:
-                right.append((lead > 0) == (drops[0] < drops[1]))
-    return f"Of {len(right)} pairs that are 10 points apart, the largest drop ranks {sum(right)}."
+    """Of the pairs of models that are far apart on shifted images, does the worse one rely more?"""
+    pairs = 0
+    ranked_rightly = 0
+    for name, result in records().items():
+        if name in NONE_SHIFTED:
+            continue
+        accuracy = {model: statistics.mean(each) for model, each in result["accuracy"].items()}
+        reliance = result.get("reliance", {})
+        for first, second in combinations(reliance, 2):
+            lead = accuracy[first] - accuracy[second]
+            if abs(lead) < FAR_APART:
+                continue
+            pairs += 1
+            first_is_better = lead > 0
+            first_relies_less = largest_drop(reliance[first]) < largest_drop(reliance[second])
+            if first_is_better == first_relies_less:
+                ranked_rightly += 1
+    return (
+        f"Of {pairs} pairs that are {FAR_APART} points apart, "
+        f"the largest drop ranks {ranked_rightly}."
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -158,8 +276,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     RECORDS.mkdir(exist_ok=True)
     for name in args.names or SETS:
-        text = json.dumps(follow(name, args.seeds), indent=2).replace(f"{Path.cwd()}/", "")
-        (RECORDS / f"advice-{name}.json").write_text(text + "\n")
+        write_record(name, follow(name, args.seeds))
 
 
 if __name__ == "__main__":

@@ -18,31 +18,49 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
-import support.messages
+from support.messages import plain_errors
+
+HELD_OUT = 0.25  # of each class
+
+
+def colour_features(images: Tensor) -> Tensor:
+    """For uint8 images, a histogram of 6 x 6 x 6 colours beside a thumbnail of 4 x 4 pixels."""
+    levels = (images.long() * 6 // 256).flatten(2)  # N x 3 x pixels, each from 0 to 5
+    red, green, blue = levels.unbind(1)
+    bins = 36 * red + 6 * green + blue  # N x pixels
+    counts = torch.stack([row.bincount(minlength=216) for row in bins])
+    histograms = (counts / counts.sum(1, keepdim=True)).sqrt()
+    thumbnails = F.adaptive_avg_pool2d(images / 255, 4).flatten(1)
+    return torch.cat([histograms, thumbnails / 4], dim=1)  # so that both have a like length
 
 
 def typicality(images: Tensor, labels: Tensor) -> Tensor:
     """Each image's margin under a ridge regression on colour, fitted to all the other images."""
-    red, green, blue = (images.long() * 6 // 256).flatten(2).unbind(1)
-    counts = torch.stack([bins.bincount(minlength=216) for bins in 36 * red + 6 * green + blue])
-    histograms = (counts / counts.sum(1, keepdim=True)).sqrt()
-    thumbnails = F.adaptive_avg_pool2d(images / 255, 4).flatten(1) / 4
-    x, y = torch.cat([histograms, thumbnails], 1).double(), F.one_hot(labels).double()
-    hat = x @ torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T)
-    scores = y - (y - hat @ y) / (1 - hat.diagonal()[:, None])  # leave-one-out, in closed form
-    return (scores * y).sum(1) - scores.masked_fill(y > 0, -torch.inf).amax(1)
+    x = colour_features(images).double()  # N x D
+    y = F.one_hot(labels).double()  # N x K
+    gram = x.T @ x + torch.eye(x.shape[1])
+    hat = x @ torch.linalg.solve(gram, x.T)  # N x N: it turns the targets into the fitted values
+    # Dividing by 1 less an image's weight in its own fit gives its error when it is left out.
+    errors = (y - hat @ y) / (1 - hat.diagonal()[:, None])
+    scores = y - errors
+    own_score = (scores * y).sum(1)
+    best_other_score = scores.masked_fill(y > 0, -torch.inf).amax(1)
+    return own_score - best_other_score
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data-dir", type=Path, default=Path("data"), help="default: data")
-    data_dir = parser.parse_args(argv).data_dir
-    data, root = datasets.load("bar", data_dir), data_dir / "planted" / "bar-atypical"
-    train, margins = data.train, typicality(data.train.images, data.train.labels)
+    args = parser.parse_args(argv)
+    root = args.data_dir / "planted" / "bar-atypical"
+    data = datasets.load("bar", args.data_dir)
+    train = data.train
     assert train.names is not None
+    margins = typicality(train.images, train.labels)
     rows = [["path", "label", "split"]]
     for name, label, margin in zip(train.names, train.labels, margins, strict=True):
-        split = "test" if margin < margins[train.labels == label].quantile(0.25) else "train"
+        cut = margins[train.labels == label].quantile(HELD_OUT)
+        split = "test" if margin < cut else "train"
         rows.append([os.path.relpath(name, root), data.classes[label], split])
     root.mkdir(parents=True, exist_ok=True)
     with open(root / "list.csv", "w", encoding="utf-8", newline="") as table:
@@ -51,5 +69,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with support.messages.plain_errors():
+    with plain_errors():
         main()

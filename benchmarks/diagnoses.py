@@ -13,128 +13,189 @@ import shlex
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import NotRequired, TypedDict
 
 import record
 import torch
 from PIL import Image
+from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import diagnose
-import support.data.masks
-import support.files
-import support.messages
-import support.training.saved
+from support.data.masks import kept, load_masks
+from support.files import replacing
+from support.messages import plain_errors
+from support.shortcuts.results import Cue, CueResult, best_class
+from support.training.saved import environment
 
 ROOT = Path(__file__).parents[1]
 RECORDS = record.RESULTS / "diagnoses"
-# Each set's shortcut. The rules and their thresholds were fixed on the first group alone.
+# Each set's shortcut, or None. The rules and their thresholds were set on the first group.
 TUNING = {
-    "colored-mnist-fg": "colour",
-    "tinted-stl10": "colour",
-    "colored-patch-cifar10": "marks",
-    "watermark": "marks",
-    "stamp": "marks",
-    "frame": "marks",
-    "backdrop": "background",
-    "pets-on-scenes": "background",
-    "bar": "background",
-    **dict.fromkeys(["mnist", "cifar10", "watermark-unbiased", "backdrop-unbiased"]),
+    "colored-mnist-fg": Cue.COLOUR,
+    "tinted-stl10": Cue.COLOUR,
+    "colored-patch-cifar10": Cue.MARKS,
+    "watermark": Cue.MARKS,
+    "stamp": Cue.MARKS,
+    "frame": Cue.MARKS,
+    "backdrop": Cue.BACKGROUND,
+    "pets-on-scenes": Cue.BACKGROUND,
+    "bar": Cue.BACKGROUND,
+    "mnist": None,
+    "cifar10": None,
+    "watermark-unbiased": None,
+    "backdrop-unbiased": None,
 }
 OTHERS = {
-    "drawn-digits": "colour",
-    "colored-mnist-bg": "colour",
-    "colored-mnist-both": "colour",
-    "colored-mnist-mean": "colour",
-    "located-patch-cifar10": "marks",
-    **dict.fromkeys(["stl10", "cifar100", "tiny-imagenet"]),
-    **dict.fromkeys(["stamp-unbiased", "frame-unbiased", "pets-on-scenes-unbiased"]),
+    "drawn-digits": Cue.COLOUR,
+    "colored-mnist-bg": Cue.COLOUR,
+    "colored-mnist-both": Cue.COLOUR,
+    "colored-mnist-mean": Cue.COLOUR,
+    "located-patch-cifar10": Cue.MARKS,
+    "stl10": None,
+    "cifar100": None,
+    "tiny-imagenet": None,
+    "stamp-unbiased": None,
+    "frame-unbiased": None,
+    "pets-on-scenes-unbiased": None,
 }
 SETS = TUNING | OTHERS
-PICTURED = "watermark"
+PICTURED = "watermark"  # its leaks.png is the manual's figure
+
+
+class MaskQuality(TypedDict):
+    """In percent of pixels: what is kept of the image, of the shortcut, and of all the rest."""
+
+    kept: float
+    shortcut_kept: NotRequired[float]  # these two need the true masks
+    rest_kept: NotRequired[float]
+
+
+class CueRecord(TypedDict):
+    """A cue's result, with the accuracy of its best class in place of every class's."""
+
+    finding: str
+    accuracy: float
+    interval: list[float]
+    best_class: float
 
 
 def source(name: str, data_dir: Path) -> str:
+    """The --dataset of a set."""
     if name in datasets.DATASETS:
         return name
     folder = data_dir / "planted" / name
     return str(folder / "list.csv" if name.startswith("pets") else folder)
 
 
-def true_masks(name: str, train: datasets.Split, data_dir: Path) -> torch.Tensor | None:
-    """N x 1 x H x W, from 0 on the shortcut to 255 off it."""
+def patch_masks(name: str, train: datasets.Split) -> Tensor:
+    """The true masks of a patched CIFAR-10."""
+    masks = torch.full_like(train.images[:, :1], 255)
+    places = datasets.PLACES if name.startswith("located") else 10 * [(0, 0)]
+    for label, (top, left) in enumerate(places):
+        rows = slice(top, top + datasets.PATCH)
+        columns = slice(left, left + datasets.PATCH)
+        masks[train.labels == label, :, rows, columns] = 0
+    return masks
+
+
+def true_masks(name: str, train: datasets.Split, data_dir: Path) -> Tensor | None:
+    """N x 1 x H x W, from 0 on the shortcut to 255 off it, or None if they are not known."""
     if name.endswith("patch-cifar10"):
-        masks = torch.full_like(train.images[:, :1], 255)
-        places = datasets.PLACES if name.startswith("located") else 10 * [(0, 0)]
-        for label, (y, x) in enumerate(places):
-            masks[train.labels == label, :, y : y + datasets.PATCH, x : x + datasets.PATCH] = 0
-        return masks
+        return patch_masks(name, train)
     if name in datasets.DATASETS:
         return None
     folder = Path(name, "true-masks") if name.startswith("pets") else Path("true-masks", name)
-    return support.data.masks.load_masks(data_dir / "planted" / folder, train, data_dir)
+    return load_masks(data_dir / "planted" / folder, train, data_dir)
 
 
-def mask_quality(keep: torch.Tensor, true_keep: torch.Tensor | None) -> dict[str, float]:
-    """In percent of pixels: what is kept of the image, of the shortcut, and of all the rest."""
-    quality = {"kept": keep.count_nonzero() / keep.numel()}
+def percent_kept(keep: Tensor, part: Tensor) -> float:
+    """How much of this part of the images the masks keep."""
+    share = (keep & part).count_nonzero() / part.count_nonzero()
+    return round(100 * share.item(), 2)
+
+
+def mask_quality(keep: Tensor, true_keep: Tensor | None) -> MaskQuality:
+    quality = MaskQuality(kept=percent_kept(keep, torch.ones_like(keep)))
     if true_keep is not None:
-        for key, part in (("shortcut_kept", ~true_keep), ("rest_kept", true_keep)):
-            quality[key] = (keep & part).count_nonzero() / part.count_nonzero()
-    return {key: round(100 * share.item(), 2) for key, share in quality.items()}
+        quality["shortcut_kept"] = percent_kept(keep, ~true_keep)
+        quality["rest_kept"] = percent_kept(keep, true_keep)
+    return quality
 
 
-def judge_masks(name: str, folder: Path, data_dir: Path) -> dict[str, float]:
+def judge_masks(name: str, folder: Path, data_dir: Path) -> MaskQuality:
+    """Compare the masks in this folder with the set's true ones."""
     size = 128 if name.startswith("pets") else None
     train = datasets.load(source(name, data_dir), data_dir, size).train
-    keep = support.data.masks.kept(support.data.masks.load_masks(folder, train, data_dir))
+    keep = kept(load_masks(folder, train, data_dir))
     truth = true_masks(name, train, data_dir)
     return mask_quality(keep, None if truth is None else truth > 127)
 
 
+def cue_record(cue: CueResult) -> CueRecord:
+    return CueRecord(
+        finding=cue["finding"],
+        accuracy=cue["accuracy"],
+        interval=cue["interval"],
+        best_class=cue["classes"][best_class(cue)]["accuracy"],
+    )
+
+
 def run(name: str, data_dir: Path) -> None:
+    """Diagnose one set, and write its record."""
     out = Path("runs", "diagnoses", name)
+    masks = out / "masks"
     flags = ["--dataset", source(name, data_dir), "--data-dir", str(data_dir), "--out", str(out)]
-    find = ["--find", "backgrounds" if SETS[name] == "background" else "marks"]
-    made = SETS[name] == "background" and (out / "masks").exists()
-    results = diagnose.diagnose(diagnose.parse_args(flags if made else flags + find))
+    has_background = SETS[name] is Cue.BACKGROUND
+    find = ["--find", "backgrounds" if has_background else "marks"]
+    reuse_masks = has_background and masks.exists()
+    results = diagnose.diagnose(diagnose.parse_args(flags if reuse_masks else flags + find))
+    quality = judge_masks(name, masks, data_dir) if masks.exists() else None
+    setting = environment(torch.device("cpu"))
     result = {
         "command": shlex.join(["python", "diagnose.py", *flags, *find]),
-        **support.training.saved.environment(torch.device("cpu")),
+        "versions": setting["versions"],
+        "hardware": {**setting["hardware"], **record.machine()},
         "shortcut": SETS[name],
         "fixed_the_thresholds": name in TUNING,
-        **{key: results[key] for key in ("suspects", "too_few", "images")},
-        "cues": {
-            cue: {key: each[key] for key in ("finding", "accuracy", "interval")}
-            | {"best_class": next(iter(each["classes"].values()))["accuracy"]}
-            for cue, each in results["cues"].items()
-        },
-        "masks": judge_masks(name, out / "masks", data_dir) if (out / "masks").exists() else None,
+        "suspects": results["suspects"],
+        "too_few": results["too_few"],
+        "images": results["images"],
+        "cues": {cue: cue_record(each) for cue, each in results["cues"].items()},
+        "masks": quality,
     }
-    result["hardware"] |= record.machine()
     if name == PICTURED:
         with Image.open(out / "leaks.png") as picture:
             picture.save(ROOT / "docs/figures/diagnosis.png", optimize=True)
-    with support.files.replacing(RECORDS / f"diagnosis-{name}.json") as file:
+    with replacing(RECORDS / f"diagnosis-{name}.json") as file:
         file.write(f"{json.dumps(result, indent=2)}\n".encode())
-    print(f"{name}: has {SETS[name]}, suspects {results['suspects']}, masks {result['masks']}")
+    print(f"{name}: has {SETS[name]}, suspects {results['suspects']}, masks {quality}")
 
 
 def table() -> str:
-    """The manual's table, from the records."""
-    lines = ["| Shortcut | Suspected | Sets |", "| --- | --- | --- |"]
-    groups, notes = defaultdict(list), []
+    """The manual's table, from the records. Sets with the same outcome share a row."""
+    sets_by_outcome = defaultdict(list)
+    mask_notes = []
     for name in SETS:
-        if not (path := RECORDS / f"diagnosis-{name}.json").exists():
+        path = RECORDS / f"diagnosis-{name}.json"
+        if not path.exists():
             continue
         result = json.loads(path.read_text())
-        key = result["shortcut"] or "none", ", ".join(result["suspects"]) or "nothing"
-        groups[key].append(f"`{name}`" + "†" * result["fixed_the_thresholds"])
-        if "rest_kept" in (masks := result["masks"] or {}):
-            notes.append(f"{masks['shortcut_kept']:.0f}% and {masks['rest_kept']:.0f}% on `{name}`")
-    lines += [f"| {' | '.join(key)} | {', '.join(names)} |" for key, names in groups.items()]
-    kept = f"Of the true shortcut's pixels and of the rest, the masks keep {', '.join(notes)}."
-    return "\n".join([*lines, "", kept])
+        shortcut = result["shortcut"] or "none"
+        suspected = ", ".join(result["suspects"]) or "nothing"
+        dagger = "†" if result["fixed_the_thresholds"] else ""
+        sets_by_outcome[shortcut, suspected].append(f"`{name}`{dagger}")
+        masks = result["masks"]
+        if masks and "rest_kept" in masks:
+            shares = f"{masks['shortcut_kept']:.0f}% and {masks['rest_kept']:.0f}%"
+            mask_notes.append(f"{shares} on `{name}`")
+
+    lines = ["| Shortcut | Suspected | Sets |", "| --- | --- | --- |"]
+    for (shortcut, suspected), names in sets_by_outcome.items():
+        lines.append(f"| {shortcut} | {suspected} | {', '.join(names)} |")
+    note = f"Of the true shortcut's pixels and of the rest, the masks keep {', '.join(mask_notes)}."
+    return "\n".join([*lines, "", note])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -142,9 +203,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="a set (default: all)")
     parser.add_argument("--data-dir", type=Path, default=Path("data"), help="default: data")
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.names if name not in SETS]:
-        parser.error(f"there is no set named {unknown[0]}, only {', '.join(SETS)}")
-    with support.messages.plain_errors():
+    for name in args.names:
+        if name not in SETS:
+            parser.error(f"there is no set named {name}, only {', '.join(SETS)}")
+    with plain_errors():
         for name in args.names or SETS:
             run(name, args.data_dir)
     print(table())
