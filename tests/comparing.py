@@ -1,11 +1,10 @@
 """Start a quick evaluation in the working folder, and read what it wrote."""
 
-from functools import partial
 from pathlib import Path
 
-import datasets
 import evaluate
 import support.evaluation.study
+from support.evaluation import plan
 
 QUICK = "--device cpu --sample 20 --pgd-steps 2 --out out"
 
@@ -20,15 +19,19 @@ def compare(flags):
 
 def open_study(flags):
     args = parse(flags)
-    return support.evaluation.study.Study(
-        args, datasets, partial(evaluate.load_model, arch=args.arch)
+    methods = evaluate.methods(args.arch)
+    return support.evaluation.study.open_study(
+        args, evaluate.data_sets(), evaluate.measures(), methods
     )
 
 
 def measure(flags, tests="accuracy"):
     """The results alone, since drawing takes most of the time."""
     study = open_study(f"{flags} --tests {tests}")
-    list(study.run(evaluate.plan_tests(study)))
+    plan.record_settings(study)
+    plan.place_networks(study)
+    for choice, its_tests in plan.chosen_tests(study).items():
+        plan.run_tests(study, choice, its_tests)
     return study.results
 
 

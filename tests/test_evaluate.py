@@ -20,8 +20,10 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-import support.data.images
-import support.evaluation.study
+from support.data.images import View
+from support.evaluation import corruptions
+from support.evaluation.batches import batch_size
+from support.evaluation.classes import CATEGORIES
 
 # In make_folders, a picture's mean is about 30 for the first class, 90 for the next, and so on.
 NETWORKS = '''
@@ -130,11 +132,7 @@ def test_load_model_gives_a_shape_runs_only_network():
 
 def test_large_images_go_in_smaller_batches_and_lack_of_memory_gets_one_line(monkeypatch):
     study = open_study("runs/mlp")
-    assert [study.batch_size(support.data.images.View(size)) for size in (32, 224, 1024)] == [
-        128,
-        128,
-        6,
-    ]
+    assert [batch_size(View(size), study.args) for size in (32, 224, 1024)] == [128, 128, 6]
     monkeypatch.setattr(evaluate, "low_pass", lambda images, cutoff: torch.empty(2**50))
     assert "can't allocate memory" in measure("runs/mlp", "fourier")["failed"]["fourier"]
 
@@ -174,9 +172,7 @@ def test_the_19_corruptions_come_from_the_library(monkeypatch):
         return image if severity < 5 else np.zeros_like(image)
 
     images = torch.rand(2, 3, 16, 16)
-    once, again = (
-        support.evaluation.study.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab"
-    )
+    once, again = (corruptions.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab")
     assert torch.equal(once, again) and once.shape == images.shape and not once.equal(images)
     monkeypatch.setattr(imagecorruptions, "corrupt", corrupt)
     flags = "--model mine.py:backwards --dataset pets --tests ood --ood corruptions"
@@ -243,7 +239,7 @@ def test_shape_bias_scores_a_category_by_the_mean_of_its_classes():
     results = compare("--model mine.py:imagenet --tests texture")
     expected = {"shape_bias": 200 / 3, "shape": 2, "texture": 1, "conflicts": 3}
     assert mean(results["shape_bias"], "mine.py:imagenet") == expected
-    assert sum(map(len, evaluate.CATEGORIES.values())) == 207
+    assert sum(map(len, CATEGORIES.values())) == 207
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torchvision.models import VisionTransformer
 
 import datasets
 import evaluate
-import support.evaluation.models
+import support.evaluation.classes
 import support.evaluation.scores
 
 
@@ -302,6 +302,6 @@ def test_the_published_answers_give_the_published_shape_bias(data_dir, files, pu
 def test_classes_match_by_name_or_wnid_and_never_by_position():
     classes = ["n01443537 goldfish", "Tabby_Cat", "caf\u00e9", "n02012849 crane"]
     names = ["cafe\u0301", "n01443537", "tabby cat", "dog", "n03126707 crane"]
-    assert support.evaluation.models.match(names, classes) == [2, 0, 1, -1, -1]
+    assert support.evaluation.classes.match(names, classes) == [2, 0, 1, -1, -1]
     with pytest.raises(ValueError, match="several classes"):
-        support.evaluation.models.match(["goldfish", "n01443537"], classes)
+        support.evaluation.classes.match(["goldfish", "n01443537"], classes)

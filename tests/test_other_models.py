@@ -10,7 +10,7 @@ from comparing import mean, measure, open_study, warned
 from PIL import Image
 from tiny_runs import make_folders
 
-import support.evaluation.models
+import support.evaluation.foreign
 
 # In make_folders, a cat's mean is about 30 and a dog's 90.
 NETWORKS = """
@@ -78,7 +78,7 @@ def test_every_form_of_output_scores_as_the_logits_do(source):
 
 @pytest.mark.slow
 def test_an_exported_model_is_scored():
-    network = support.evaluation.models.build_network("mine.py:form=logits", "cpu")[0].network
+    network = support.evaluation.foreign.build_network("mine.py:form=logits", "cpu")[0].network
     example, any_batch = torch.rand(2, 3, 16, 16), [{0: torch.export.Dim.AUTO}]
     program = torch.export.export(network, (example,), dynamic_shapes=any_batch)
     torch.export.save(program, "model.pt2")

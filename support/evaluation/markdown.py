@@ -1,17 +1,31 @@
 """Markdown in which users' text stays text."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
 
 from ..messages import legible
 
+# What Markdown may read as markup. An underscore is safe between two letters or digits.
+SPECIAL = re.compile(
+    r"""
+    [\\`*\[\]<>|$&~]
+    | (?<![^\W_]) _   # an underscore with no letter or digit before it
+    | _ (?![^\W_])    # or with none after it
+    """,
+    re.VERBOSE,
+)
 
-def escape(text: Any) -> str:
-    """Text that Markdown shows as it is."""
-    special = r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, r"\\\g<0>", " ".join(legible(text).split()))
+
+def escape(text: object) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    one_line = " ".join(legible(text).split())
+    return SPECIAL.sub(lambda found: "\\" + found[0], one_line)
 
 
-def table(header: list[Any], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(escape, line))} |" for line in lines)
+def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> str:
+    rule = ["---"] * len(header)
+    lines = []
+    for row in [header, rule, *rows]:
+        cells = [escape(cell) for cell in row]
+        lines.append("| " + " | ".join(cells) + " |")
+    return "\n".join(lines)

@@ -1,0 +1,208 @@
+"""Make a test set that is fair to every model: new images, of classes that they all know."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..data.copies import copied, families, fingerprints, identities
+from ..data.images import View, decode
+from ..data.splits import Data, Split, stratified
+from ..messages import some
+from ..training.saved import data_options
+from .classes import match
+from .models import NotApplicable
+from .results import Origin, Size
+from .runs import Model
+from .sources import Sources, is_users
+
+CORRUPTED = ("imagenet-c", "tiny-imagenet-c", "cifar10-c")  # a group is "corruption/severity"
+
+
+@dataclass
+class TestSet:
+    classes: list[str]  # those that every model knows
+    groups: list[str]
+    split: Split  # for the labels, groups and names
+    images: dict[View, Tensor]  # uint8, as each model wants them
+    outputs: dict[Model, Tensor]  # each model's output for each of the classes
+    about: Origin
+    planted: bool  # an image's group is the class whose shortcut it has
+    logits: dict[Model, Tensor] = field(default_factory=dict)  # once it has been scored
+
+    def targets(self, model: Model) -> Tensor:
+        """The right answer for each image, as one of this model's outputs."""
+        return self.outputs[model][self.split.labels]
+
+    def hits(self, model: Model) -> Tensor:
+        return self.logits[model].argmax(1) == self.targets(model)
+
+    def class_names(self, indices: Tensor) -> list[str]:
+        """The true class of each of these images."""
+        return [self.classes[label] for label in self.split.labels[indices]]
+
+    def largest(self) -> Tensor:
+        """The images at the largest size that any model takes."""
+        return max(self.images.values(), key=lambda images: images.shape[-1])
+
+    def size(self) -> Size:
+        choices = len(self.classes)
+        if choices <= 1:  # a guess would still be among all of a model's classes
+            first_model = next(iter(self.outputs))
+            choices = len(first_model.classes)
+        return Size(images=len(self.split), chance=100 / choices)
+
+
+# Images that a model was trained on
+
+
+def training_splits(model: Model, sources: Sources) -> list[Split]:
+    """The images that a model may have been trained on, as far as they can be found."""
+    dataset = sources.args.dataset
+    if model.run and model.run.data:
+        return [model.run.data.train]
+    with suppress(ValueError, OSError):
+        if model.run:
+            # Its set has changed, so a random split may now fall elsewhere than it did.
+            data = sources.read(model.run.config["dataset"], data_options(model.run.config))
+            return [data.train, data.test] if data.random_split else [data.train]
+        if dataset and is_users(dataset):
+            # A --model is taken to have been trained on the training split, if there is one.
+            data = sources.read_for_training(dataset)
+            return [] if data.random_split else [data.train]
+    return []
+
+
+def training_fingerprints(models: list[Model], sources: Sources) -> list[Tensor]:
+    """The fingerprints of the models' training images, by which copies are found."""
+    data_dir = sources.args.data_dir
+    found = {}
+    for model in models:
+        for split in training_splits(model, sources):
+            prints = fingerprints(split, data_dir)
+            if model.run and model.run.trained is not None:
+                was_used = torch.isin(identities(split, data_dir), model.run.trained).any(1)
+                prints = prints[was_used]
+            found[id(split), len(prints)] = prints  # runs that share their images count once
+    return list(found.values())
+
+
+def trained_on(split: Split, models: list[Model], sources: Sources) -> Tensor:
+    """Which images any model was trained on: the same, a copy, or one of the same subject."""
+    data_dir = sources.args.data_dir
+    test_identities = identities(split, data_dir)
+    seen = torch.zeros(len(split), dtype=torch.bool)
+    for model in models:
+        if model.run and model.run.trained is not None:
+            seen |= torch.isin(test_identities, model.run.trained).any(1)
+
+    prints = training_fingerprints(models, sources)
+    if prints:
+        seen |= copied(split, prints, data_dir)
+
+    if split.subjects is not None:
+        family = families(split, data_dir)
+        seen = torch.isin(family, family[seen])
+    return seen
+
+
+def keep_new_images(split: Split, source: str, models: list[Model], sources: Sources) -> Split:
+    single_models = [model for model in models if not model.is_ensemble]
+    seen = trained_on(split, single_models, sources)
+    if not seen.any():
+        return split
+    if seen.all():
+        cause = f"all {len(split)} images from {source} were trained on, or are copies of such"
+        raise ValueError(f"there is no score: {cause}. Give new ones")
+    return split[~seen]
+
+
+# Choosing and preparing the images
+
+
+def names_where(mask: Tensor, names: list[str]) -> list[str]:
+    return [name for name, is_chosen in zip(names, mask.tolist(), strict=True) if is_chosen]
+
+
+def keep_known_classes(data: Data, known: Tensor, source: str) -> Split:
+    """The test images of the classes that are `known`, which is a mask over all the classes."""
+    if known.all():
+        return data.test
+    if known[data.test.labels.unique()].sum() < 2:
+        cause = f"{source} has fewer than two classes that all the models know"
+        unknown = names_where(~known, data.classes)
+        raise NotApplicable(f"{cause}: name its folders ({some(unknown)}) as they do")
+    return data.test[known[data.test.labels]]
+
+
+def keep_few(split: Split, source: str, limit: int | None, sample: int) -> Split:
+    """At most `limit` images. A corrupted set keeps a sample of each corruption and severity."""
+    if source not in CORRUPTED or split.groups is None:
+        return split.at_most(limit)
+    count = min(limit, sample) if limit else sample
+    kept = []
+    for group in split.groups.unique():
+        members = (split.groups == group).nonzero()[:, 0]
+        kept.append(members[stratified(split.labels[members], count)])
+    return split[torch.cat(kept)]
+
+
+def decode_for(
+    models: list[Model], split: Split, source: str, data_dir: Path, grey_bits: int | None = None
+) -> dict[View, Tensor]:
+    """The images in each model's view. A model with no scale for deep grey gets `grey_bits`."""
+    cache_key = "evaluate", source, len(split)
+    images = {}
+    for model in models:
+        if model.view not in images:
+            view = model.view
+            if view.grey_bits is None:
+                view = view._replace(grey_bits=grey_bits)
+            images[model.view] = decode(split, view, data_dir, cache_key).images
+    return images
+
+
+def make_test_set(
+    data: Data, source: str, models: list[Model], sources: Sources, is_ood: bool, sample: int | None
+) -> TestSet:
+    """A set's test images, or a `sample` of them. `is_ood` says that it is not --dataset."""
+    args = sources.args
+    outputs = {model: torch.tensor(match(data.classes, model.classes)) for model in models}
+    known = (torch.stack(list(outputs.values())) >= 0).all(0)  # for each class
+
+    split = keep_known_classes(data, known, source)
+    split = keep_few(split, source, args.limit if is_ood else args.test_limit, args.sample)
+    count_with_copies = len(split)
+    if is_users(source):
+        split = keep_new_images(split, source, models, sources)
+    copies = count_with_copies - len(split)
+    split = split.at_most(sample)
+    images = decode_for(models, split, source, args.data_dir, data.grey_bits)
+
+    present = torch.zeros_like(known)
+    present[split.labels] = True
+    about = Origin(
+        source=data.source,
+        random_split=data.random_split,
+        shifted=is_ood,
+        images_in_all=len(data.test),
+        copies=copies,
+        unknown_classes=names_where(~known, data.classes),
+        classes=int(present.sum()),
+        classes_in_all=len(data.classes),
+    )
+
+    # Number the classes that remain from 0. A shifted set keeps only those that it has images of.
+    remaining = present if is_ood else known
+    new_label = remaining.cumsum(0) - 1
+    return TestSet(
+        classes=names_where(remaining, data.classes),
+        groups=data.groups,
+        split=replace(split, labels=new_label[split.labels]),
+        images=images,
+        outputs={model: indices[remaining] for model, indices in outputs.items()},
+        about=about,
+        planted=data.planted,
+    )
