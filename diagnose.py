@@ -37,17 +37,10 @@ if TYPE_CHECKING or not __package__:
     from support.data.splits import Data
     from support.files import FORMAT_VERSION, Outputs
     from support.messages import some
-    from support.shortcuts import features
+    from support.shortcuts import features, report
     from support.shortcuts.cues import cue_model
     from support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
     from support.shortcuts.objects import VIT, object_masks
-    from support.shortcuts.report import (
-        describe_advice,
-        describe_findings,
-        draw_leaks,
-        draw_masks,
-        write_report,
-    )
     from support.shortcuts.results import (
         Cue,
         CueResult,
@@ -60,8 +53,9 @@ if TYPE_CHECKING or not __package__:
     )
     from support.shortcuts.sample import Sample, choose_images, take_sample
     from support.shortcuts.scores import Score, probe
+    from support.training.command import command_line
     from support.training.devices import choose_device
-    from support.training.flags import add_data_flags, at_least, command_line
+    from support.training.flags import add_data_flags, at_least
 else:
     from . import datasets
     from .support.data.copies import families, spare
@@ -70,17 +64,10 @@ else:
     from .support.data.splits import Data
     from .support.files import FORMAT_VERSION, Outputs
     from .support.messages import some
-    from .support.shortcuts import features
+    from .support.shortcuts import features, report
     from .support.shortcuts.cues import cue_model
     from .support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
     from .support.shortcuts.objects import VIT, object_masks
-    from .support.shortcuts.report import (
-        describe_advice,
-        describe_findings,
-        draw_leaks,
-        draw_masks,
-        write_report,
-    )
     from .support.shortcuts.results import (
         Cue,
         CueResult,
@@ -93,8 +80,9 @@ else:
     )
     from .support.shortcuts.sample import Sample, choose_images, take_sample
     from .support.shortcuts.scores import Score, probe
+    from .support.training.command import command_line
     from .support.training.devices import choose_device
-    from .support.training.flags import add_data_flags, at_least, command_line
+    from .support.training.flags import add_data_flags, at_least
 
 __all__ = ["diagnose", "parse_args"]
 
@@ -625,7 +613,7 @@ def write_masks(
         save_masks(folder, names, masks)
     kept = 100 * masks.count_nonzero().item() / masks.numel()
     result = MasksResult(kept=round(kept, 1), one_for_all=one_for_all)
-    return result, draw_masks(outputs, data.train, masks)
+    return result, report.draw_masks(outputs, data.train, masks)
 
 
 def diagnose(args: argparse.Namespace) -> Results:
@@ -647,7 +635,7 @@ def diagnose(args: argparse.Namespace) -> Results:
         results["cues"] = cue_results(evidence, findings)
         results["suspects"] = [cue.value for cue in findings if findings[cue] is Finding.SUSPECT]
         results["too_few"] = Finding.UNSURE in findings.values()
-        figures.append(draw_leaks(outputs, results["cues"], sample, marks))
+        figures.append(report.draw_leaks(outputs, results["cues"], sample, marks))
 
     masks = None
     nothing_to_mask = args.find == Cure.MASK_MARKS and not marks
@@ -656,7 +644,9 @@ def diagnose(args: argparse.Namespace) -> Results:
         figures.append(figure)
         masks = outputs.folder / "masks"
 
-    results["verdict"] = describe_findings(results, FEWEST_IMAGES, asked_for_masks=bool(args.find))
+    results["verdict"] = report.describe_findings(
+        results, FEWEST_IMAGES, asked_for_masks=bool(args.find)
+    )
     if results["suspects"]:
         side = native_size(data.train) if is_users_own(args) else data.train.images.shape[-1]
         kind = kind_of_images(sample.images, side)
@@ -665,9 +655,9 @@ def diagnose(args: argparse.Namespace) -> Results:
         results["cure"] = cure.value
         results["commands"] = recipe(args, data, kind, cure, masks)
         lacks_timm = kind is Kind.PHOTOGRAPHS and importlib.util.find_spec("timm") is None
-        results["verdict"] += describe_advice(cure, results["commands"], lacks_timm)
+        results["verdict"] += report.describe_advice(cure, results["commands"], lacks_timm)
 
-    write_report(outputs, results, figures)
+    report.write_report(outputs, results, figures)
     outputs.clear_stale("leaks.png")
     if args.find:
         outputs.clear_stale("masks*")

@@ -202,6 +202,3 @@ def check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> No
         parser.error("--attend needs one of timm's DINOv2 models as --arch")
     if args.freeze > 1:
         parser.error("--freeze is a share of the layers, from 0 to 1")
-
-
-from .command import command_line  # noqa
