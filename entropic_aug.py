@@ -39,8 +39,8 @@ from torch import Tensor, nn
 __all__ = ["EntropicAugmentation", "figure_2", "entropy", "uniform_cross_entropy"]
 __all__ += ["parse_args", "train", "build_classifier", "load_model", "load_networks"]
 
-# Classifiers. In each, `w` is the narrowest layer's number of channels: 32 in the paper, and
-# scaled by --width.
+# Classifiers. Every network's numbers of channels are multiples of `w`, which is 32 in the paper
+# and is scaled by --width.
 
 Size = tuple[int, int]  # height and width
 
@@ -259,7 +259,10 @@ def whole_batch(share: Tensor) -> Tensor:
 
 
 def neighbours(share: Tensor) -> Tensor:
-    """From x_1 to x_2: each image's is the one before it in the batch, which comes shuffled."""
+    """From x_1 to x_2: for each image, the one before it in the batch, which comes shuffled.
+
+    In one process, this is just `roll(1, 0)`.
+    """
     rolled = whole_batch(share.detach()).roll(1, 0)
     if process_count() == 1:
         return rolled
@@ -296,14 +299,14 @@ def equation_1(
     codes: Codes,  # E(x_1)
     f1: Tensor,  # F_0(x_1)
     x1_logits: Tensor,  # C_0(x_1)
-    weights: Sequence[float],
+    loss_weights: Sequence[float],
     running_statistics: bool,
 ) -> tuple[Terms, Tensor]:
     """The losses that teach E and D to swap the shortcut and nothing else, and the hybrids.
 
     A hybrid is x_1 with x_2's shortcut. It must have x_1's code, and yet look like x_2 to C_0.
     """
-    alpha, beta, gamma = weights
+    alpha, beta, gamma = loss_weights
     reconstructed = D(codes, f1)[0]  # D_R(E(x_1), F_0(x_1))
     hybrids = D(codes, neighbours(f1))[0]  # D_R(E(x_1), F_0(x_2))
     hybrid_logits = judge(C0, hybrids, running_statistics)
@@ -323,15 +326,16 @@ def equation_2(
     entropic: Tensor,  # D_H(E(x_1), F_0(x_1))
     hybrids: Tensor,
     codes: Codes,  # E(x_1)
-    weights: Sequence[float | Tensor],
+    loss_weights: Sequence[float | Tensor],
     running_statistics: bool,
 ) -> tuple[Terms, Tensor]:
     """The losses that teach D to take the shortcut away, and C_f's entropy on the result.
 
     An entropic image must leave C_f unsure, and yet keep x_1's code. It must also stay near its
-    hybrid, whose shortcut is another at each step, so that the shortcuts average out.
+    hybrid, whose shortcut is another at each step, so that the shortcuts average out. That target
+    is D_R's, as the paper's prose says, though the printed equation has D_H.
     """
-    eps, mu, nu = weights
+    eps, mu, nu = loss_weights
     entropic_codes = [*fixed(E)(entropic)]
     logits = judge(Cf, entropic, running_statistics)
     losses = {
@@ -357,7 +361,10 @@ def figure_2(
     weights_2: Sequence[float] = (0.001, 1.0, 0.1),  # eps, mu, nu
     running_statistics: bool = True,
 ) -> tuple[Terms, Terms]:
-    """One step, as published. With eps = nu = 0, it is Table II's second ablation: no entropy."""
+    """One step, as published.
+
+    Table II's second ablation, "no entropy", is this with eps = nu = 0 and the other weights at 1.
+    """
     # The first classifier learns as any classifier would, and so learns the shortcut.
     features = C0.features(x1)
     first_logits = C0.head(features).float()
@@ -555,7 +562,7 @@ def steer(
 def through_gate(D: Decoder, x: Tensor, codes: Codes, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The entropic images, what the decoder drew for them, and the gate (0 is shut, 1 open)."""
     # F_0's features tell the label, which the drawing would leak. So zeros stand in for them.
-    _, drawn, gate = D(codes, torch.zeros_like(f))
+    _, drawn, gate = D(codes, torch.zeros_like(f))  # seven channels split into 3, 3 and 1
     return x.lerp(drawn, gate), drawn, gate
 
 
@@ -597,7 +604,7 @@ class EntropicAugmentation(nn.Module):
         # The other three networks
         arch: str = "stridenet",
         width: float = 1.0,
-        weights: str | None = None,  # only sizes the first classifier for them
+        weights: str | None = None,  # if pretrained ones will be loaded into the first classifier
         # The paper's settings
         alpha: float = 1.0,
         beta: float = 0.1,
@@ -657,7 +664,11 @@ class EntropicAugmentation(nn.Module):
             self.decoder.register_buffer("eps", torch.tensor(EPS_RANGE[0]))
 
     def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
-        """Every weighted loss, and what to watch. Any `offsets` are those of --balance-cues."""
+        """Every weighted loss, and what to watch. Any `offsets` are those of --balance-cues.
+
+        `--preset paper` runs `figure_2`. `--preset fast` runs one of our steps, which follow this
+        class: `whole_image_step` on digits, and `gated_step` on photographs.
+        """
         eps = self.entropy_weight
         has_additions = self.gate or self.decoder_batch or self.transplant or self.train_on_hybrids
         if has_additions or eps == "auto" or offsets is not None:
@@ -721,7 +732,7 @@ class EntropicAugmentation(nn.Module):
         decoder_momentum: float = 0.5,
         fused: bool | None = None,
     ) -> torch.optim.Adam:
-        """Adam for all four networks. A `decoder_lr` is for all but the final classifier."""
+        """Adam for a loop of your own. A `decoder_lr` is for all but the final classifier."""
         groups: list[dict[str, object]] = [{"params": self.final.parameters()}]
         groups += self.parameter_groups(decoder_lr or lr, decoder_momentum)
         return torch.optim.Adam(groups, lr, fused=fused)
@@ -745,14 +756,15 @@ class EntropicAugmentation(nn.Module):
         return rows
 
 
-# Our steps. Each is Figure 2, but only the first n images of the batch go through Eq. 1 and Eq. 2,
-# which saves most of the time. The final classifier then gets an entropic image for all of them.
+# Our steps. In each, only the first n images of the batch (--decoder-batch) train the encoder and
+# the decoder, which saves most of the time. The final classifier sees only those n as originals,
+# but an entropic image of every one: 16 and 64 on photographs, where Figure 2 has as many of each.
 
 
 def whole_image_step(
     m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Tensor | None
 ) -> tuple[Terms, Terms]:
-    """The decoder redraws all of an image. This suits a shortcut such as a colour."""
+    """As in Figure 2, the decoder redraws all of an image. This suits a colour or a tint."""
     C0, E, D, Cf = m.first, m.encoder, m.decoder, m.final
     features = C0.features(x)
     first_logits = C0.head(features).float()
@@ -766,10 +778,13 @@ def whole_image_step(
     )
 
     entropic = D(detached(codes), f[:n])[1]
+    eps: float | Tensor
     watched = {}
     if m.entropy_weight == "auto":
-        watched["eps"] = steer(D.get_buffer("eps"), entropic, x[:n], hybrids)
-    weights_2 = watched["eps"] if m.entropy_weight == "auto" else m.entropy_weight, m.mu, m.nu
+        eps = watched["eps"] = steer(D.get_buffer("eps"), entropic, x[:n], hybrids)
+    else:
+        eps = m.entropy_weight
+    weights_2 = eps, m.mu, m.nu
     eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, m.running_statistics)
 
     shown = [x[:n], redraw_the_rest(m, x, f, entropic)]
@@ -782,7 +797,10 @@ def whole_image_step(
 def gated_step(
     m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Tensor | None
 ) -> tuple[Terms, Terms]:
-    """The decoder redraws only where it opens its gate. This suits a patch on a photograph."""
+    """The decoder redraws only where it opens its gate. This suits a patch on a photograph.
+
+    Eq. 2 gains two terms, which train the gate and what is drawn behind it.
+    """
     C0, E, D, Cf = m.first, m.encoder, m.decoder, m.final
     features = C0.features(x)
     first_logits = C0.head(features).float()
@@ -798,12 +816,16 @@ def gated_step(
     # The gate does not see F_0, so only the encoder can tell it where the shortcut is. That is why
     # the codes are not detached here: Eq. 2 trains the encoder too.
     entropic, drawn, gate = through_gate(D, x[:n], codes, f[:n])
+    eps: float | Tensor
     watched = {}
-    if m.entropy_weight == "auto":  # above a fifth of its cost, the gate would open on the object
-        watched["eps"] = steer(D.get_buffer("eps"), drawn, x[:n], hybrids, highest=m.gate / 5)
-    weights_2 = watched["eps"] if m.entropy_weight == "auto" else m.entropy_weight, m.mu, m.nu
+    if m.entropy_weight == "auto":
+        highest = m.gate / 5  # a higher eps would pay for opening the gate on the object too
+        eps = watched["eps"] = steer(D.get_buffer("eps"), drawn, x[:n], hybrids, highest)
+    else:
+        eps = m.entropy_weight
+    weights_2 = eps, m.mu, m.nu
     eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, m.running_statistics)
-    eq_2["gate"] = m.gate * gate.abs().mean()  # the cost of the open area
+    eq_2["gate"] = m.gate * gate.abs().mean()  # the open area; --overshoot lets a gate dip below 0
     eq_2["drawn"] = image_distance(drawn, hybrids)  # the drawing learns even behind a shut gate
 
     shown = [x[:n], erase_with_decoys(m, x, f)]
@@ -860,10 +882,10 @@ def erase_with_decoys(m: EntropicAugmentation, x: Tensor, f: Tensor) -> Tensor:
 
 
 def final_loss(Cf: nn.Module, shown: list[Tensor], y: Tensor, offsets: Tensor | None) -> Tensor:
-    """C_f's cross-entropy on several versions of a batch. A shorter one has its first images.
+    """C_f's cross-entropy on several versions of the batch, or of its first few images.
 
-    The offsets of --balance-cues are what a cue alone says of each image's class, as
-    log-probabilities. Once they are added, C_f has nothing to gain from learning that cue.
+    With --balance-cues, each image has offsets: the log-probability of each class, given only a cue
+    such as its colours. Once they are added, learning that cue gains C_f nothing.
     """
     logits = Cf(torch.cat(shown).detach().contiguous()).float()
     source = torch.cat([torch.arange(len(images), device=y.device) for images in shown])
@@ -885,7 +907,14 @@ elif IN_PROJECT:  # installed, or copied into a package
 elif __name__ == "__main__":
     raise SystemExit("error: to train, copy datasets.py and support/ beside this script")
 
-WITH_A_DECODER = "entropic", "no-disentanglement", "no-entropy"  # the methods but for "plain"
+WITH_A_DECODER = "entropic", "no-disentanglement", "no-entropy"  # every method but "plain"
+# The run's progress, from 0 to 1 -> the share of its highest learning rate that each group gets
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: min(1, 2 * (1 - progress)),  # constant, then to 0 in the second half
+    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
+}
 
 
 class Plain(nn.Module):
@@ -958,7 +987,7 @@ def build_optimiser(
         {"params": final.extractor.parameters(), "lr": args.lr},
         {"params": final.head.parameters(), "lr": head_lr},
     ]
-    if isinstance(method, EntropicAugmentation):
+    if isinstance(method, EntropicAugmentation):  # the first classifier, encoder and decoder
         lr = args.decoder_lr if args.decoder_lr and args.optimiser == "adam" else args.lr
         groups += method.parameter_groups(lr, args.decoder_momentum)
     if args.optimiser == "sgd":
@@ -998,9 +1027,10 @@ def train(
         # The optimiser. The boost is 1, unless a pretrained extractor's features are small.
         head_boost = args.head_boost or training.head_boost(final.extractor, inputs)
         optimiser = build_optimiser(final, method, args, head_lr=head_boost * args.lr)
-        schedule = training.SCHEDULES[args.schedule]
+        schedule = SCHEDULES[args.schedule]
 
-        # The batches
+        # The batches, of N x 3 x H x W images in [0, 1]. Each epoch shuffles all the images afresh
+        # with torch's seed, and ends with them (in a smaller batch) or after --epoch-steps.
         loader = training.Loader(
             inputs,
             args.batch_size,
@@ -1012,13 +1042,14 @@ def train(
             on_device=args.on_device,
             most_steps=args.epoch_steps,
         )
-        epochs = training.epoch_count(args, len(loader))
+        epochs = training.epoch_count(args, len(loader))  # --epochs, or more for `least_steps`
 
         run.begin(inputs, epochs, len(loader), head_boost)
         epochs_done = run.restore(method, optimiser)
         if isinstance(method, EntropicAugmentation):
             start_first_classifier(method, loader, args, run.is_new)
-        losses_of = training.accelerate(method, method, args)
+        # This is `method.forward`. Only --compile and torchrun wrap it.
+        losses_of = training.accelerate(step=method, networks=method, args=args)
 
         for epoch in range(epochs_done, epochs):
             # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
@@ -1114,6 +1145,8 @@ def load_model(run_or_file: str | Path, arch: str | nn.Module | None = None) -> 
 
 
 # Presets and flags. A preset gives a value to each flag that the command line leaves open.
+# Unless a preset says otherwise, the shared flags are off: --seed is 0, no layer is frozen, and
+# --image-size is a built-in set's own, or 64 for your images. --bf16 is on for a GPU that has it.
 
 Preset = dict[str, object]
 PAPER: Preset = {  # supplement, sections C and D. Every other preset is a change to this one.
@@ -1149,6 +1182,7 @@ PAPER: Preset = {  # supplement, sections C and D. Every other preset is a chang
     "gate": 0.0,
     "decoys": 0,
 }
+# LeNet is the network of Table V. For Table I, give --arch resnet18-cifar.
 PAPER_DATASETS: dict[str, Preset] = {
     "colored-mnist-mean": {"arch": "lenet"},
     "colored-patch-cifar10": {"arch": "lenet"},
@@ -1165,10 +1199,11 @@ PAPER_METHODS: dict[str, Preset] = {
 # `fast`: the network and the length of the training, which --method plain has too
 FAST: Preset = {"arch": "stridenet", "epoch_steps": 350, "schedule": "linear"}
 FAST_DIGITS: Preset = {"epochs": 4, "batch_size": 48, "lr": 3e-3}
+# As many epochs as make `least_steps`, but 100 at most: on CIFAR-10, 12 epochs of 350 steps
 FAST_PHOTOS: Preset = {"epochs": None, "least_steps": 4200, "batch_size": 64, "lr": 2e-3}
 
 # `fast`: our additions to the method
-ALWAYS: Preset = {
+FOR_ALL: Preset = {
     "gamma": 0.03,
     "entropy_weight": "auto",
     "first_steps": 100,
@@ -1190,15 +1225,15 @@ COARSE: Preset = {"decoder_size": 32, "decoder_lr": 2e-3}
 def additions(args: argparse.Namespace, row: str) -> Preset:
     """What `fast` adds to the method, for "digits", "photos" or a "pretrained" classifier."""
     if row == "digits":
-        values = ALWAYS | FOR_DIGITS
+        values = FOR_ALL | FOR_DIGITS
     elif row == "photos":
-        values = ALWAYS | FOR_PHOTOS
-        has_shallow_unet = args.arch == "stridenet" or args.arch not in ARCHS
-        if has_shallow_unet and not args.decoder_size:
+        values = FOR_ALL | FOR_PHOTOS
+        has_the_papers_decoder = args.arch in ("lenet", "resnet18", "resnet18-cifar")
+        if not has_the_papers_decoder and not args.decoder_size:  # as by default
             values |= GATED
     else:
-        values = ALWAYS | {"decoder_batch": 0}
-        if not args.weights:  # those start the paper's networks, which have no coarse copy
+        values = FOR_ALL | {"decoder_batch": 0}
+        if not args.weights:  # --weights is for the paper's ResNet, which redraws whole images
             values |= COARSE
     if args.method == "no-disentanglement":  # leave out all that needs hybrids
         values |= {"train_on_hybrids": False, "gate": 0.0, "decoys": 0}
@@ -1207,6 +1242,10 @@ def additions(args: argparse.Namespace, row: str) -> Preset:
 
 
 def preset(args: argparse.Namespace) -> Preset:
+    """With no --preset, the paper's data sets get "paper", and any others "fast".
+
+    A pretrained --arch has a `row` of its own, and so have "paper", "digits" and "photos".
+    """
     digits = datasets.has_digits(args.dataset)
     name, row = training.preset_row(args, in_paper=args.dataset in PAPER_DATASETS, digits=digits)
     values = PAPER | {"preset": name}
@@ -1249,7 +1288,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--first-steps", type=count, help="train C_0 this long, then freeze it; 0 is alongside")
 
     add = parser.add_argument_group("our additions").add_argument
-    add("--gate", type=number, help="redraw only through a gate, at this cost an area; 0 is off")
+    add("--gate", type=number, help="redraw only through a gate, whose area costs this; 0 is off")
     add("--decoys", type=count, help="with --gate: paste in and erase this many more shortcuts")
     add("--train-on-hybrids", action=switch, help="show the final classifier the hybrids too")
     add("--transplant", action=switch, help="add to an entropic image what another one lost")
@@ -1258,12 +1297,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--decoder-lr", type=number, help="Adam's for all but the final classifier (default: --lr)")
     add("--overshoot", type=number, help="let the decoder reach past black and white")
     add("--leak", type=number, help="the slope that leads a saturated decoder back to grey")
-    add("--decoder-batch", type=count, help="images a step for Eq. 1 and 2; 0 is all")
+    add(
+        "--decoder-batch",
+        type=count,
+        help="images a step for Eq. 1 and 2, and as originals; 0 is all",
+    )
     add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
     add("--width", type=training.at_least(1 / 32), help="scales all but pretrained layers")
     add("--epoch-steps", type=training.at_least(1, int), help="end each epoch after these")
 
-    training.add_shared_flags(parser, datasets.DATASETS, ARCHS)
+    training.add_shared_flags(parser, datasets.DATASETS, ARCHS, SCHEDULES)
     args = parser.parse_args(argv)
     training.complete_flags(parser, args, preset, datasets.locate)
 

@@ -10,7 +10,8 @@ Robustness through Shape-awareness", 2022. Equation, algorithm and table numbers
 
     python inbiased.py --dataset colored-mnist-fg --preset fast
 
-scores over 90% in under 3 minutes on 2 CPU cores; with `--method plain` it is near chance.
+scores over 90% in under 3 minutes on 2 CPU cores; with `--method plain` it is near chance. `fast`
+is our variant, with other edges and a pull in one direction only. `--preset paper` is as published.
 
 The file has the paper first, then our additions, the training loop, and the presets and flags.
 """
@@ -56,7 +57,8 @@ def edge_magnitude(images: Tensor) -> Tensor:
 
 
 def resize(images: Tensor, height: int, width: int) -> Tensor:
-    if images.is_mps and images.requires_grad:  # before torch 2.14, a Mac's GPU has no backward
+    # Before torch 2.14, a Mac's GPU cannot take the gradient of this resizing.
+    if images.is_mps and images.requires_grad:
         return resize(images.cpu(), height, width).to(images.device)
     return F.interpolate(images, (height, width), mode="bicubic", antialias=True).clamp(0, 1)
 
@@ -77,6 +79,7 @@ def sobel(images: Tensor) -> Tensor:
 
 
 def mlp(size: int) -> tuple[nn.Module, int]:
+    """For Colored-MNIST. The sizes are those of the authors' code."""
     encoder = nn.Sequential(nn.Flatten())
     for inputs in (3 * size * size, 512, 512):
         encoder.extend([nn.Linear(inputs, 512), nn.ReLU()])
@@ -197,7 +200,8 @@ def attack(
 ) -> Tensor:
     """Algorithm 3, lines 4 to 9: the images within eps that `model` (images -> logits) finds worst.
 
-    Madry raises the cross-entropy; TRADES, the divergence from the clean prediction.
+    Madry raises the cross-entropy. TRADES raises the divergence from the clean prediction alone,
+    as is standard, where line 9 adds the cross-entropy.
     """
     if not 0 <= eps <= 1 or scheme not in ("madry", "trades"):
         raise ValueError('eps must be from 0 to 1, such as 8 / 255, and scheme "madry" or "trades"')
@@ -220,7 +224,7 @@ def attack(
             else:
                 loss = F.cross_entropy(logits, labels)
             (gradient,) = torch.autograd.grad(loss, adversarial)
-        # Steps of eps / 4 are the usual 2/255 for 8/255. The paper's 0.03 spans the whole radius.
+        # A step of eps / 4 is the usual 2/255 for 8/255. The paper's 0.03 is as large as eps.
         adversarial = (adversarial + eps / 4 * gradient.sign()).clamp(low, high).detach()
     for module, mode in modes.items():
         module.training = mode
@@ -308,8 +312,8 @@ def shuffle_channels(images: Tensor) -> Tensor:
 def offset_cross_entropy(logits: Tensor, labels: Tensor, offsets: Tensor | None) -> Tensor:
     """L_cls for --balance-cues and --balance-groups, and otherwise the usual cross-entropy.
 
-    The offsets are what a cue alone says of each image's class, as log-probabilities. Once they
-    are added, a network has nothing to gain from learning that cue.
+    With those flags, each image has offsets: the log-probability of each class, given only a cue
+    such as its colours or its hospital. Once they are added, learning that cue gains nothing.
     """
     return F.cross_entropy(logits if offsets is None else logits + offsets, labels)
 
@@ -336,6 +340,13 @@ METHODS = {
     "plain": ["rgb"],
     "shape": ["shape"],
     "self-distil": ["rgb", "twin"],
+}
+# The run's progress, from 0 to 1 -> the share of its highest learning rate that each group gets
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: min(1, 2 * (1 - progress)),  # constant, then to 0 in the second half
+    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
 }
 
 
@@ -414,15 +425,16 @@ def step_losses(
         return {f"{main}_ce": l_cls(logits, y)}
 
     (peer,) = peers
+    peer_net = networks[peer]
+    x_ib = views[peer]
     lambdas = args.decision_weights
     gammas = args.feature_weights
     if args.adversarial:
-        tensors = x, views["adversarial"], views[peer], y
-        losses = algorithm_3(
-            net, networks[peer], *tensors, args.adversarial, lambdas[0], gammas[0], l_cls
-        )
+        x_adv = views["adversarial"]
+        scheme = args.adversarial
+        losses = algorithm_3(net, peer_net, x, x_adv, x_ib, y, scheme, lambdas[0], gammas[0], l_cls)
     else:
-        losses = algorithm_2(net, networks[peer], x, views[peer], y, lambdas, gammas, l_cls)
+        losses = algorithm_2(net, peer_net, x, x_ib, y, lambdas, gammas, l_cls)
     # In self-distillation, an RGB twin has taken the ShapeNet's place.
     return {name.replace("shape", peer): loss for name, loss in losses.items()}
 
@@ -434,7 +446,7 @@ def build_optimiser(
     for network in networks.values():
         groups.append({"params": network.encoder.parameters(), "lr": args.lr})
         groups.append({"params": network.head.parameters(), "lr": head_lr})
-    if args.optimiser == "adam":
+    if args.optimiser == "adam":  # AdamW is Adam with the weight decay applied to the weights
         return torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=args.fused)
     return torch.optim.SGD(groups, momentum=0.9, weight_decay=args.weight_decay, fused=args.fused)
 
@@ -476,9 +488,10 @@ def train(
         # The optimiser. The boost is 1, unless a pretrained encoder's features are small.
         head_boost = args.head_boost or training.head_boost(networks[main].encoder, inputs)
         optimiser = build_optimiser(networks, args, head_lr=head_boost * args.lr)
-        schedule = training.SCHEDULES[args.schedule]
+        schedule = SCHEDULES[args.schedule]
 
-        # The batches
+        # The batches. Each epoch shuffles all the images with torch's seed, and its last batch may
+        # be smaller. They are N x 3 x H x W in [0, 1], with 3 more channels of edges for a ShapeNet.
         loader = training.Loader(
             inputs,
             args.batch_size,
@@ -490,14 +503,15 @@ def train(
             on_device=args.on_device,
             add_channels=partial(stack_edges, edges=edges) if "shape" in networks else None,
         )
-        epochs = training.epoch_count(args, len(loader))
+        epochs = training.epoch_count(args, len(loader))  # --epochs, or more for `least_steps`
 
         run.begin(inputs, epochs, len(loader), head_boost)
         epochs_done = run.restore(both, optimiser)
         run.save_samples(
             make_views(loader.batch(inputs.examples, augment=True), models[main], args)
         )
-        losses_of = training.accelerate(partial(step_losses, networks, args), both, args)
+        losses_of: Callable[..., Losses] = partial(step_losses, networks, args)
+        losses_of = training.accelerate(losses_of, both, args)  # only for --compile and torchrun
 
         for epoch in range(epochs_done, epochs):
             # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
@@ -579,6 +593,8 @@ def load_model(
 
 
 # Presets and flags. A preset gives a value to each flag that the command line leaves open.
+# Unless a preset says otherwise, the shared flags are off: --seed is 0, no layer is frozen, and
+# --image-size is a built-in set's own, or 64 for your images. --bf16 is on for a GPU that has it.
 
 Preset = dict[str, object]
 PAPER: Preset = {  # Table 4, for photographs. Every other preset is a change to this one.
@@ -589,14 +605,15 @@ PAPER: Preset = {  # Table 4, for photographs. Every other preset is a change to
     "optimiser": "sgd",
     "lr": 0.1,
     "schedule": "cosine",
-    "weight_decay": 5e-4,
+    "weight_decay": 5e-4,  # as in section A.3 and the authors' commands; the table says 1e-4
     "crop_padding": 4,
-    "decision_weights": [1.0, 1.0],
-    "feature_weights": [1.0, 5.0],
+    "decision_weights": [1.0, 1.0],  # lambda in the RGB network's loss, and in the ShapeNet's
+    "feature_weights": [1.0, 5.0],  # gamma, likewise
     "edges": "paper",
     "clip": 0.0,
     "shuffle_channels": False,
 }
+# The authors' code neither crops nor flips Colored-MNIST or CelebA.
 COLORED_MNIST: Preset = {
     "arch": "mlp",
     "epochs": 100,
@@ -618,6 +635,7 @@ TABLE_4: dict[str, Preset] = {
     "tiny-imagenet": {"epochs": 250},
     "part-imagenet": {"arch": "resnet18", "epochs": 100, "batch_size": 64, "schedule": "multistep"},
 }
+# "gentle" is the paper's method on a small network, for images that may have no shortcut.
 GENTLE: Preset = {"arch": "convnet", "image_size": 64, "epochs": 24, "batch_size": 64, "lr": 0.05}
 # "fast" is also called "strong". It is for a colour that gives the label away. The ShapeNet's
 # weights are 0, so that the shortcut cannot flow back into it.
@@ -645,6 +663,10 @@ PRETRAINED: Preset = {  # A pretrained peer is poor on edges, so it pulls gently
 
 
 def preset(args: argparse.Namespace) -> Preset:
+    """With no --preset, the paper's data sets get "paper", digits "fast", and others "gentle".
+
+    A pretrained --arch has a `row` of its own, and so have "paper", "digits" and "photos".
+    """
     digits = datasets.has_digits(args.dataset)
     name, row = training.preset_row(args, in_paper=args.dataset in TABLE_4, digits=digits)
     if row == "photos" and not args.preset:  # nothing says that these images have a shortcut
@@ -683,7 +705,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--shuffle-channels", action=switch, help="reorder each training image's channels")
     add("--clip", type=number, help="each network's largest gradient norm; 0 is off")
 
-    training.add_shared_flags(parser, datasets.DATASETS, ENCODERS, own_presets=["gentle", "strong"])
+    training.add_shared_flags(
+        parser, datasets.DATASETS, ENCODERS, SCHEDULES, own_presets=["gentle", "strong"]
+    )
     args = parser.parse_args(argv)
     training.complete_flags(parser, args, preset, datasets.locate)
     if args.adversarial and args.method == "shape":

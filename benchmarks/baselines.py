@@ -96,7 +96,10 @@ class Dropout(Standard):
 
 
 class Orthogonality(Dropout):
-    """Bansal et al., 2018: the norm of W W^T - I, averaged over the layers."""
+    """Bansal et al., 2018: the norm of W W^T - I, averaged over the layers.
+
+    The entropic paper prints it without the I, which would only shrink the weights.
+    """
 
     def penalty(self, features: Tensor) -> Losses:
         matrices = [weight.flatten(1) for weight in self.final.parameters() if weight.dim() > 1]
@@ -183,7 +186,10 @@ class RSC(Standard):
 
 
 def generalised_ce(ce: Tensor, q: float = 0.7) -> Tensor:
-    """From each image's cross-entropy. It favours easy images, and so the shortcut."""
+    """From each image's cross-entropy. It favours easy images, and so the shortcut.
+
+    Its gradient is q times that of the generalised cross-entropy, (1 - p_y^q) / q.
+    """
     return (q * torch.exp(-q * ce.detach()) * ce).mean()  # exp(-q CE) is p_y^q
 
 
@@ -284,7 +290,7 @@ class TwoEncoders(nn.Module):
 class LDD(Standard):
     """Lee et al., 2021: LfF's weights, and new counter-examples made by swapping bias features."""
 
-    final: TwoEncoders  # type: ignore[assignment]
+    final: TwoEncoders  # type: ignore[assignment]  # it replaces the one classifier of the others
 
     def __init__(self, args: argparse.Namespace, data: datasets.Data, build: Build) -> None:
         super().__init__(args, data, build)
@@ -296,7 +302,7 @@ class LDD(Standard):
         self.swapping = steps_done >= self.args.swap_after
 
     def errors(self, z_i: Tensor, z_b: Tensor, y_i: Tensor, y_b: Tensor) -> tuple[Tensor, Tensor]:
-        """Each head's cross-entropy an image. It trains that head's own encoder only."""
+        """Each head's cross-entropy for each image, which trains only that head's encoder."""
         logits_i = self.final.intrinsic.head[-1](torch.cat([z_i, z_b.detach()], 1))
         logits_b = self.final.bias.head[-1](torch.cat([z_i.detach(), z_b], 1))
         return cross_entropy(logits_i, y_i, "none"), cross_entropy(logits_b, y_b, "none")
@@ -388,15 +394,15 @@ def train(
         classifier = next(each for each in method.modules() if isinstance(each, Classifier))
         head_boost = args.head_boost or training.head_boost(classifier.extractor, inputs)
         optimiser = build_optimiser(method.parameter_groups(head_boost * args.lr), args)
-        schedule = training.SCHEDULES[args.schedule]
+        schedule = entropic_aug.SCHEDULES[args.schedule]
 
         # The batches. JTT's depend on its first run, or on what the checkpoint has of it.
         make_loader = partial(
             training.Loader, inputs, args.batch_size, args.device, layout, on_device=args.on_device
         )
-        repeats = run.saved["method"]["repeats"] if run.saved else method.repeats
         if isinstance(method, JTT) and run.is_new:
             method.find_errors(make_loader())
+        repeats = run.saved["method"]["repeats"] if run.saved else method.repeats
         loader = make_loader(
             crop_padding=args.crop_padding,
             flip=args.flip,
@@ -411,7 +417,7 @@ def train(
         run.begin(inputs, epochs, len(loader), head_boost)
         epochs_done = run.restore(method, optimiser)
         run.save_samples({"images": loader.batch(inputs.examples).images})
-        losses_of = training.accelerate(method, method, args)
+        losses_of = training.accelerate(step=method, networks=method, args=args)
         kept_weights = run.saved["networks"] if run.saved else {}
 
         for epoch in range(epochs_done, epochs):
@@ -485,7 +491,7 @@ DEBIASING = "lff", "jtt", "ldd"
 def paper_preset(args: argparse.Namespace, is_small: bool) -> dict[str, object]:
     values: dict[str, object] = {}
     if is_small and args.method in ("jigsaw", "spectral-decoupling", "dropout-covariance"):
-        values["epochs"] = 20  # section D
+        values["epochs"] = 20  # section D gives this for "some" methods, and we take it for these
     if args.method in ("jigsaw", "spectral-decoupling"):
         values["stop_at"] = 99.0
     else:
@@ -504,7 +510,7 @@ def preset(args: argparse.Namespace) -> dict[str, object]:
     values: dict[str, object] = {
         "strength": STRENGTHS.get(args.method, {}).get(setting),
         "first_epochs": 1 if args.dataset == "bar" else 10,
-        "swap_after": 1,
+        "swap_after": 1,  # so from the second epoch on
         "keep": "last",
         "stop_at": None,
     }
@@ -539,9 +545,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("a baseline runs in one process; reproduce.py shares runs among several")
     args = entropic_aug.parse_args(["--method", "plain", *rest])
     if args.balance_cues or args.balance_groups or args.cuda_graph:
-        parser.error("--balance-cues, --balance-groups and --cuda-graph are for the two scripts")
+        parser.error("a baseline takes no --balance-cues, --balance-groups or --cuda-graph")
 
-    # Add this script's flags, and let its preset fill in what the command line leaves open.
+    # Add this script's flags. `left_open` has the settings that the command line did not give,
+    # and this script's preset has the last word on those.
     vars(args).update(vars(own))
     args.left_open |= {key: None for key, given in vars(own).items() if given is None}
     for key, value in preset(args).items():

@@ -11,6 +11,7 @@ from scipy import ndimage
 from torch import nn
 
 import datasets
+import entropic_aug
 import inbiased
 from support import training
 from support.training.loader import crop_and_flip
@@ -299,6 +300,7 @@ def test_digits_are_never_mirrored(dataset, preset):
     "name, shares",
     [("cosine", [1, 0.5, 0.1464, 0]), ("multistep", [1, 1, 0.1, 0.1]), ("linear", [1, 1, 0.5, 0])],
 )
-def test_learning_rates(name, shares):
-    found = [training.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
+@pytest.mark.parametrize("script", [inbiased, entropic_aug])
+def test_learning_rates(script, name, shares):
+    found = [script.SCHEDULES[name](progress) for progress in (0, 0.5, 0.75, 1)]
     assert found == pytest.approx(shares, abs=1e-4)

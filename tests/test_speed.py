@@ -117,8 +117,9 @@ def test_bf16_agrees_with_float32_and_leaves_the_losses_alone(script, device, tm
 def test_bf16_leaves_edges_and_attacks_in_float32(tmp_path, monkeypatch):
     states = []
     for name in ("attack", "edge_magnitude"):
+        function = getattr(inbiased, name)
 
-        def watched(*args, function=vars(inbiased)[name], name=name):
+        def watched(*args, function=function, name=name):
             states.append((name, torch.is_autocast_enabled("cpu")))
             return function(*args)
 

@@ -9,11 +9,10 @@ from .inputs import Inputs, load_options, prepare
 from .loader import Batch, Loader
 from .run import Run, earlier_result
 from .saved import Metrics, Result, read_saved, restore
-from .schedules import SCHEDULES, epoch_count, scale_learning_rates
+from .schedules import epoch_count, scale_learning_rates
 from .scoring import accuracy
 
 __all__ = [
-    "SCHEDULES",
     "Batch",
     "Inputs",
     "Loader",

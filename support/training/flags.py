@@ -11,7 +11,6 @@ import torch
 
 from .backbones import CUSTOM, is_timm, timm_config
 from .devices import choose_device
-from .schedules import SCHEDULES
 
 Add = Callable[..., object]  # a parser's or a group's `add_argument`
 Preset = dict[str, object]  # settings, under the names that argparse gives their flags
@@ -49,11 +48,13 @@ def add_shared_flags(
     parser: argparse.ArgumentParser,
     sets: Iterable[str],
     archs: Iterable[str],
+    schedules: Iterable[str],
     own_presets: Sequence[str] = (),
 ) -> None:
     """The flags of every training script."""
     add_image_flags(parser, sets)
-    add_training_flags(parser.add_argument_group("training").add_argument, archs, own_presets)
+    add: Add = parser.add_argument_group("training").add_argument
+    add_training_flags(add, archs, schedules, own_presets)
 
     add = parser.add_argument_group("speed").add_argument
     add("--bf16", action=SWITCH, help="run the networks in bfloat16 (default: on a GPU with it)")
@@ -91,7 +92,9 @@ def add_image_flags(parser: argparse.ArgumentParser, sets: Iterable[str]) -> Non
     add("--label-noise", type=float, default=0.0, metavar="P", help=about)
 
 
-def add_training_flags(add: Add, archs: Iterable[str], own_presets: Sequence[str]) -> None:
+def add_training_flags(
+    add: Add, archs: Iterable[str], schedules: Iterable[str], own_presets: Sequence[str]
+) -> None:
     choices = f"{', '.join(archs)}, timm/NAME or FILE.py:FUNCTION"
 
     def arch(text: str) -> str:
@@ -109,7 +112,7 @@ def add_training_flags(add: Add, archs: Iterable[str], own_presets: Sequence[str
     add("--epochs", type=at_least(1, int), help="passes over the training images")
     add("--batch-size", type=at_least(2, int), help="images a step, over all processes")
     add("--lr", type=at_least(0), help="the highest learning rate")
-    add("--schedule", choices=SCHEDULES, help="how the learning rate falls")
+    add("--schedule", choices=schedules, help="how the learning rate falls")
     add("--optimiser", choices=["sgd", "adam"], help="SGD with momentum, or Adam")
     add("--crop-padding", type=at_least(0, int), help="the largest random shift, in pixels")
     add("--flip", action=SWITCH, help="mirror half of the training images")

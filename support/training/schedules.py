@@ -1,18 +1,10 @@
-"""How long a run is, and how its learning rates fall."""
+"""How long a run is, and setting its learning rates."""
 
 import argparse
 import math
-from collections.abc import Callable
 
 import torch
 
-# The run's progress, from 0 to 1 -> the share of the highest learning rate to use
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda progress: 1,
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-    "linear": lambda progress: min(1, 2 * (1 - progress)),  # to 0 over the second half
-    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
-}
 MOST_EPOCHS = 100  # that a small set gets for the sake of its steps
 
 
