@@ -491,7 +491,7 @@ def train(
         schedule = SCHEDULES[args.schedule]
 
         # The batches. Each epoch shuffles all the images with torch's seed, and its last batch may
-        # be smaller. They are N x 3 x H x W in [0, 1], with 3 more channels of edges for a ShapeNet.
+        # be smaller. They are N x 3 x H x W in [0, 1], and 3 channels of edges for a ShapeNet.
         loader = training.Loader(
             inputs,
             args.batch_size,
