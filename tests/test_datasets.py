@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import datasets
-import support.training.devices
+from support.training import loader
 
 UNCACHED = datasets.DATASETS["drawn-digits"]
 RED, GREEN, YELLOW, BLUE = [255, 0, 0], [0, 255, 0], [255, 255, 0], [0, 0, 255]
@@ -235,14 +235,14 @@ def test_read_image_matches_training(tmp_path):
 
 @pytest.mark.parametrize("count, sizes", [(10, [4, 4, 2]), (9, [4, 4]), (8, [4, 4]), (3, [3])])
 def test_batches_drop_only_a_last_batch_of_one(count, sizes):
-    batches = support.training.devices.batches(torch.zeros(count), 4)
+    batches = loader.shuffled_batches(torch.zeros(count), 4)
     assert [len(batch) for batch in batches] == sizes
     assert len(torch.cat(batches).unique()) == sum(sizes)
 
 
 def test_balanced_batches_draw_each_class_as_often():
     labels = torch.tensor([0] * 2900 + [1] * 99 + [3])
-    drawn = labels[torch.cat(support.training.devices.batches(labels, 64, balance=True))]
+    drawn = labels[torch.cat(loader.shuffled_batches(labels, 64, balance=True))]
     assert drawn.bincount().tolist() == pytest.approx([1000, 1000, 0, 1000], abs=80)
 
 
@@ -252,5 +252,5 @@ def test_crop_and_flip_gives_every_window_and_nothing_else(padding, flip):
     padded, shifts = F.pad(image, [padding] * 4), range(2 * padding + 1)
     windows = [padded[:, top : top + 5, left : left + 7] for top in shifts for left in shifts]
     windows += [window.flip(2) for window in windows if flip]
-    crops = support.training.devices.crop_and_flip(image.repeat(1000, 1, 1, 1), padding, flip)
+    crops = loader.crop_and_flip(image.repeat(1000, 1, 1, 1), padding, flip)
     assert distinct(crops) == distinct(windows)
