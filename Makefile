@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(RUN) diagnose.py --out runs/demo/diagnosis
 	$(RUN) inbiased.py --method plain --epochs 2 --out runs/demo/plain
 	$(RUN) inbiased.py --method inbiased --epochs 2 --out runs/demo/inbiased
-	$(RUN) entropic_aug.py --out runs/demo/entropic
+	$(RUN) entropic_aug.py --epochs 2 --out runs/demo/entropic
 	$(RUN) evaluate.py runs/demo/plain runs/demo/inbiased runs/demo/entropic \
 		--sample 200 --out runs/demo/evaluation
 

@@ -617,7 +617,7 @@ class EntropicAugmentation(nn.Module):
         # Our additions
         decoder_batch: int = 16,
         decoder_size: int = 0,
-        transplant: bool = False,
+        transplant: bool = True,
         train_on_hybrids: bool = True,
         instance_norm: bool = True,
         overshoot: float = 0.01,
@@ -1198,7 +1198,7 @@ PAPER_METHODS: dict[str, Preset] = {
 
 # `fast`: the network and the length of the training, which --method plain has too
 FAST: Preset = {"arch": "stridenet", "epoch_steps": 350, "schedule": "linear"}
-FAST_DIGITS: Preset = {"epochs": 4, "batch_size": 48, "lr": 3e-3}
+FAST_DIGITS: Preset = {"epochs": 8, "batch_size": 48, "lr": 3e-3}
 # As many epochs as make `least_steps`, but 100 at most: on CIFAR-10, 12 epochs of 350 steps
 FAST_PHOTOS: Preset = {"epochs": None, "least_steps": 4200, "batch_size": 64, "lr": 2e-3}
 
@@ -1212,6 +1212,7 @@ FOR_ALL: Preset = {
     "overshoot": 0.03,
 }
 FOR_DIGITS: Preset = {
+    "transplant": True,
     "overshoot": 0.01,
     "leak": 0.01,
     "instance_norm": True,

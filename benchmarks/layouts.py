@@ -359,7 +359,7 @@ WITHOUT = {  # each addition of `fast` -> the flags that leave it out
     "norm": "--no-instance-norm",
     "leak": "--leak 0",
 }
-ALWAYS = ["short", "auto", "first", "batch", "momentum", "overshoot"]
+ALWAYS = ["short", "auto", "first", "batch", "momentum", "overshoot", "transplant"]
 
 
 def ablations(datasets: list[str], own_additions: list[str]) -> Table:
@@ -389,6 +389,17 @@ def patch_lengths() -> Table:
         }
         for epochs in (8, 12)
     }
+
+
+def digit_lengths() -> Table:
+    name = PATCHES[0]
+    runs = {
+        "4 epochs": plans.tuned(name, "transplant4", "--epochs 4 --transplant"),
+        "6 epochs": plans.tuned(name, "transplant6", "--epochs 6 --transplant", seeds=2),
+        "8 epochs": plans.tuned(name, "transplant8", "--epochs 8 --transplant"),
+        "8 epochs, `--no-transplant`": plans.tuned(name, "epochs8", "--epochs 8 --no-transplant"),
+    }
+    return {row: {name: Cell(run)} for row, run in runs.items()}
 
 
 def edge_functions() -> Table:
@@ -497,7 +508,8 @@ TUNING = {  # every run here is scored on held-out training images
     "pretrained": pretrained_defaults(),
     "atypical": atypical(),
     "patch-lengths": patch_lengths(),
-    "patch-ablations": ablations(PATCHES[1:], ["transplant", "gate", "decoys"]),
+    "digit-lengths": digit_lengths(),
+    "patch-ablations": ablations(PATCHES[1:], ["gate", "decoys"]),
     "digit-ablations": ablations([PATCHES[0], "drawn-digits"], ["hybrids", "norm", "leak"]),
     "tint": gate_on_a_tint(),
     "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},
