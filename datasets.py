@@ -29,26 +29,28 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 if TYPE_CHECKING or not __package__:  # beside a script
-    from support.data.copies import depth
     from support.data.downloads import download_and_unpack
+    from support.data.fingerprints import depth, needs_whole_images
     from support.data.folders import image_files, innermost, present, subfolders
     from support.data.images import MAX_IMAGE_SIZE, decode_all, read_image
     from support.data.layouts import class_folders
     from support.data.masks import redraw_unkept
-    from support.data.own import own_images, set_aside
+    from support.data.own import own_images
     from support.data.rows import Row, RowsBySplit, assemble
     from support.data.splits import Data, Split, seeded, stratified
+    from support.data.splitting import BY_FAMILY, BY_IMAGE, set_aside
     from support.messages import blaming, some
 else:  # installed, as noshortcuts.datasets
-    from .support.data.copies import depth
     from .support.data.downloads import download_and_unpack
+    from .support.data.fingerprints import depth, needs_whole_images
     from .support.data.folders import image_files, innermost, present, subfolders
     from .support.data.images import MAX_IMAGE_SIZE, decode_all, read_image
     from .support.data.layouts import class_folders
     from .support.data.masks import redraw_unkept
-    from .support.data.own import own_images, set_aside
+    from .support.data.own import own_images
     from .support.data.rows import Row, RowsBySplit, assemble
     from .support.data.splits import Data, Split, seeded, stratified
+    from .support.data.splitting import BY_FAMILY, BY_IMAGE, set_aside
     from .support.messages import blaming, some
 
 __all__ = ["Data", "Split", "load", "read_image", "redraw_unkept"]
@@ -151,7 +153,7 @@ def copy_in_folders(name: str, size: int, data_dir: Path) -> Data | None:
     folder = data_dir / name
     if not (folder / "train").is_dir():
         return None
-    data = own_images(folder, data_dir, columns=None, images_dir=None, together=False)
+    data = own_images(folder, data_dir, columns=None, images_dir=None, split_rule=BY_IMAGE)
     return decode_all(data, size, data_dir, key=name)
 
 
@@ -683,7 +685,7 @@ def locate(source: str | Path, to_train: bool = False) -> str:
             return name
 
     path = Path(source).expanduser()
-    is_list = path.is_file() and path.suffix.lower() in (".csv", ".tsv")
+    is_list = path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
     if source != "" and (path.is_dir() or is_list):  # Path("") would be the current folder
         return os.path.abspath(path)
 
@@ -757,7 +759,8 @@ def plan(
     label_noise: float = 0.0,
     columns: Sequence[str] | None = None,
     images_dir: str | Path | None = None,
-    keep_together: bool = True,
+    find_copies: bool = True,
+    split_rule: int = BY_FAMILY,
     biased_test: bool = False,
 ) -> Data:
     """The first half of `load`: a whole set, split and planted, with any files not yet decoded.
@@ -766,7 +769,7 @@ def plan(
     """
 
     def read_own(data_dir: Path) -> Data:
-        return own_images(Path(source), data_dir, columns, images_dir, keep_together)
+        return own_images(Path(source), data_dir, columns, images_dir, split_rule, find_copies)
 
     recipe = SETS[source] if source in SETS else Recipe(read_own)
     check_probability("--counter-examples", counter_examples)
@@ -783,8 +786,8 @@ def plan(
         raise ValueError(f"{source} has {SHORTCUT_CLASSES} classes, but {found}")
 
     if holdout:
-        is_own = os.path.isabs(source)
-        set_aside(data, holdout_fifth, data_dir, together=keep_together and is_own)
+        rule = split_rule if os.path.isabs(source) else BY_IMAGE
+        set_aside(data, holdout_fifth, data_dir, rule, find_copies)
         # If a shortcut is to be planted, the held-out images get the test-time shift instead.
         data.random_split = recipe.shortcut is None
 
@@ -800,13 +803,15 @@ def load(
     *,
     limit: int | None = None,
     grey_bits: int | None = None,
+    whole: bool | None = None,
     zoom: bool = False,
     holdout: bool = False,
     counter_examples: float = 0.0,
     label_noise: float = 0.0,
     columns: Sequence[str] | None = None,
     images_dir: str | Path | None = None,
-    keep_together: bool = True,
+    find_copies: bool = True,
+    split_rule: int = BY_FAMILY,
     biased_test: bool = False,
 ) -> Data:
     """Load a built-in set, at its own size, or a folder or CSV list, at 64 pixels a side.
@@ -817,14 +822,17 @@ def load(
         image_size: resize to this many pixels a side, after any shortcut is planted.
         limit: keep at most this many images of each split, with each class's share.
         grey_bits: the bit depth of your deep grey images. By default, the fewest that hold them.
+        whole: squeeze your oblong images into their squares, and do not crop them. By default,
+            that is done if a crop would drop much of them.
         zoom: keep only the middle of each training image.
         holdout: test on a fifth of the training images, in place of the test set.
         counter_examples: the chance that a training image gets a random class's shortcut.
         label_noise: the chance that any image gets a random label. The test set is then biased.
-        columns: which column of a list is which, such as ["path=image_id", "label=dx"].
+        columns: which column of a list is which, such as ["path=image_id", "label=dx"]; or which
+            level of folders has the classes, as ["label=inner"] or ["label=outer"].
         images_dir: where a list's paths start. By default, the list's own folder.
-        keep_together: in a split that we make of your images, keep a picture's copies, and a
-            subject's images, on one side.
+        find_copies: in a split that we make of your images, keep copies and clips on one side.
+        split_rule: how that split is made. A run records its own, so that it keeps its split.
         biased_test: plant the training set's shortcut in the test images too.
     """
     data_dir = Path(data_dir).expanduser()
@@ -840,7 +848,8 @@ def load(
         label_noise=label_noise,
         columns=columns,
         images_dir=images_dir,
-        keep_together=keep_together,
+        find_copies=find_copies,
+        split_rule=split_rule,
         biased_test=biased_test,
     )
 
@@ -854,6 +863,9 @@ def load(
     if is_own:
         bits_found = depth(data.splits().values(), data_dir)
         data.grey_bits = bits_found if grey_bits is None else grey_bits
+        data.whole = (
+            needs_whole_images(data.splits().values(), data_dir) if whole is None else whole
+        )
 
     size = image_size or usual_size(source, data)
     # The cache tells keys apart by their repr, so "no noise" is always 0, and never 0.0.

@@ -16,7 +16,7 @@ choose a cure, and the command. The detectors and the report are in support/shor
 import argparse
 import importlib.util
 import os
-import shlex
+import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -31,13 +31,13 @@ from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
     import datasets
-    from support.data.copies import families, spare
+    from support.data.copies import joined_by_subject, relate, spare
     from support.data.images import native_size, read_image
     from support.data.masks import proportions, save_masks
     from support.data.splits import Data
     from support.files import FORMAT_VERSION, Outputs
     from support.messages import some
-    from support.shortcuts import features, report
+    from support.shortcuts import features, report, shell
     from support.shortcuts.cues import cue_model
     from support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
     from support.shortcuts.objects import VIT, object_masks
@@ -58,13 +58,13 @@ if TYPE_CHECKING or not __package__:
     from support.training.flags import add_data_flags, at_least
 else:
     from . import datasets
-    from .support.data.copies import families, spare
+    from .support.data.copies import joined_by_subject, relate, spare
     from .support.data.images import native_size, read_image
     from .support.data.masks import proportions, save_masks
     from .support.data.splits import Data
     from .support.files import FORMAT_VERSION, Outputs
     from .support.messages import some
-    from .support.shortcuts import features, report
+    from .support.shortcuts import features, report, shell
     from .support.shortcuts.cues import cue_model
     from .support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
     from .support.shortcuts.objects import VIT, object_masks
@@ -186,7 +186,7 @@ def is_cropped(sample: Sample) -> bool:
 
 def marks_beyond_the_crop(sample: Sample) -> tuple[list[Mark], Score]:
     """Look for marks in the whole pictures. The nearest that training sees of one is the border."""
-    whole = [read_image(name, sample.size, crop=0) for name in sample.names]
+    whole = [read_image(name, sample.size, whole=True) for name in sample.names]
     found = find_marks(replace(sample, images=torch.stack(whole)), MARK_BARS)
     border = ~features.inner_part(sample.size)
     return [Mark(mark.label, mark.score, border) for mark in found.marks], found.scores
@@ -206,10 +206,13 @@ def measure_borders(sample: Sample) -> tuple[Tensor, Tensor]:
     return torch.stack(spreads), torch.stack(contrasts)
 
 
-def measure(sample: Sample) -> Evidence:
-    """Ask how well each thing that is not the object tells each class."""
+def measure(sample: Sample, whole: bool = False) -> Evidence:
+    """Ask how well each thing that is not the object tells each class.
+
+    `whole` says that the images were squeezed, so that nothing lies beyond a crop.
+    """
     marks, mark_scores, painted = find_marks(sample, MARK_BARS)
-    if not marks and is_cropped(sample):
+    if not marks and not whole and is_cropped(sample):
         marks, mark_scores = marks_beyond_the_crop(sample)
 
     images = painted.images
@@ -439,12 +442,7 @@ def command(script: str, flags: list[str], out: Path) -> str:
         start = [path.name]
     else:
         start = [str(path)]
-    return shlex.join(["python", *start, *flags, "--out", str(out)])
-
-
-def flag(name: str, value: str | int | None) -> list[str]:
-    """The words that pass a flag on, or none if it was not given."""
-    return [name, str(value)] if value else []
+    return shell.join(["python", *start, *flags, *shell.flag("--out", out)])
 
 
 def data_flags(args: argparse.Namespace) -> list[str]:
@@ -454,11 +452,13 @@ def data_flags(args: argparse.Namespace) -> list[str]:
         dataset = f"builtin:{dataset}"
     flags = ["--dataset", dataset]
     if args.data_dir != "data":
-        flags += flag("--data-dir", args.data_dir)
+        flags += shell.flag("--data-dir", args.data_dir)
     if args.columns:
         flags += ["--columns", *args.columns]
-    flags += flag("--images-dir", args.images_dir)
-    flags += flag("--grey-bits", args.grey_bits)
+    flags += shell.flag("--images-dir", args.images_dir)
+    flags += shell.flag("--grey-bits", args.grey_bits)
+    if not args.find_copies:
+        flags.append("--no-find-copies")
     return flags
 
 
@@ -479,10 +479,11 @@ def recipe(
 ) -> list[str]:
     """Any masks still to be made, a baseline, the cure, and their comparison, ready to paste."""
     checksum = data.describe()["sha256"][:6]
-    out = Path("runs", f"{Path(args.dataset).stem}-{checksum}")
+    name = re.sub(r"\s", "-", Path(args.dataset).stem)
+    out = Path("runs", f"{name}-{checksum}")
     reading = data_flags(args)
-    size = flag("--image-size", args.image_size)
-    device = flag("--device", args.device)
+    size = shell.flag("--image-size", args.image_size)
+    device = shell.flag("--device", args.device)
     lines = []
 
     if cure in MASK_CURES and masks is None:
@@ -492,7 +493,7 @@ def recipe(
 
     runs = {out / "baseline": PLAIN}
     if masks is not None:
-        runs[out / "cure"] = [*PLAIN, "--masks", str(masks)]
+        runs[out / "cure"] = [*PLAIN, *shell.flag("--masks", masks)]
     elif cure in TRAINING_FLAGS:
         runs[out / "cure"] = TRAINING_FLAGS[cure]
     if kind is Kind.PHOTOGRAPHS:
@@ -503,6 +504,8 @@ def recipe(
 
     folders = [str(folder) for folder in runs]
     tests = ["--tests", "accuracy", "reliance", "--sample", "200"]
+    if not args.find_copies:
+        tests.append("--no-find-copies")
     lines.append(command("evaluate", [*device, *folders, *tests], out / "comparison"))
     return lines
 
@@ -510,13 +513,17 @@ def recipe(
 # The command
 
 
-def open_outputs(args: argparse.Namespace) -> Outputs:
-    """The folder to write in. One that has another job's files is refused, before any work."""
+def open_outputs(args: argparse.Namespace, data: Data) -> Outputs:
+    """The folder to write in. One that has another job's files is refused."""
     name = Path(args.dataset).name.removesuffix(".csv")
     files = ["report.md", "results.json", "leaks.png"]
     if args.find:
         files += ["masks", "masks.png"]
-    return Outputs(args.out, f"runs/{name}-diagnosis", f"the diagnosis of {args.dataset}", *files)
+    # A run may depend on the masks, so only a search that would make the same ones replaces them.
+    images = data.describe()["sha256"][:6]
+    masks_job = f"--find {args.find} in {args.dataset} (images {images})"
+    job = f"the diagnosis of {args.dataset}"
+    return Outputs(args.out, f"runs/{name}-diagnosis", job, *files, own_jobs={"masks": masks_job})
 
 
 def is_users_own(args: argparse.Namespace) -> bool:
@@ -532,15 +539,18 @@ def load(args: argparse.Namespace, image_size: int | None) -> Data:
         columns=args.columns,
         images_dir=args.images_dir,
         grey_bits=args.grey_bits,
+        find_copies=args.find_copies,
     )
 
 
-def choose_distinct_images(args: argparse.Namespace, data: Data) -> Tensor:
-    """The indices of the training images to examine. Only a user's set is searched for copies."""
-    if is_users_own(args):
-        family = families(data.train, Path(args.data_dir).expanduser())
-    else:
-        family = torch.arange(len(data.train))
+def choose_distinct_images(data: Data) -> Tensor:
+    """The indices of the training images to examine: one of each picture, and of each subject.
+
+    Different objects under one camera all count, since that camera's ground may be the shortcut.
+    """
+    family = torch.arange(len(data.train))
+    if data.train.pictures is not None:
+        family = joined_by_subject(data.train.pictures, data.train.subjects)
     return choose_images(data.train.labels, family, FEWEST_IMAGES)
 
 
@@ -549,7 +559,7 @@ def data_warnings(args: argparse.Namespace, data: Data, not_judged: list[str]) -
     warnings = list(data.warnings)
     if is_users_own(args):
         splits = data.splits().values()
-        copies = spare(splits, Path(args.data_dir).expanduser())
+        copies = spare(data)
         file_count = sum(len(split) for split in splits)
         if copies:
             warnings.append(
@@ -610,7 +620,7 @@ def write_masks(
         masks = torch.cat([masks, make_masks(args, data.test.images, marks, size)])
         names += list(data.test.names)
     with outputs.write("masks") as folder:
-        save_masks(folder, names, masks)
+        save_masks(folder, names, masks, data.whole)
     kept = 100 * masks.count_nonzero().item() / masks.numel()
     result = MasksResult(kept=round(kept, 1), one_for_all=one_for_all)
     return result, report.draw_masks(outputs, data.train, masks)
@@ -618,9 +628,11 @@ def write_masks(
 
 def diagnose(args: argparse.Namespace) -> Results:
     """Write the report, its figures and any masks, and return the content of results.json."""
-    outputs = open_outputs(args)
     data = load(args, args.image_size)
-    chosen = choose_distinct_images(args, data)
+    outputs = open_outputs(args, data)
+    if is_users_own(args):  # only a user's set is searched for copies
+        relate(data, Path(args.data_dir).expanduser(), args.find_copies)
+    chosen = choose_distinct_images(data)
     size = min(data.train.images.shape[-1], LARGEST_SIZE if args.image_size else USUAL_SIZE)
     results = blank_results(args, data, chosen, size)
     figures = []
@@ -629,7 +641,7 @@ def diagnose(args: argparse.Namespace) -> Results:
     can_judge = len(data.train.labels[chosen].unique()) >= 2
     if can_judge:
         sample = take_sample(data, chosen, size)
-        evidence = measure(sample)
+        evidence = measure(sample, data.whole)
         marks = evidence.marks
         findings = judge_cues(evidence)
         results["cues"] = cue_results(evidence, findings)
@@ -659,8 +671,6 @@ def diagnose(args: argparse.Namespace) -> Results:
 
     report.write_report(outputs, results, figures)
     outputs.clear_stale("leaks.png")
-    if args.find:
-        outputs.clear_stale("masks*")
     print(*results["verdict"], f"The report is {outputs.folder / 'report.md'}", sep="\n\n")
     return results
 
@@ -682,11 +692,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--out", type=os.path.expanduser, help="default: runs/<data set>-diagnosis")
     args = parser.parse_args(argv)
     args.dataset = datasets.locate(args.dataset, to_train=True)
+    args.find_copies = args.find_copies is not False
     return args
 
 
 def main() -> None:
-    with command_line():
+    with command_line(to_lower="--image-size"):
         diagnose(parse_args())
 
 

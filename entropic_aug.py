@@ -112,8 +112,10 @@ class Normalise(nn.Module):
 class Classifier(nn.Module):
     """C_0 and C_f: RGB images in [0, 1] -> logits."""
 
+    # A model that was loaded from a run also has these:
     classes: list[str]
     image_size: int
+    whole: bool  # oblong images were squeezed to that size, and not cropped
 
     def __init__(self, parts: Parts, normalise: nn.Module) -> None:
         super().__init__()
@@ -1134,6 +1136,7 @@ def load_networks(
     final = build_classifier(args, size, len(classes), arch, download=False)
     final.classes = classes
     final.image_size = size
+    final.whole = args.whole
     method = build_method(args, final, size, len(classes))
     training.restore(method, saved["networks"])
     return method.eval()

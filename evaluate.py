@@ -56,7 +56,7 @@ if TYPE_CHECKING or not __package__:
     from support.training.backbones import CUSTOM
     from support.training.command import command_line
     from support.training.devices import choose_device
-    from support.training.flags import add_list_flags, at_least
+    from support.training.flags import add_reading_flags, at_least
     from support.training.saved import Config, read_saved
 else:
     from . import datasets, entropic_aug, inbiased
@@ -84,7 +84,7 @@ else:
     from .support.training.backbones import CUSTOM
     from .support.training.command import command_line
     from .support.training.devices import choose_device
-    from .support.training.flags import add_list_flags, at_least
+    from .support.training.flags import add_reading_flags, at_least
     from .support.training.saved import Config, read_saved
 
 __all__ = [
@@ -785,7 +785,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data-dir", help="where data sets and the cache are kept (default: the runs' own)")
     add("--limit", type=count, help="keep this many images of each test set, stratified")
     add("--sample", type=count, default=500, help="images for each point of a curve (default: 500)")
-    add_list_flags(add)
+    add_reading_flags(add)
 
     add = parser.add_argument_group("tests").add_argument
     add("--masks", metavar="PATH", help="for reliance: white on the objects (default: the runs')")
@@ -818,6 +818,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         if shift not in shifts:
             shifts.append(shift)
     args.ood = shifts
+    args.find_copies = args.find_copies is not False
     args.device = choose_device(args.device)
     return args
 

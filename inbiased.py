@@ -119,8 +119,10 @@ class Network(nn.Module):
 class Classifier(nn.Module):
     """RGB images in [0, 1] -> logits, from one trained network or the ensemble of several."""
 
+    # A model that was loaded from a run also has these:
     classes: list[str]
     image_size: int
+    whole: bool  # oblong images were squeezed to that size, and not cropped
 
     def __init__(self, networks: dict[str, Network], edges: EdgeFunction) -> None:
         super().__init__()
@@ -589,6 +591,7 @@ def load_model(
         raise ValueError(f"{run_or_file} had a custom edge function: pass it as `edges`")
     model.classes = classes
     model.image_size = size
+    model.whole = args.whole
     return model.eval()
 
 
@@ -636,7 +639,14 @@ TABLE_4: dict[str, Preset] = {
     "part-imagenet": {"arch": "resnet18", "epochs": 100, "batch_size": 64, "schedule": "multistep"},
 }
 # "gentle" is the paper's method on a small network, for images that may have no shortcut.
-GENTLE: Preset = {"arch": "convnet", "image_size": 64, "epochs": 24, "batch_size": 64, "lr": 0.05}
+GENTLE: Preset = {
+    "arch": "convnet",
+    "image_size": 64,
+    "epochs": 24,
+    "least_steps": 150,  # a small set gets more epochs, or BatchNorm's averages would not settle
+    "batch_size": 64,
+    "lr": 0.05,
+}
 # "fast" is also called "strong". It is for a colour that gives the label away. The ShapeNet's
 # weights are 0, so that the shortcut cannot flow back into it.
 FAST_DIGITS: Preset = {

@@ -270,8 +270,10 @@ class JTT(Standard):
 class TwoEncoders(nn.Module):
     """LDD's model. Both heads read the intrinsic features z_i, then the bias features z_b."""
 
+    # A model that was loaded from a run also has these:
     classes: list[str]
     image_size: int
+    whole: bool  # oblong images were squeezed to that size, and not cropped
 
     def __init__(self, build: Build) -> None:
         super().__init__()
@@ -470,6 +472,7 @@ def load_model(run: str | Path, arch: str | nn.Module | None = None) -> nn.Modul
     training.restore(nn.ModuleDict({"final": model}), saved["networks"])
     model.classes = classes
     model.image_size = size
+    model.whole = args.whole
     return model.eval()
 
 

@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import advice
+import copies
 import diagnoses
 import layouts
+import many_classes
 import recipe
 import record
 from layouts import Cell, Table
@@ -193,6 +195,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "paper": at_the_papers_size,
     "hardware": hardware,
     "diagnoses": diagnoses.table,
+    "copies": lambda: markdown("Set", copies.rows()),
+    "many classes": lambda: markdown("Classes", many_classes.rows()),
     "speed cpu": partial(speed, "cpu"),
     "speed cuda": partial(speed, "cuda"),
     "switches cpu": partial(switches, "cpu"),

@@ -1,5 +1,6 @@
 """Write a file whole or not at all, and replace only what we wrote ourselves."""
 
+import errno
 import hashlib
 import io
 import json
@@ -11,9 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 FORMAT_VERSION = 1  # of each file in a run folder, of results.json, and of a folder of masks
+RUN_FILES = {"checkpoint.pt", "model.pt", "metrics.jsonl", "samples.png", "shortcuts.pt"}
+WRITTEN = ".written.json"  # beside a report: what we wrote there
 
 
 @contextmanager
@@ -36,17 +39,46 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder's lock, or raise filelock's Timeout. The system frees a dead job's lock."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        remedy = "choose an --out and a --data-dir on another disk, such as a local one"
+        raise ValueError(f"the disk of {folder} cannot lock files: {remedy}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """A temporary folder inside `folder`.
 
     It is locked while in use. So one that can be locked was left by a killed job, and is deleted.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    for abandoned in {file.parent for file in folder.glob(".partial-*/[!.]*")}:
-        with suppress(OSError), FileLock(abandoned / ".lock", timeout=0):
-            shutil.rmtree(abandoned)
-    with tempfile.TemporaryDirectory("", ".partial-", folder) as name, FileLock(f"{name}/.lock"):
+    for other in {file.parent for file in folder.glob(".partial-*/[!.]*")}:
+        with suppress(Timeout, OSError):
+            with locked(other):
+                pass  # Windows could not delete the folder while we held its lock
+            shutil.rmtree(other)
+    with tempfile.TemporaryDirectory("", ".partial-", folder) as name, locked(Path(name)):
         yield Path(name)
+
+
+def written_by_us(folder: Path) -> set[str]:
+    """The names of our own commands' files in a folder, which are no part of any data set."""
+    names: set[str] = set()
+    if (folder / WRITTEN).exists():
+        names.update(json.loads((folder / WRITTEN).read_bytes()))
+    if (folder / "checkpoint.pt").exists() or (folder / ".lock").exists():
+        names.update(RUN_FILES)
+    return names
 
 
 def checksum(path: Path) -> str:
@@ -63,12 +95,21 @@ class Outputs:
     """The files of one `job`, such as a command on a data set. It replaces no others.
 
     With no `folder` given, it takes the `usual` one or, if that has any of these `names` from
-    another job, the next with a number. .written.json has each file's job and checksums.
+    another job, the next with a number. .written.json has each file's job and checksums. A name in
+    `own_jobs` counts as of that narrower job, so only that one may replace it.
     """
 
-    def __init__(self, folder: Path | None, usual: str, job: str, *names: str) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        usual: str,
+        job: str,
+        *names: str,
+        own_jobs: dict[str, str] | None = None,
+    ) -> None:
         self.folder = Path(folder or usual)
         self.job = job
+        self.own_jobs = own_jobs or {}
         self.fresh: set[str] = set()  # the names written by this very command
         number = 1
         while not folder and any(self.objection(name) for name in names):
@@ -78,7 +119,7 @@ class Outputs:
 
     def written(self) -> dict[str, list[str]]:
         """Each name that we wrote in the folder -> its job, and then its checksums."""
-        path = self.folder / ".written.json"
+        path = self.folder / WRITTEN
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def objection(self, name: str) -> str | None:
@@ -86,8 +127,9 @@ class Outputs:
         path = self.folder / name
         if not path.exists():
             return None
-        job, *checksums = self.written().get(name, [self.job])
-        if job != self.job:
+        ours = self.own_jobs.get(name, self.job)
+        job, *checksums = self.written().get(name, [ours])
+        if job != ours:
             return f"{path} is from {job}"
         if checksum(path) not in checksums:
             return f"{path} is not as we wrote it"
@@ -110,8 +152,8 @@ class Outputs:
             yield new
             path = self.folder / name
             # If we are killed now, either the new or the old one is there. So both count as ours.
-            entry = [self.job, checksum(new), checksum(path)]
-            with replacing(self.folder / ".written.json") as file:
+            entry = [self.own_jobs.get(name, self.job), checksum(new), checksum(path)]
+            with replacing(self.folder / WRITTEN) as file:
                 file.write(json.dumps(self.written() | {name: entry}).encode())
             if path.is_dir():
                 os.replace(path, work / "old")

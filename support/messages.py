@@ -38,7 +38,9 @@ def blaming(cause: str, remedy: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def plain_errors(interrupted: str = "") -> Iterator[None]:
+def plain_errors(
+    interrupted: str = "", to_lower: str = "--batch-size or --image-size"
+) -> Iterator[None]:
     """End with one line, not a traceback, when the fault is not ours."""
     try:
         yield
@@ -48,5 +50,5 @@ def plain_errors(interrupted: str = "") -> Iterator[None]:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or re.search("CPUAllocator|out of memory", str(error)):
-            sys.exit("error: out of memory: lower --batch-size or --image-size")
+            sys.exit(f"error: out of memory: lower {to_lower}")
         raise

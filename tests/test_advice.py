@@ -113,7 +113,7 @@ def test_group_offsets_are_the_log_odds_of_each_class_in_the_group():
     groups = torch.tensor([0] * 9 + [1] * 3)
     train = datasets.Split(torch.empty(12), torch.tensor([0] * 8 + [1] * 4), groups)
     offsets = support.shortcuts.cues.cue_offsets(
-        datasets.Data(["a", "b"], train, None, train), True, False, None
+        datasets.Data(["a", "b"], train, None, train), True, False
     )
     torch.testing.assert_close(offsets[[0, -1]].exp(), torch.tensor([[0.85, 0.15], [0.125, 0.875]]))
 

@@ -25,6 +25,7 @@ CONVOLUTIONAL, TRANSFORMER = "timm/test_resnet.r160_in1k", "timm/test_vit.r160_i
 SIZE = "--image-size 32 --limit 20"
 MINE = """
 from pathlib import Path
+from types import SimpleNamespace
 from torch import nn
 
 Path("ran").touch()
@@ -36,6 +37,10 @@ def soft(num_classes=2): return logits(num_classes).append(nn.LogSoftmax(1))
 def tutorial(): return nn.Sequential(*features(), View(), nn.LazyLinear(10))
 class View(nn.Module):
     def forward(self, x): return x.view(len(x), -1)
+class Hidden(nn.Module):
+    def __init__(self, name="pooler_output"): super().__init__(); self.name = name
+    def forward(self, x): return SimpleNamespace(**{self.name: x.mean((2, 3))})
+def unpooled(): return Hidden("last_hidden_state")
 def too_wide(): return nn.Linear(99, 10)
 """
 
@@ -156,6 +161,7 @@ def test_train_starts_from_a_copy_of_a_module(script):
     [
         ("mine.py:absent", "has no absent"),
         ("mine.py:soft", "drop its last"),
+        ("mine.py:unpooled", "make it return one tensor"),
         ("mine.py:too_wide", "must map N x 3 x 16 x 16"),
     ],
 )
@@ -224,3 +230,19 @@ def test_dinov2_is_read_where_it_attends(script):
         evaluate.export(model, "model.pt2")
         torch.testing.assert_close(torch.export.load("model.pt2").module()(images), model(images))
         assert evaluate.grad_cam(model, images).shape == (2, 28, 28)
+
+
+def test_a_backbone_that_returns_hidden_states_trains_on_their_pooling():
+    run(inbiased, "run", "--arch mine.py:Hidden --method plain")
+    assert weights(Path("run"))["rgb.head.weight"].shape == (10, 3)
+
+
+@pytest.mark.parametrize("name", ["naflexvit_base_patch16_gap", "pvt_v2_b0", "resnet18"])
+def test_a_transformer_that_takes_any_size_stays_frozen_too(name):
+    args = inbiased.parse_args(["--arch", f"timm/{name}"])
+    assert (args.freeze == 1) == (name != "resnet18")
+
+
+def test_a_renamed_model_is_given_timms_own_successor():
+    with pytest.raises(ValueError, match="did you mean timm/resnet18.fb_swsl_ig1b_ft_in1k"):
+        inbiased.parse_args(["--arch", "timm/swsl_resnet18"])

@@ -11,8 +11,9 @@ from torchvision.transforms.functional import gaussian_blur, to_pil_image
 
 import datasets
 import diagnose
-import support.data.copies
 import support.training.backbones
+from support.data.copies import firsts_of, likeness
+from support.data.fingerprints import fingerprints
 from support.shortcuts import objects
 from support.shortcuts.marks import mark_masks
 from support.shortcuts.sample import Sample, choose_images
@@ -157,7 +158,8 @@ def test_copies_and_small_classes_are_left_out():
     images = clouds()
     images[COUNT : COUNT + 30] = images[COUNT + 30 : 2 * COUNT] + 1
     images[2 * COUNT :] = images[-1].clone()
-    family = support.data.copies.families(datasets.Split(images, LABELS), None)
+    prints = fingerprints(datasets.Split(images, LABELS), None)
+    family = firsts_of(likeness(prints, LABELS.tolist()).pictures)
     chosen = choose_images(LABELS, family, diagnose.FEWEST_IMAGES)
     assert LABELS[chosen].bincount().tolist() == [COUNT, 30]
 

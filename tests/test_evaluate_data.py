@@ -28,7 +28,7 @@ def train(flags, out="run", released=False):
     result = run(inbiased, out, f"--method plain {flags}")
     if released:
         saved = torch.load(f"{out}/model.pt")
-        del saved["trained"], saved["config"]["keep_together"], saved["config"]["grey_bits"]
+        del saved["trained"], saved["config"]["split_rule"], saved["config"]["grey_bits"]
         torch.save(saved, f"{out}/model.pt")
     return result
 
@@ -63,7 +63,7 @@ def test_another_set_is_scored_whole_and_untouched(splits, released):
 
 
 @pytest.mark.parametrize("released", [False, True])
-def test_a_moved_folder_keeps_its_split_and_a_changed_one_is_flagged(released):
+def test_a_moved_folder_keeps_its_split_and_a_changed_one_has_only_new_images_scored(released):
     train("--dataset flat", released=released)
     held = [Path(name).parts[-2:] for name in open_test_set("run").split.names]
     Path("flat").rename("moved")
@@ -72,8 +72,10 @@ def test_a_moved_folder_keeps_its_split_and_a_changed_one_is_flagged(released):
     ] == held
     picture(0, 40).save("moved/cat/new.png")
     results = measure("run --dataset moved")
-    assert warned(results, "training images are gone") == released
-    assert results["accuracy"]["images"] == (21 if released else 5)
+    if released:  # nothing says which of these it trained on
+        assert "are gone" in results["failed"]["accuracy"] and "accuracy" not in results
+    else:
+        assert results["accuracy"]["images"] == 5
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -99,7 +101,10 @@ def test_each_run_gets_deep_grey_as_it_was_trained_on_it():
     Image.fromarray(np.arange(256, dtype=np.uint16).reshape(16, 16)).save("pets/test/cat/0.png")
     train("--dataset pets", "new"), train("--dataset pets --lr 0.1", "old", released=True)
     images = open_test_set("new old").images
-    assert (len(images[16, 8, 1][0].unique()), len(images[16, 16, 1][0].unique())) == (256, 2)
+    assert (
+        len(images[16, 8, 1, False][0].unique()),
+        len(images[16, 16, 1, False][0].unique()),
+    ) == (256, 2)
 
 
 @pytest.mark.parametrize("given", ["run", "run/model.pt", "run/checkpoint.pt"])

@@ -1,5 +1,7 @@
 """Files as people really save them give the clean result, or a message that names the cause."""
 
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -131,7 +133,7 @@ def test_a_model_is_scored_as_it_declares(monkeypatch):
     )
     assert mean(measure("--model a:hub --dataset pets")["accuracy"])["accuracy"] == 100
     (model,), config = open_study("--model a:timm --dataset pets").models(), network.pretrained_cfg
-    assert model.view == (config["input_size"][-1], None, config["crop_pct"])
+    assert model.view == (config["input_size"][-1], None, config["crop_pct"], False)
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(
         model.network(images), network(support.training.backbones.Normalise()(images))
@@ -159,3 +161,51 @@ def test_evaluations_of_other_data_are_both_kept():
     assert (
         contents(Path("runs/evaluation")) == first and Path("runs/evaluation-2/report.md").exists()
     )
+
+
+def test_a_mask_with_its_images_name_is_no_image(capsys):
+    for file in [*Path("pets").rglob("*.png")]:
+        Image.open(file).save(file.with_suffix(".jpg"))
+        if file.stem != "0":  # that one stays a picture in two formats
+            grey(255 * INSIDE).save(file)
+    assert len(datasets.load("pets").train) == 12
+    assert "left out 4 masks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", ["pets", "./pets/../pets", "link"])
+def test_no_image_is_its_own_mask_however_the_folder_is_named(path):
+    Path("link").symlink_to("pets")
+    for file in [*Path("pets").rglob("*.png")]:
+        grey(255 * INSIDE).save(file.with_stem(f"{file.stem}_mask"))
+    split = datasets.load("pets", image_size=16).test
+    masks = support.data.masks.load_masks(Path(path), split, Path("data"))
+    assert (support.data.masks.kept(masks) == torch.from_numpy(INSIDE)).all()
+
+
+def test_a_set_of_float_tiffs_is_refused_by_a_files_name():
+    for i in range(12):
+        Path("floats", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(torch.rand(16, 16).numpy()).save(f"floats/{'ab'[i % 2]}/{i}.tif")
+    with pytest.raises(ValueError, match=r"floats/a/\d+.tif.*8 or 16 bits"):
+        datasets.load("floats")
+
+
+@pytest.mark.parametrize("name", ["list.txt", "list.csv"])
+def test_a_list_with_spaces_between_its_columns_is_told_so(name):
+    Path(name).write_text("pets/train/cat/0.png 0\npets/train/dog/0.png 1\n")
+    with pytest.raises(ValueError, match="has spaces between its columns"):
+        datasets.load(name)
+
+
+@pytest.mark.parametrize("flag", ["--flip", "--no-flip"])
+def test_a_score_near_chance_names_the_flips_if_they_are_on(flag):
+    (warning,) = run(inbiased, "run", f"--dataset pets --method plain --lr 0 {flag}")["warnings"]
+    assert ("--no-flip" in warning) == (flag == "--flip")
+
+
+@pytest.mark.slow
+def test_reading_images_changes_no_setting_of_pillows():
+    code = "from PIL import PngImagePlugin as p; before = p.MAX_TEXT_CHUNK; import datasets; "
+    code += f"datasets.read_image({str(Path('pets/test/cat/0.png').resolve())!r}, 8); "
+    code += "assert p.MAX_TEXT_CHUNK == before"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(datasets.__file__).parent, check=True)

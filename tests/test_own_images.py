@@ -70,10 +70,16 @@ def test_a_class_may_have_a_splits_word_in_its_name(load, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["{}", "train/{}", "{}/train"])
-def test_domains_taken_for_classes_are_a_warning(load, tmp_path, layout):
+def test_two_levels_that_could_be_the_classes_need_a_choice(load, tmp_path, layout):
     root = make_folders(tmp_path / "set", [layout.format(domain) for domain in ("art", "photo")])
-    (warning,) = load(root).warnings
-    assert "taken to be art, photo" in warning and "subfolders cat, dog" in warning
+    with pytest.raises(
+        ValueError, match="For art, photo, add .*=outer. For cat, dog, add .*=inner"
+    ):
+        load(root)
+    assert load(root, columns=["label=outer"]).classes == ["art", "photo"]
+    inner = load(root, columns=["label=inner"])
+    assert (inner.classes, inner.groups) == (["cat", "dog"], ["art", "photo"])
+    assert load(root, split_rule=1).classes == ["art", "photo"]  # as an earlier run took them
 
 
 @pytest.mark.parametrize("inner", ["", "unknown", "test"])

@@ -132,8 +132,9 @@ def stale_settings(found, args):
     changed = {key for key in today if today[key] != (absent | recorded).get(key)}
     if args.method == "plain":  # it has no peer to align with
         changed.discard("decision_weights")
-    # The data decides these. No recorded set has deep grey, or needs a split of ours.
-    return (gone | changed) - {"grey_bits", "head_boost", "keep_together", "least_steps"}
+    # The data decides these. No recorded set is oblong or deep grey, or needs a split of ours.
+    by_the_data = {"grey_bits", "whole", "head_boost", "least_steps", "split_rule", "keep_together"}
+    return (gone | changed) - by_the_data
 
 
 @pytest.mark.parametrize(

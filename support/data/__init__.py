@@ -6,6 +6,7 @@ A set is first read into rows (`rows`), one for each file, and only then decoded
 - a folder: `layouts` tells splits from classes, and `folders` lists the files;
 - a CSV list: `lists` checks the lines that `tables` parsed, with `columns` and `finder`.
 
-`downloads` fetches the official sets, `copies` finds a picture's copies, and `masks` reads, writes
-and applies masks.
+Each image's `fingerprints` show which are `copies` or of one scene (`bursts` has the search for
+neighbours), and `splitting` keeps those on one side of a split. `downloads` fetches the official
+sets, and `masks` reads, writes and applies masks.
 """

@@ -1,272 +1,323 @@
-"""Find the copies of a picture: identical, mirrored, resized, re-encoded, or from one burst.
+"""Which images are the same picture, and which are of one scene.
 
-Pictures are compared by their fingerprints. A fingerprint is a row of bytes: a grey thumbnail, a
-colour thumbnail of half the size, and last the bit depth of a deep grey image, or else 0.
+The two questions have different costs. A copy of a training image is left out of a score, so that
+needs certainty. A scene is only kept on one side of a split, so that can be generous.
 """
 
 import hashlib
-import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
-from .cache import cached, file_state
-from .images import bits_needed, fit, to_pillow, upright
-from .splits import Split
+from .bursts import (
+    ROWS_AT_ONCE,
+    Nearest,
+    burst_pairs,
+    details,
+    distinct_rows,
+    linked,
+    nearest,
+    unlikeness,
+)
+from .fingerprints import ENCODING, PICTURE, colour_thumbnails, fingerprints, grey_thumbnails
+from .splits import Data, Split
 
-SIDE = 32  # of the grey thumbnail, in pixels
-COLOUR_SIDE = SIDE // 2
-GREY_BYTES = SIDE**2
-COLOUR_BYTES = 3 * COLOUR_SIDE**2
-WIDTH = GREY_BYTES + COLOUR_BYTES + 1  # of a fingerprint, in bytes
+# The same picture. Differences are in grey levels, on the thumbnails, averaged over 3 x 3 pixels.
+# benchmarks/copies.py measures what these limits find, and what they join wrongly.
+MOST_DIFFERENCE = 24  # anywhere. Resizing to half, or by nearest neighbour, stays below this.
+SHARE_OF_STRANGER = 0.2  # where unrelated images are near as well, a copy must be nearer still,
+ROUNDING = 2  # but it may always differ by this much
+EDGE_ALLOWANCE = 0.06  # resampling moves an edge a little: this share of its contrast is forgiven
+MOST_PEAK = 4  # times the usual difference. A higher peak is something that one picture lacks.
+MOST_UNLIKENESS = 0.15  # of the fine detail, from 0 to 1
+MOST_IN_A_RIG = 5  # under a fixed camera, different solar cells can be as near as 6
+MOST_EXPOSURES = 4  # more files than this, of one size and quality, are from a fixed camera
+CORNER = 12  # pixels a side: an object seldom covers all four corners of this size
 
-PEAK_QUANTILE = 0.9999  # taken as a deep grey image's peak, so that hot pixels do not set its scale
-ROWS_AT_ONCE = 1024  # the fingerprints that are turned into floats at a time
-
-# Which pairs are compared, by the distance between their coarse layouts.
-NEIGHBOURS = 6  # the nearest images, which may be an image's copies
-STRANGER_RANK = 40  # the image this far down the list of the nearest stands for unrelated ones
-NEAR_SHARE = 0.6  # a neighbour is compared if it is nearer than this share of the stranger,
-NEAR_DISTANCE = 2  # or nearer than this
-
-# Which of those pairs are copies.
-DETAIL_SCALE = 4  # grey levels: a difference far above this counts no more for being larger
-BUSY_DETAIL = 0.25  # a pixel is busy if its detail, from -1 to 1, is further than this from 0
-UNLIKENESS_SCALE = 0.45  # how unlike a copy's detail may be, at most, in a wholly busy picture
-UNLIKENESS_FLOOR = 0.003  # how unlike it may be in any picture
-MAX_LIGHT_CHANGE = 30  # grey levels, in any part of the picture
-MAX_COLOUR_CHANGE = 10  # grey levels: the mean spread among the three channels' changes
-
-
-# Fingerprints
-
-
-def fingerprint(image: Image.Image) -> Tensor:
-    """One image -> uint8, WIDTH."""
-    bits = 0
-    if image.mode.startswith("I"):  # deep grey
-        grey = np.asarray(image)
-        peak = np.quantile(grey, PEAK_QUANTILE, method="lower")
-        bits = bits_needed(grey, peak)
-    thumbnail = to_pillow(fit(image, SIDE, bits))
-    content = thumbnail.convert("L").tobytes() + thumbnail.reduce(2).tobytes() + bytes([bits])
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+# One scene: most of the picture has the same ground, cell by cell in a 4 x 4 grid.
+GROUND_COLOUR = 20  # the most by which half of the pixels may differ
+CELL_LIKENESS = 0.7  # the least cosine of two cells' detail
+CELL_DETAIL = 0.2  # a cell with less detail than this is plain, and would match any other
+FEWEST_CELLS = 10  # with fewer, different digits or hands in one pose would be one scene
+# A scene with several classes and more than this share of a set is its camera's rig, and no clip.
+RIG_SHARE = 0.25
 
 
-def file_fingerprint(path: str) -> Tensor:
-    """A broken file's fingerprint is zeros. It is refused later, if it is decoded."""
-    try:
-        with upright(path, at_least=4 * SIDE) as image:
-            return fingerprint(image)
-    except ValueError:
-        return torch.zeros(WIDTH, dtype=torch.uint8)
+class Likeness(NamedTuple):
+    """For each image, numbers that it shares with the others of its picture, scene and clip."""
+
+    pictures: Tensor
+    scenes: Tensor
+    clips: Tensor  # the scenes, but that in a rig each picture stands alone
 
 
-def fingerprints(split: Split, data_dir: Path) -> Tensor:
-    """uint8, N x WIDTH. They are stored in the split, and so in any part that is taken from it."""
-    if split.prints is not None:
-        return split.prints
-    files = split.files
-    if files is None:
-        split.prints = torch.stack([fingerprint(to_pillow(image)) for image in split.images])
-        return split.prints
-
-    def read(i: int) -> Tensor:
-        return file_fingerprint(files[i])
-
-    key = ("fingerprints", files[0], len(files))
-    split.prints = cached(read, (len(files), WIDTH), data_dir, key, file_state(files)).rows
-    return split.prints
+def local_differences(first: Tensor, second: Tensor) -> Tensor:
+    """Two batches of grey thumbnails -> N x places."""
+    return F.avg_pool2d(first - second, 3, stride=1).abs().flatten(1)
 
 
-def grey_thumbnails(prints: Tensor) -> Tensor:
-    """uint8, N x 1 x SIDE x SIDE."""
-    return prints[:, :GREY_BYTES].view(-1, 1, SIDE, SIDE)
+def are_the_same(ours: Tensor, theirs: Tensor, strangers: Tensor, mirrored: bool) -> Tensor:
+    """For each row of these fingerprints, whether ours and theirs differ in no place."""
+    our_grey = grey_thumbnails(ours).float()
+    their_grey = grey_thumbnails(theirs).float()
+    their_colours = colour_thumbnails(theirs)
+    their_details = details(theirs)
+    if mirrored:
+        their_grey = their_grey.flip(3)
+        their_colours = their_colours.flip(2)
+        their_details = their_details.flip(2)
+
+    differences = local_differences(our_grey, their_grey)
+    to_stranger = local_differences(our_grey, grey_thumbnails(strangers).float()).amax(1)
+    limit = (SHARE_OF_STRANGER * to_stranger).clamp(ROUNDING, MOST_DIFFERENCE)
+    is_near = differences.amax(1) <= limit
+
+    # Resizing and compression spread their errors over the picture. An object does not.
+    contrast = F.max_pool2d(our_grey, 3, stride=1) + F.max_pool2d(-our_grey, 3, stride=1)
+    peak = (differences - EDGE_ALLOWANCE * contrast.flatten(1)).amax(1)
+    is_even = peak <= ROUNDING + MOST_PEAK * differences.quantile(0.8, dim=1)
+
+    colour_change = (colour_thumbnails(ours).float() - their_colours).permute(0, 3, 1, 2)
+    same_colours = F.avg_pool2d(colour_change, 2).abs().amax((1, 2, 3)) <= MOST_DIFFERENCE
+    same_details = unlikeness(details(ours), their_details) <= MOST_UNLIKENESS
+    return is_near & is_even & same_colours & same_details
 
 
-def colour_thumbnails(prints: Tensor) -> Tensor:
-    """uint8, N x COLOUR_SIDE x COLOUR_SIDE x 3."""
-    return prints[:, GREY_BYTES:-1].unflatten(1, (COLOUR_SIDE, COLOUR_SIDE, 3))
+def largest_differences(prints: Tensor, pairs: Tensor) -> Tensor:
+    """For each of M x 2 pairs, as they are or mirrored, whichever is nearer."""
+    if not len(pairs):
+        return torch.empty(0)
+    largest = []
+    for part in pairs.split(ROWS_AT_ONCE):
+        ours = grey_thumbnails(prints[part[:, 0]]).float()
+        theirs = grey_thumbnails(prints[part[:, 1]]).float()
+        as_it_is = local_differences(ours, theirs).amax(1)
+        largest.append(as_it_is.minimum(local_differences(ours, theirs.flip(3)).amax(1)))
+    return torch.cat(largest)
 
 
-def depth(splits: Iterable[Split], data_dir: Path) -> int | None:
-    """The fewest bits that hold all the deep grey images, if there are any."""
-    most = 0
-    for split in splits:
-        bits = fingerprints(split, data_dir)[:, -1]
-        most = max(most, int(bits.max()))
-    return most or None
+def have_like_colours(ours: Tensor, theirs: Tensor, mirrored: bool = False) -> Tensor:
+    """A quick test, which spares most unrelated pairs the others."""
+    their_colours = colour_thumbnails(theirs).flip(2) if mirrored else colour_thumbnails(theirs)
+    change = (colour_thumbnails(ours).short() - their_colours).abs().amax(3)
+    return (change < GROUND_COLOUR).flatten(1).float().mean(1) >= 0.5
 
 
-# Comparing fingerprints
+def same_picture_pairs(prints: Tensor, near: Nearest, mirrored: bool) -> Tensor:
+    """M x 2 indices of neighbours that differ in no place."""
+    triples = torch.stack([near.images, near.neighbours, near.strangers], dim=1)
+    pairs = []
+    for part in triples.split(ROWS_AT_ONCE):
+        likely = part[have_like_colours(prints[part[:, 0]], prints[part[:, 1]], mirrored)]
+        if len(likely):
+            images, neighbours, strangers = likely.T
+            is_same = are_the_same(prints[images], prints[neighbours], prints[strangers], mirrored)
+            pairs.append(likely[is_same, :2])
+    return torch.cat([triples[:0, :2], *pairs])
 
 
-def coarse_layouts(prints: Tensor) -> Tensor:
-    """N x 16: each picture's brightness in a 4 x 4 grid, in a form that mirroring leaves alone."""
-    chunks = colour_thumbnails(prints).split(ROWS_AT_ONCE)
-    grid = torch.cat([F.avg_pool2d(chunk.float().mean(3), 4) for chunk in chunks])
-    grid -= grid.mean((1, 2), keepdim=True)  # the exposure varies within a burst
-    left = grid[:, :, :2]
-    right = grid[:, :, 2:].flip(2)
-    layouts = torch.cat([left + right, (left - right).abs()], 1).flatten(1)
-    # A k-d tree cuts along the axes, so turn the points until those are their principal axes.
-    _, axes = torch.linalg.eigh(layouts.T @ layouts)
-    return layouts @ axes
+def share_their_ground(ours: Tensor, theirs: Tensor) -> Tensor:
+    """For each row of these fingerprints, whether most of the picture has the same detail."""
 
+    def cell_means(maps: Tensor) -> Tensor:
+        return F.avg_pool2d(maps[:, None], 8, ceil_mode=True).flatten(1)
 
-def candidates(prints: Tensor) -> Tensor:
-    """M x 3 indices: an image, a neighbour that may be its copy, and a stranger to that image.
-
-    A tree finds the neighbours by their coarse layout, in time that grows about linearly.
-    """
-    from scipy import spatial  # slow to import
-
-    count = len(prints)
-    layouts = coarse_layouts(prints)
-    neighbour_ranks = list(range(2, 2 + NEIGHBOURS))  # the nearest of all is the image itself
-    ranks = [*neighbour_ranks, min(STRANGER_RANK, count)]
-    distances, nearest = spatial.KDTree(layouts).query(layouts, ranks, eps=2)
-    neighbours = nearest[:, :-1]
-    strangers = nearest[:, -1]
-    to_neighbours = distances[:, :-1]
-    to_stranger = distances[:, -1:]
-
-    is_compared = neighbours < count  # the tree gives `count` where it has run out of images
-    if count >= STRANGER_RANK:
-        is_compared &= (to_neighbours < NEAR_SHARE * to_stranger) | (to_neighbours < NEAR_DISTANCE)
-    images, columns = np.nonzero(is_compared)
-    triples = np.stack([images, neighbours[images, columns], strangers[images]], axis=1)
-    return torch.from_numpy(triples)
-
-
-def details(prints: Tensor) -> Tensor:
-    """Each pixel less its surroundings, squashed so that faint detail counts as edges do."""
-    grey = grey_thumbnails(prints).float()
-    centre = F.avg_pool2d(grey, 2, stride=1)
-    around = F.avg_pool2d(grey, 6, stride=1, padding=2, count_include_pad=False)
-    fine = centre - around
-    squashed = fine / (fine.square() + DETAIL_SCALE**2).sqrt()
-    return squashed.squeeze(1)
-
-
-def unlikeness(first: Tensor, second: Tensor) -> Tensor:
-    """For each pair of details: 0 if they agree, and about 1 if they are unrelated."""
-    return 1 - F.cosine_similarity(first.flatten(1), second.flatten(1))
-
-
-def same_colours(first: Tensor, second: Tensor) -> Tensor:
-    """For each pair of colour thumbnails, whether they differ only a little in light and hue."""
-    change = first.float() - second
-    light_change = F.avg_pool2d(change.mean(3), 4).abs().amax((1, 2))
-    colour_change = change.std(3).mean((1, 2))
-    return (light_change < MAX_LIGHT_CHANGE) & (colour_change < MAX_COLOUR_CHANGE)
-
-
-def are_copies(ours: Tensor, theirs: Tensor, strangers: Tensor) -> Tensor:
-    """For each row of these fingerprints, whether theirs is a copy of ours, mirrored or not."""
     our_details = details(ours)
     their_details = details(theirs)
-    our_colours = colour_thumbnails(ours)
-    their_colours = colour_thumbnails(theirs)
-
-    # Plain strokes agree by chance, and so do pictures that even a stranger resembles. Both must
-    # match more closely.
-    busy_share = (our_details.abs() > BUSY_DETAIL).float().mean((1, 2))
-    unlike_stranger = unlikeness(our_details, details(strangers)).clamp(max=1)
-    limit = UNLIKENESS_SCALE * busy_share**3 * unlike_stranger**2 + UNLIKENESS_FLOOR
-
-    as_it_is = unlikeness(our_details, their_details) < limit
-    as_it_is &= same_colours(our_colours, their_colours)
-    mirrored = unlikeness(our_details, their_details.flip(2)) < limit
-    mirrored &= same_colours(our_colours, their_colours.flip(2))
-    return as_it_is | mirrored
+    energy = (cell_means(our_details.square()) * cell_means(their_details.square())).sqrt()
+    agrees = cell_means(our_details * their_details) > CELL_LIKENESS * energy
+    return (agrees & (energy > CELL_DETAIL**2)).sum(1) >= FEWEST_CELLS
 
 
-def linked(pairs: np.ndarray, count: int) -> np.ndarray:
-    """For each of `count` items, the number of its set. Each of the M x 2 pairs joins two items."""
-    from scipy import sparse  # slow to import
-
-    ones = np.ones(len(pairs))
-    links = sparse.coo_array((ones, (pairs[:, 0], pairs[:, 1])), shape=(count, count))
-    _, set_numbers = sparse.csgraph.connected_components(links, directed=False)
-    return set_numbers
-
-
-def find_copies(prints: Tensor) -> Tensor:
-    """For each fingerprint, the number of its set of copies.
-
-    A copy is far nearer than a stranger in coarse layout, and has the same fine detail too.
-    """
-    whole_rows = prints.numpy().view(f"V{WIDTH}")  # each row as one value, to compare at once
-    distinct_rows, index_in_distinct = np.unique(whole_rows, return_inverse=True)
-    distinct = torch.from_numpy(distinct_rows.view(np.uint8).reshape(-1, WIDTH))
-
+def same_ground_pairs(prints: Tensor, near: Nearest) -> Tensor:
+    """M x 2 indices of neighbours with the same ground."""
+    candidates = torch.stack([near.images, near.neighbours], dim=1)
     pairs = []
-    for triples in candidates(distinct).split(ROWS_AT_ONCE):
-        images, neighbours, strangers = triples.T
-        is_copy = are_copies(distinct[images], distinct[neighbours], distinct[strangers])
-        pairs.append(triples[is_copy, :2])
-    set_numbers = linked(torch.cat(pairs).numpy(), len(distinct))
-    return torch.from_numpy(set_numbers[index_in_distinct.ravel()])
+    for part in candidates.split(ROWS_AT_ONCE):
+        likely = part[have_like_colours(prints[part[:, 0]], prints[part[:, 1]])]
+        if len(likely):
+            pairs.append(likely[share_their_ground(prints[likely[:, 0]], prints[likely[:, 1]])])
+    return torch.cat([candidates[:0], *pairs])
 
 
-# Copies in a data set
+def find_scenes(prints: Tensor, near: Nearest, known_pairs: Tensor) -> Tensor:
+    """For each image, the first of its scene.
 
-
-def families(split: Split, data_dir: Path) -> Tensor:
-    """For each image, the first of those that must stay with it: its copies and its subject's."""
-    pairs = []  # each image is linked to the first of its copies, and to its subject's first
-    first_copy: dict[int, int] = {}
-    for index, number in enumerate(find_copies(fingerprints(split, data_dir)).tolist()):
-        pairs.append((index, first_copy.setdefault(number, index)))
-    if split.subjects is not None:
-        first_of_subject: dict[str, int] = {}
-        for index, subject in enumerate(split.subjects):
-            if subject != "":
-                pairs.append((index, first_of_subject.setdefault(subject, index)))
-
-    family_numbers = linked(np.array(pairs), len(split))
-    _, first_of_family = np.unique(family_numbers, return_index=True)
-    return torch.from_numpy(first_of_family[family_numbers])
-
-
-def spare(splits: Collection[Split], data_dir: Path) -> list[str]:
-    """The names of the images that are copies of earlier ones, in any of these splits."""
-    prints = torch.cat([fingerprints(split, data_dir) for split in splits])
-    _, originals = np.unique(find_copies(prints), return_index=True)
-    names = []
-    for split in splits:
-        assert split.names is not None, "only a split that was read from files has spare ones"
-        names.append(split.names)
-    return np.delete(np.concatenate(names), originals).tolist()
-
-
-def identities(split: Split, data_dir: Path) -> Tensor:
-    """int64, N x 2: a hash of each image's fingerprint, and one of its path.
-
-    A run keeps those of the images that it trained on. An image without a file has the first twice.
+    In a long clip, a frame's few nearest neighbours are all from its own moment. So each scene that
+    has been found is then stood for by one image, and the search is made again, until none joins.
     """
-    hashes = bytearray()
-    for index, row in enumerate(fingerprints(split, data_dir).numpy()):
-        picture = row.tobytes()
-        name = "" if split.names is None else split.names[index]
-        path = os.fsencode(name) if os.path.isabs(name) else picture
-        hashes += hash_64_bits(picture)
-        hashes += hash_64_bits(path)
-    return torch.frombuffer(hashes, dtype=torch.long).view(-1, 2).clone()
+    pairs = torch.cat([known_pairs, burst_pairs(prints, near), same_ground_pairs(prints, near)])
+    while True:
+        scenes = linked(pairs, len(prints))
+        firsts, sizes = scenes.unique(return_counts=True)
+        if len(firsts) in (1, len(prints)):
+            return scenes
+        near = nearest(prints[firsts])
+        has_grown = sizes[near.images] > 1  # lone images have met their neighbours already
+        near = Nearest(*(field[has_grown] for field in near))
+        new_pairs = firsts[same_ground_pairs(prints[firsts], near)]
+        if not len(new_pairs):
+            return scenes
+        pairs = torch.cat([pairs, new_pairs])
 
 
-def hash_64_bits(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:8]
+def sizes_of(sets: Tensor) -> Tensor:
+    """For each item, the size of its set. A set is known by the index of one of its items."""
+    return sets.bincount()[sets]
 
 
-def copied(split: Split, trained: Sequence[Tensor], data_dir: Path) -> Tensor:
-    """Which of a split's images are copies of those that have the `trained` fingerprints."""
-    numbers = find_copies(torch.cat([fingerprints(split, data_dir), *trained]))
-    count = len(split)
-    return torch.isin(numbers[:count], numbers[count:])
+def has_several_classes(sets: Tensor, labels: Tensor) -> Tensor:
+    """For each item, whether its set does."""
+    return torch.isin(sets, sets[labels != labels[sets]])
+
+
+def share_a_corner(prints: Tensor, labels: Tensor, asked: Tensor) -> Tensor:
+    """For the images at `asked`, whether one of another class has the very same corner."""
+    from scipy import spatial  # slow to import
+
+    shares = torch.zeros(len(asked), dtype=torch.bool)
+    if not len(asked):
+        return shares
+    ends = slice(CORNER), slice(-CORNER, None)
+    for rows, columns in product(ends, ends):
+        pixels = grey_thumbnails(prints)[:, :, rows, columns].float()
+        corners = F.avg_pool2d(pixels, CORNER // 4).flatten(1)  # N x 16
+        count = min(2 * MOST_EXPOSURES, len(prints))
+        ranks = list(range(1, count + 1))
+        _, found = spatial.KDTree(corners).query(corners[asked], ranks, eps=1)
+        others = torch.from_numpy(found)  # asked x ranks
+        is_same = (corners[others] - corners[asked, None]).abs().amax(2) <= ROUNDING
+        is_plain = corners[asked].std(1) <= ROUNDING
+        shares |= (is_same & (labels[others] != labels[asked, None])).any(1) & ~is_plain
+    return shares
+
+
+def are_certain(
+    prints: Tensor, labels: Tensor, scenes: Tensor, pairs: Tensor, upright: Tensor
+) -> Tensor:
+    """Which of these M x 2 pairs, that differ in no place, are surely copies.
+
+    A fixed camera takes pictures that differ only by noise. They are told from copies by their
+    files, which have one size and quality: a copy that differs at all was resized or re-encoded.
+    But a whole set may have been saved anew. So that rule holds only where there are signs of a
+    fixed camera: another class in the same scene, or many such files that are all alike.
+    """
+    encodings = prints[:, ENCODING]
+    exposures = upright[(encodings[upright[:, 0]] == encodings[upright[:, 1]]).all(1)]
+    exposure_sets = linked(exposures, len(prints))
+    is_fixed = has_several_classes(scenes, labels) | (sizes_of(exposure_sets) > MOST_EXPOSURES)
+    in_doubt = (~is_fixed & (sizes_of(exposure_sets) > 1)).nonzero()[:, 0]
+    is_fixed[in_doubt] = share_a_corner(prints, labels, in_doubt)
+
+    first, second = pairs.T
+    are_exposures = exposure_sets[first] == exposure_sets[second]
+    are_far = largest_differences(prints, pairs) > MOST_IN_A_RIG
+    may_differ = (is_fixed[first] | is_fixed[second]) & (are_exposures | are_far)
+    # Where the labels differ, the slightest difference may be what they are about.
+    return ~may_differ & (labels[first] == labels[second])
+
+
+def search(prints: Tensor, labels: Tensor) -> Likeness:
+    """Among images that all differ in their thumbnails, their labels or their files' encoding."""
+    count = len(prints)
+    near = nearest(prints)
+    upright = same_picture_pairs(prints, near, mirrored=False)
+    mirrored = same_picture_pairs(prints, near, mirrored=True)
+    firsts, which = distinct_rows(prints[:, PICTURE])
+    identical = torch.stack([torch.arange(count), firsts[which]], dim=1)
+    pairs = torch.cat([upright, mirrored])
+    scenes = find_scenes(prints, near, torch.cat([pairs, identical]))
+    is_certain = are_certain(prints, labels, scenes, pairs, upright)
+    pictures = linked(torch.cat([pairs[is_certain], identical]), count)
+    is_rig = has_several_classes(scenes, labels) & (sizes_of(scenes) > RIG_SHARE * count)
+    return Likeness(pictures, scenes, torch.where(is_rig, pictures, scenes))
+
+
+SEARCHED: dict[bytes, Likeness] = {}  # a command may read one set several times, and in any order
+
+
+def likeness(prints: Tensor, class_names: Sequence[str]) -> Likeness:
+    """Search among images with these fingerprints, each of the class that is named."""
+    _, numbers = np.unique(np.array(class_names, dtype=object), return_inverse=True)
+    labels = torch.from_numpy(numbers)
+    rows = torch.cat([prints, labels[:, None].view(torch.uint8)], dim=1)
+    firsts, which = distinct_rows(rows)
+    key = hashlib.sha256(rows[firsts].numpy().data).digest()
+    if key not in SEARCHED:
+        SEARCHED[key] = search(prints[firsts], labels[firsts])
+    return Likeness(*(numbers[which] for numbers in SEARCHED[key]))
+
+
+def joined_by_subject(sets: Tensor, subjects: np.ndarray | None) -> Tensor:
+    """For each image, the first of those that share its set or its subject, at any remove."""
+    first_of: dict[int | str, int] = {}
+    pairs = []
+    for index, number in enumerate(sets.tolist()):
+        pairs.append((index, first_of.setdefault(number, index)))
+        if subjects is not None and subjects[index]:
+            pairs.append((index, first_of.setdefault(subjects[index], index)))
+    return linked(torch.tensor(pairs), len(sets))
+
+
+def subjects_of(split: Split) -> np.ndarray:
+    return np.full(len(split), "", dtype=object) if split.subjects is None else split.subjects
+
+
+def relate(data: Data, data_dir: Path, find_copies: bool = True) -> None:
+    """Give every image of a set its picture, scene and family, unless it has them already."""
+    splits = list(data.splits().values())
+    if all(split.families is not None for split in splits):
+        return
+    names = [data.classes[label] for split in splits for label in split.labels.tolist()]
+    if find_copies:
+        found = likeness(torch.cat([fingerprints(split, data_dir) for split in splits]), names)
+    else:
+        each_alone = torch.arange(len(names))
+        found = Likeness(each_alone, each_alone, each_alone)
+    subjects = np.concatenate([subjects_of(split) for split in splits])
+    families = joined_by_subject(found.clips, subjects)
+
+    start = 0
+    for split in splits:
+        own = slice(start, start + len(split))
+        split.pictures = found.pictures[own]
+        split.scenes = found.scenes[own]
+        split.families = families[own]
+        start = own.stop
+
+
+def of_these_subjects(split: Split, subjects: np.ndarray) -> Tensor:
+    """Which of a split's images are of one of the subjects that are named."""
+    named = set(subjects) - {""}
+    return torch.tensor([subject in named for subject in subjects_of(split)], dtype=torch.bool)
+
+
+def seen_in_training(split: Split, train: Split) -> Tensor:
+    """Which images are copies of training images, or of their subjects. See `relate`."""
+    assert split.pictures is not None and train.pictures is not None
+    return torch.isin(split.pictures, train.pictures) | of_these_subjects(split, subjects_of(train))
+
+
+def firsts_of(numbers: Tensor) -> Tensor:
+    """For each item, the index of the first that has its number."""
+    _, firsts, which = np.unique(numbers.numpy(), return_index=True, return_inverse=True)
+    return torch.from_numpy(firsts[which])
+
+
+def spare(data: Data) -> list[str]:
+    """The names of the images that are copies of earlier ones, in any split. See `relate`."""
+    seen = set()
+    names = []
+    for split in data.splits().values():
+        assert split.names is not None and split.pictures is not None
+        for name, picture in zip(split.names, split.pictures.tolist(), strict=True):
+            if picture in seen:
+                names.append(name)
+            seen.add(picture)
+    return names

@@ -2,19 +2,22 @@
 
 import os
 import re
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
+from ..files import written_by_us
 from ..messages import note, some
+from .images import upright
 from .rows import nfc
 
 HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir")  # how the names that we never look at start
 SIDECARS = {".txt", ".json", ".xml", ".csv", ".md", ".db", ".ini"}  # skipped without a note
 # Formats that Pillow recognises, but whose files are data, film or documents.
 NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
-OUTPUT_MARKS = (".lock", "checkpoint.pt", ".written.json")  # files that our commands write
 
 MASK_FOLDERS = {"mask", "masks", "segmentation", "segmentations"}
 MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation)(_\d+)?$", re.IGNORECASE)
@@ -23,6 +26,8 @@ LIKE_A_MASK = re.compile(
     r"|[\W_](mask|seg\w*)(_\d+)?\.\w+$",  # or one that ends like _mask.png or _seg_2.png
     re.IGNORECASE,
 )
+MOST_MASK_COLOURS = 32  # one for each kind of object
+TWO_TONE_SHARE = 0.8  # of a mask with soft edges is in its two commonest colours
 
 
 @cache
@@ -35,19 +40,14 @@ def image_extensions() -> set[str]:
 
 
 def is_output(folder: Path) -> bool:
-    """Whether our own commands made this folder.
+    """Whether our own commands made this folder, and no image of the user's is in it.
 
     They write data/ and runs/ where they are started, which may be among a user's class folders.
     """
     if folder.name == "data":
         return {path.name for path in folder.iterdir()} == {".cache"}
-    if folder.name == "runs":
-        return any(has_output_mark(inner) for inner in folder.glob("**"))
-    return has_output_mark(folder)
-
-
-def has_output_mark(folder: Path) -> bool:
-    return any((folder / mark).exists() for mark in OUTPUT_MARKS)
+    inside = folder.glob("**") if folder.name == "runs" else [folder]
+    return any(written_by_us(each) for each in inside) and not image_files(folder)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -89,11 +89,12 @@ def innermost(folder: Path) -> Path:
 
 
 def image_files(folder: Path) -> list[str]:
-    """The paths of the images in a folder, at any depth, in order of name."""
+    """The paths of the images in a folder, at any depth, in order of name, but for our own."""
     files = []
     skipped = []
+    ours = written_by_us(folder)
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(HIDDEN):
+        if entry.name.startswith(HIDDEN) or entry.name in ours:
             continue
         extension = os.path.splitext(entry.name)[1].lower()
         if entry.is_dir():
@@ -116,18 +117,43 @@ def shared_name(file: str) -> str:
     return os.sep.join([*folders, MASK_ENDING.sub("", stem)])
 
 
-def class_images(folder: Path) -> list[str]:
-    """The images in a class's folder, less any masks of them that lie there too.
+def is_flat(file: str) -> bool:
+    """Whether a picture has no more than a mask does: a few colours, or nearly only two."""
+    with upright(file) as image:
+        colours = image.convert("RGB").getcolors(256)  # None if it has more
+    if colours is None:
+        return False
+    counts = np.sort([count for count, _ in colours])
+    return len(counts) <= MOST_MASK_COLOURS or counts[-2:].sum() > TWO_TONE_SHARE * counts.sum()
 
-    A file is a mask if it is named like one, and the image that it would belong to is there.
-    """
-    files = image_files(folder)
+
+def masks_by_content(files: list[str]) -> set[str]:
+    """Of files that differ only in their extension, as x.jpg and x.png do, any that is a mask."""
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[os.path.splitext(file)[0]].append(file)
+    masks = set()
+    for namesakes in by_stem.values():
+        flat = [file for file in namesakes if len(namesakes) > 1 and is_flat(file)]
+        if len(flat) < len(namesakes):
+            masks.update(flat)
+    return masks
+
+
+def masks_by_name(files: list[str], folder: Path) -> set[str]:
+    """The files that are named like a mask, and whose image is there too."""
     start = len(str(folder))  # only the part of a path below the class's folder counts
     suspects = {file for file in files if LIKE_A_MASK.search(file[start:])}
     if not suspects:
-        return files
+        return set()
     pictures = {shared_name(file) for file in files if file not in suspects}
-    masks = {file for file in suspects if shared_name(file) in pictures}
+    return {file for file in suspects if shared_name(file) in pictures}
+
+
+def class_images(folder: Path) -> list[str]:
+    """The images in a class's folder, less any masks of them that lie there too."""
+    files = image_files(folder)
+    masks = masks_by_name(files, folder) | masks_by_content(files)
     if masks:
         note(f"left out {len(masks)} masks in {folder}, which --masks can use")
     return [file for file in files if file not in masks]

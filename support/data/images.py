@@ -5,6 +5,7 @@ A "deep grey" image is one with more than 8 bits to a pixel, as many X-rays and 
 
 import math
 import statistics
+import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,7 +32,8 @@ SIZE_SAMPLE = 20  # the most files that `native_size` opens
 MAX_NATIVE_SIZE = 512  # pixels a side
 USUAL_SIZE = 224  # pixels a side, as most pretrained networks take
 
-PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # a colour profile may be far larger than Pillow's 1 MB
+LARGEST_PROFILE = 2**26  # bytes: a PNG's colour profile may be far larger than Pillow's 1 MB
+OPENING = threading.Lock()
 
 
 class View(NamedTuple):
@@ -39,7 +41,8 @@ class View(NamedTuple):
 
     size: int  # pixels a side
     grey_bits: int | None = None  # the depth of deep grey images; None judges each by itself
-    crop: float = 1.0  # the share of the short side that is kept; 0 squeezes the whole image in
+    crop: float = 1.0  # the share of each side that is kept, around the centre
+    whole: bool = False  # squeeze an oblong image into the square, and do not cut its ends off
 
 
 def to_pillow(image: Tensor) -> Image.Image:
@@ -71,21 +74,35 @@ def to_8_bits(image: Image.Image, grey_bits: int | None) -> Image.Image:
     return Image.fromarray(scaled.round().clip(max=255).astype(np.uint8))
 
 
-def fit(image: Image.Image, size: int, grey_bits: int | None = None, crop: float = 1) -> Tensor:
-    """Make 8-bit RGB, resize the short side and crop the centre -> uint8, 3 x size x size."""
+def fit(image: Image.Image, view: View) -> Tensor:
+    """Make an image 8-bit RGB and square -> uint8, 3 x size x size."""
     if image.mode.startswith(("I", "F")):  # Pillow's modes for integer and float grey
-        image = to_8_bits(image, grey_bits)
+        image = to_8_bits(image, view.grey_bits)
     if image.has_transparency_data:  # the colours under clear pixels are no part of the picture
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB")
-    if crop:
-        margin = max(0, 1 - crop) / 2  # the share that is cut from each edge
-        image = ImageOps.fit(image, (size, size), bleed=margin)
+    square = view.size, view.size
+    margin = max(0, 1 - view.crop) / 2  # the share that is cut from each edge
+    if view.whole:
+        left = margin * image.width
+        top = margin * image.height
+        image = image.resize(square, box=(left, top, image.width - left, image.height - top))
     else:
-        image = image.resize((size, size))
+        image = ImageOps.fit(image, square, bleed=margin)
     channels_first = np.array(image).transpose(2, 0, 1)
     return torch.from_numpy(channels_first.copy())
+
+
+def open_image(path: str | Path) -> Image.Image:
+    """`Image.open`, with room for a large colour profile. Pillow's own limit is left as it was."""
+    with OPENING:
+        usual = PngImagePlugin.MAX_TEXT_CHUNK
+        PngImagePlugin.MAX_TEXT_CHUNK = LARGEST_PROFILE
+        try:
+            return Image.open(path)
+        finally:
+            PngImagePlugin.MAX_TEXT_CHUNK = usual
 
 
 @contextmanager
@@ -95,7 +112,7 @@ def upright(path: str | Path, at_least: int | None = None) -> Iterator[Image.Ima
     With `at_least`, a JPEG may be decoded at a reduced size, down to that many pixels a side,
     which is quicker. Any error, in the caller's block too, becomes one that names the file.
     """
-    with blaming(f"cannot read the image {path}"), Image.open(path) as image:
+    with blaming(f"cannot read the image {path}"), open_image(path) as image:
         image.draft(None, (at_least, at_least) if at_least else None)
         image.load()  # first, because loading a TIFF already turns it
         # Parse the tags, and drop their raw form. Otherwise Pillow would write them back after
@@ -107,11 +124,14 @@ def upright(path: str | Path, at_least: int | None = None) -> Iterator[Image.Ima
 
 
 def read_image(
-    path: str | Path, size: int, grey_bits: int | None = None, crop: float = 1
+    path: str | Path, size: int, grey_bits: int | None = None, crop: float = 1, whole: bool = False
 ) -> Tensor:
-    """One image file, prepared as training prepares it -> uint8, 3 x size x size."""
+    """One image file, prepared as training prepares it -> uint8, 3 x size x size.
+
+    For a model, pass its `.image_size` and its `.whole`.
+    """
     with upright(path) as image:
-        return fit(image, size, grey_bits, crop)
+        return fit(image, View(size, grey_bits, crop, whole))
 
 
 def native_size(split: Split) -> int:
@@ -141,7 +161,7 @@ def decode(split: Split, view: View, data_dir: Path, key: Hashable) -> Split:
         return resize(split, view, data_dir, key)
 
     def read(i: int) -> Tensor:
-        return read_image(files[i], view.size, view.grey_bits, view.crop)
+        return read_image(files[i], *view)
 
     shape = (len(split), 3, view.size, view.size)
     images, checksum = cached(read, shape, data_dir, (key, view), file_state(files))
@@ -152,12 +172,11 @@ def decode(split: Split, view: View, data_dir: Path, key: Hashable) -> Split:
 def resize(split: Split, view: View, data_dir: Path, key: Hashable) -> Split:
     """Resize and crop a split whose images are decoded already."""
     shape = (len(split), 3, view.size, view.size)
-    keeps_whole_image = view.crop in (0, 1)
-    if split.images.shape == shape and keeps_whole_image:
+    if split.images.shape == shape and view.crop == 1:
         return split
 
     def read(i: int) -> Tensor:
-        return fit(to_pillow(split.images[i]), view.size, view.grey_bits, view.crop)
+        return fit(to_pillow(split.images[i]), view)
 
     if math.prod(shape) > 4 * LARGE:  # too many for memory, so they go through the cache
         images = cached(read, shape, data_dir, ("resized", key, view), split.sha256()).rows
@@ -170,8 +189,8 @@ def resize(split: Split, view: View, data_dir: Path, key: Hashable) -> Split:
 
 def decode_all(data: Data, size: int, data_dir: Path, key: Hashable, zoom: bool = False) -> Data:
     """Decode each split of `data`, in place. `zoom` keeps only the training images' middles."""
-    view = View(size, data.grey_bits)
-    train_view = View(size, data.grey_bits, ZOOM_CROP) if zoom else view
+    view = View(size, data.grey_bits, whole=data.whole)
+    train_view = view._replace(crop=ZOOM_CROP) if zoom else view
     if data.train:
         data.train = decode(data.train, train_view, data_dir, (key, "train"))
     if data.val:

@@ -3,8 +3,10 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
+from ..files import written_by_us
 from ..messages import note, some
 from .folders import (
     class_images,
@@ -79,9 +81,11 @@ def class_folders(folder: Path, group: str = "", may_be_empty: bool = False) -> 
         raise ValueError(f"{folder} needs a folder of images for each class: {remedy}")
 
     visible = folder.glob("[!.]*.*")
-    loose = [path.name for path in visible if path.suffix.lower() in image_extensions()]
+    loose = {path.name for path in visible if path.suffix.lower() in image_extensions()}
+    loose -= written_by_us(folder)
     if loose:
-        note(f"skipped {len(loose)} images in {folder} that are in no class folder: {some(loose)}")
+        names = some(sorted(loose))
+        note(f"skipped {len(loose)} images in {folder} that are in no class folder: {names}")
     return rows
 
 
@@ -161,20 +165,38 @@ def split_folders(root: Path) -> dict[str, Path]:
     return splits
 
 
-def layout_warnings(rows: list[Row]) -> list[str]:
-    """Warn if all classes have the same subfolders: art/cat/, art/dog/, photo/cat/, photo/dog/.
-
-    The outer folders may then be domains, with the true classes inside them.
-    """
+def shared_subfolders(rows: list[Row]) -> list[str]:
+    """The names of the folders that hold images in every class."""
     parents_by_class = defaultdict(set)
     for row in rows:
-        parent = row.path.split(os.sep)[-2]
-        parents_by_class[row.class_name].add(parent)
+        parents_by_class[row.class_name].add(parent_name(row))
     if len(parents_by_class) < 2:
         return []
-    shared = sorted(set.intersection(*parents_by_class.values()))
-    if len(shared) < 2:
-        return []
-    classes = some(parents_by_class)
-    found = f"the classes are taken to be {classes}, but each has the subfolders {some(shared)}"
-    return [f"{found}: if those are the classes, give one outer folder, or a list"]
+    return sorted(set.intersection(*parents_by_class.values()))
+
+
+def parent_name(row: Row) -> str:
+    return nfc(row.path.split(os.sep)[-2])
+
+
+def choose_level(rows: RowsBySplit, columns: Sequence[str], must_be_told: bool) -> RowsBySplit:
+    """In art/cat/, art/dog/, photo/cat/ and photo/dog/, either level may be the classes.
+
+    --columns says which. If it is the inner one, the outer folders become the groups.
+    """
+    outer = next(listed for listed in rows.values() if listed)
+    inner = shared_subfolders(rows.get("train") or outer)
+    if len(inner) < 2 or "label=outer" in columns:
+        return rows
+    if "label=inner" in columns:
+        return {
+            split: [Row(row.path, parent_name(row), group=row.class_name) for row in listed]
+            for split, listed in rows.items()
+        }
+    if not must_be_told:
+        return rows
+    classes = some(sorted({row.class_name for row in outer}))
+    raise ValueError(
+        f"each of the folders {classes} has the subfolders {some(inner)}. Which are the classes? "
+        f"For {classes}, add --columns label=outer. For {some(inner)}, add --columns label=inner"
+    )

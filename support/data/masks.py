@@ -1,11 +1,12 @@
 """Masks: white is kept, and the rest is redrawn at each training step."""
 
+import hashlib
 import json
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -16,11 +17,11 @@ from torch import Tensor
 from ..files import FORMAT_VERSION
 from .cache import cached, file_state
 from .folders import image_files, shared_name
-from .images import fit, upright
+from .images import View, fit, upright
 from .rows import nfc
 from .splits import Split
 
-MASKS_NOTE = "masks.json"  # marks a folder from `save_masks`, whose masks are cropped already
+MASKS_NOTE = "masks.json"  # marks a folder from `save_masks`, whose masks are square already
 SHAPE_TOLERANCE = 0.02  # how far a mask's width over height may be from its image's
 MASKS_AT_ONCE = 256  # checked at a time, since they may be larger than memory
 
@@ -38,12 +39,13 @@ class MasksNote(TypedDict):
 
     format_version: int
     one_for_all: bool  # the folder has one mask, all.png, for every image
+    whole: NotRequired[bool]  # they are of whole images, squeezed; or else of centre crops
 
 
 # Files
 
 
-def save_masks(folder: Path, names: Sequence[str], masks: Tensor) -> None:
+def save_masks(folder: Path, names: Sequence[str], masks: Tensor, whole: bool = False) -> None:
     """Write N x 1 x H x W masks in [0, 1] for the images of these names, or one for all."""
     one_for_all = len(masks) == 1
     if one_for_all:
@@ -57,15 +59,33 @@ def save_masks(folder: Path, names: Sequence[str], masks: Tensor) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         pixels = (255 * mask[0].float()).round().byte()
         Image.fromarray(pixels.cpu().numpy()).save(file)
-    about = MasksNote(format_version=FORMAT_VERSION, one_for_all=one_for_all)
+    about = MasksNote(format_version=FORMAT_VERSION, one_for_all=one_for_all, whole=whole)
     (folder / MASKS_NOTE).write_text(json.dumps(about))
 
 
-def load_masks(path: Path, split: Split, data_dir: Path) -> Tensor:
-    """What to keep of each image -> uint8, N x 1 x H x W, or 1 x 1 x H x W if one serves all."""
+def made_whole(path: Path) -> bool | None:
+    """Whether our own masks were made for whole images. Any others suit either view."""
+    if not (path / MASKS_NOTE).is_file():
+        return None
+    return read_note(path).get("whole", False)
+
+
+def masks_checksum(masks: Tensor) -> str:
+    each = [hashlib.sha256(mask.numpy().tobytes()).digest() for mask in masks]
+    return hashlib.sha256(b"".join(each)).hexdigest()
+
+
+def load_masks(path: Path, split: Split, data_dir: Path, whole: bool = False) -> Tensor:
+    """What to keep of each image -> uint8, N x 1 x H x W, or 1 x 1 x H x W if one serves all.
+
+    `whole` is whether the split's images were squeezed into their squares, and not cropped.
+    """
     if not path.exists():
         raise ValueError(f"--masks {path}: there is no such folder or picture")
     is_ours = (path / MASKS_NOTE).is_file()
+    if is_ours and made_whole(path) != whole:
+        made_for = "centre crops, and not whole images" if whole else "whole images, and not crops"
+        raise ValueError(f"the masks in {path} are for {made_for}: train with them, or give others")
     if is_ours and read_note(path)["one_for_all"]:
         path = path / "all.png"
 
@@ -77,12 +97,12 @@ def load_masks(path: Path, split: Split, data_dir: Path) -> Tensor:
         if not is_ours:
             check_shape(files[i], names if len(files) == 1 else [names[i]])
         with upright(files[i]) as mask:
-            rgb = fit(mask if is_ours else as_white(mask), size)
+            rgb = fit(mask if is_ours else as_white(mask), View(size, whole=whole))
         return rgb[1:2]  # one channel, the green
 
     image_paths = [name for name in names if os.path.isabs(name)]
     state = file_state(files + image_paths)
-    key = ("masks", os.path.abspath(path), len(names))
+    key = ("masks", os.path.abspath(path), len(names), whole)
     masks = cached(read, (len(files), 1, size, size), data_dir, key, state).rows
 
     chunks = masks.split(MASKS_AT_ONCE)
@@ -110,7 +130,9 @@ def image_names(split: Split) -> list[str]:
 
 def mask_files(folder: Path, names: Sequence[str]) -> list[str]:
     """The file in `folder` that is each image's mask. No two images may share one."""
-    files = sorted(set(image_files(folder)) - set(names))  # the folder may be the images' own
+    # The folder may be the images' own, by whatever path it is named.
+    images = {os.path.realpath(name) for name in names}
+    files = sorted(file for file in image_files(folder) if os.path.realpath(file) not in images)
     by_path = {}
     for file in files:
         by_path[shared_name(os.path.relpath(file, folder))] = file

@@ -23,6 +23,10 @@ class Split:
     names: np.ndarray | None = None  # each image's path or, in a set without files, its number
     subjects: np.ndarray | None = None  # whose each image is, such as a patient's, or ""
     prints: Tensor | None = None  # each image's fingerprint, by which copies are found
+    # Once `relate` has seen a set, each image has these numbers, which hold across its splits.
+    pictures: Tensor | None = None  # shared by an image and its certain copies
+    scenes: Tensor | None = None  # shared by all that look to be of one place, clip or camera
+    families: Tensor | None = None  # shared by the images of one picture, clip or subject
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -41,6 +45,9 @@ class Split:
             names=None if self.names is None else self.names[rows],
             subjects=None if self.subjects is None else self.subjects[rows],
             prints=None if self.prints is None else self.prints[rows],
+            pictures=None if self.pictures is None else self.pictures[rows],
+            scenes=None if self.scenes is None else self.scenes[rows],
+            families=None if self.families is None else self.families[rows],
         )
 
     def at_most(self, count: int | None) -> "Split":
@@ -87,6 +94,8 @@ class Data:
     planted: bool = False  # an image's group is the class whose shortcut it was given
     warnings: list[str] = field(default_factory=list)  # doubts about how it was read
     grey_bits: int | None = None  # the bit depth by which all its deep grey images are scaled
+    whole: bool = False  # its images were squeezed into their squares, and not cropped
+    is_unsplit: bool = False  # it is read for testing, but has no test split: these are all of it
 
     def splits(self) -> dict[str, Split]:
         """The splits that have any images, by name."""

@@ -61,6 +61,8 @@ def read_table(path: Path) -> Table:
             number = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f'{path}, line {number}: is a " left open? ({error})') from error
+    if lines and all(is_title(line) and " " in line.cells[0] for line in lines):
+        raise ValueError(f"{path} has spaces between its columns: put commas or tabs there")
     return Table(path, delimiter, lines, header=[])
 
 

@@ -29,7 +29,7 @@ from .results import (
     ShiftScores,
 )
 from .runs import Model
-from .scores import accuracy, percent, percent_or_none, tally
+from .scores import accuracy, percent, percent_or_none, tally, wilson_interval
 from .seeds import mean_or_none
 from .study import Study
 from .testsets import CORRUPTED, TestSet
@@ -99,7 +99,7 @@ def accuracy_scores(study: Study, test: TestSet, model: Model) -> AccuracyScores
     scores = AccuracyScores(
         accuracy=overall["accuracy"],
         worst_class=overall["worst_class"],
-        interval=overall["interval"],
+        interval=wilson_interval(hits, test.split.families),
         balanced=overall["balanced"],
         **in_parts,
     )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.images import View
-from ..data.masks import load_masks
+from ..data.masks import load_masks, masks_checksum
 from ..data.splits import Data, Split, positions
 from .batches import all_logits, batch_size
 from .classes import CATEGORIES, category_outputs
@@ -24,7 +24,7 @@ from .results import (
     ShapeBiasResult,
     SwapExamples,
 )
-from .runs import Model, runs_of
+from .runs import Model, Run, runs_of
 from .scores import paired_difference
 from .seeds import summarise
 from .study import Study
@@ -43,14 +43,25 @@ LEAST_DROP = 10  # points of accuracy. A smaller drop is never called reliance.
 SWAPS_SHOWN = 6
 
 
+def run_with_masks(study: Study) -> Run | None:
+    """The first run that was trained with masks."""
+    return next((run for run in runs_of(study.models()) if run.config["masks"]), None)
+
+
 def masks_path(study: Study) -> str | None:
     """--masks, or else the first masks that any run was trained with."""
-    if study.args.masks:
-        return study.args.masks
-    for run in runs_of(study.models()):
-        if run.config["masks"]:
-            return run.config["masks"]
-    return None
+    run = run_with_masks(study)
+    return study.args.masks or (run.config["masks"] if run else None)
+
+
+def check_runs_masks(run: Run, path: str, masks: Tensor, data_dir: Path) -> None:
+    """Refuse the test images' `masks` if those that the run trained with are no longer there."""
+    if run.data:
+        masks = load_masks(Path(path), run.data.train, data_dir, run.data.whole)
+    elif masks.shape[::3] != (1, run.data_record["image_size"]):
+        return  # with neither its training images nor its one mask for all, we cannot tell
+    if masks_checksum(masks) != run.data_record.get("masks_sha256"):
+        raise NotApplicable(f"{path} is not as it was when {run.path} was trained: give --masks")
 
 
 def widen(mask: Tensor) -> Tensor:
@@ -67,28 +78,31 @@ def cue_in_view(study: Study, test: TestSet, cue: str, view: View) -> Cue:
         return cue
     try:
         split = replace(test.split, images=test.images[view])
-        masks = load_masks(Path(path), split, study.args.data_dir)
+        masks = load_masks(Path(path), split, study.args.data_dir, view.whole)
     except ValueError as error:
         raise NotApplicable(f"the test images need masks too: {error}") from error
+    run = run_with_masks(study)
+    if run and not study.args.masks:
+        check_runs_masks(run, path, masks, study.args.data_dir)
     if len(masks) == 1 and not study.args.masks:
         return widen(masks)  # a run was trained against this very swap, and would pass too easily
     return masks
 
 
-def reliance_row(hits: Tensor, chance: float) -> RelianceRow:
+def reliance_row(hits: Tensor, test: TestSet) -> RelianceRow:
     """A row's scores and verdict, from its seeds x 2 x N hits under the two swaps."""
     runs = []
     for seed_hits in hits:
         own, other = (100 * seed_hits.double().mean(1)).tolist()
         runs.append(RelianceScores(own=own, other=other, drop=own - other))
     row = summarise(runs)
-    interval = paired_difference(hits[:, 0], hits[:, 1])["interval"]
+    interval = paired_difference(hits[:, 0], hits[:, 1], test.split.families)["interval"]
 
     # A true cue, such as the sky behind planes, also costs some accuracy when it is swapped. So the
     # drop must be large: it must double the errors, or halve the lead over guessing.
     own = row["mean"]["own"]
     doubles_errors = 100 - own
-    halves_lead = (own - chance) / 2
+    halves_lead = (own - test.size()["chance"]) / 2
     large_drop = max(min(doubles_errors, halves_lead), LEAST_DROP)
     beyond_chance = interval[0] > 0
     relies = beyond_chance and row["mean"]["drop"] >= large_drop
@@ -143,7 +157,7 @@ def reliance_test(study: Study, cue: str) -> None:
     rows = {}
     for name, row in study.rows.items():
         hits = torch.stack([swaps[model]["answers"] == test.targets(model) for model in row])
-        rows[name] = reliance_row(hits, test.size()["chance"])
+        rows[name] = reliance_row(hits, test)
 
     most_reliant = max(rows, key=lambda name: rows[name]["mean"]["drop"])
     model = study.rows[most_reliant][0]

@@ -71,6 +71,7 @@ def leads_over_baselines(study: Study, test: TestSet) -> dict[str, Lead]:
                 warnings.append((name, f"differs from {baseline} in {unfair}"))
         hits = torch.stack([test.hits(model) for model in row])
         baseline_hits = torch.stack([test.hits(model) for model in study.rows[baseline]])
-        leads[name] = Lead(baseline=baseline, **paired_difference(hits, baseline_hits))
+        difference = paired_difference(hits, baseline_hits, test.split.families)
+        leads[name] = Lead(baseline=baseline, **difference)
     warn_each(study.results, warnings)
     return leads

@@ -60,8 +60,6 @@ def find_own_data(run: Run, dataset: str, sources: Sources, results: Notes) -> b
 
     if is_there(trained_on, sources):
         run.data = sources.recover(run, trained_on)
-    elif may_have_moved and run.trained is None:
-        warn(results, f"{run.path}: its training images are gone, and may be among these")
     return False
 
 
@@ -86,6 +84,8 @@ def choose_data(runs: list[Run], sources: Sources, results: Notes) -> DataOption
     """Fill in what the flags leave open. Returns how the runs read --dataset, if it is theirs."""
     args = sources.args
     args.dataset = args.dataset or runs_dataset(runs, sources)
+    if not any(run.config["find_copies"] for run in runs):
+        args.find_copies = False
     owners = []
     for run in runs:
         if find_own_data(run, args.dataset, sources, results):

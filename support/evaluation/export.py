@@ -14,8 +14,9 @@ from ..training.backbones import Attending, Backbone, is_timm, timm_config, timm
 
 
 def export(model: nn.Module, file: str | Path) -> None:
-    """Write what `load_model` gave as a .pt2 file, with its classes and size in about.json."""
-    about = {"classes": model.classes, "image_size": model.image_size}
+    """Write what `load_model` gave as a .pt2 file, with its classes and input in about.json."""
+    whole = getattr(model, "whole", False)
+    about = {"classes": model.classes, "image_size": model.image_size, "whole": whole}
     size = cast(int, model.image_size)
     example = torch.zeros(2, 3, size, size)
     with blaming("torch cannot export this model"):
@@ -39,9 +40,8 @@ def timm_weights(model: nn.Module) -> dict[str, Tensor]:
     # Our last linear layer becomes timm's head. A distilled model has two heads, and gets it twice.
     linear_layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
     head = linear_layers[-1]
-    head_names = timm_config(backbone.arch).classifier
-    if isinstance(head_names, str):
-        head_names = [head_names]
+    named = timm_config(backbone.arch).classifier
+    head_names = [named] if isinstance(named, str) else list(named or ())
     weights = backbone.network.state_dict()
     for name in head_names:
         weights.update(head.state_dict(prefix=f"{name}."))

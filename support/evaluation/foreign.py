@@ -4,7 +4,7 @@ import json
 import os
 import re
 from itertools import product
-from typing import TypedDict, cast
+from typing import Self, TypedDict, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from ..messages import blaming, note, some
 from ..training import backbones
 from .classes import FIRST_WORDNET_ID, IMAGENET_CLASS_COUNT, imagenet_classes, wordnet_ids
 from .models import call, device_of, evaluating
+from .preparation import preparation
 from .runs import Model
 
 IMAGENET_SIZE = 224  # the usual pixels a side
@@ -28,6 +29,7 @@ class Declared(TypedDict, total=False):
     classes: list[str] | None
     image_size: int
     crop: float
+    whole: bool
 
 
 class Foreign(nn.Module):
@@ -35,6 +37,7 @@ class Foreign(nn.Module):
 
     classes: list[str]
     image_size: int
+    whole: bool
     class_count: int | None = None  # picks the logits out of several outputs
     gives_probabilities = False
 
@@ -44,7 +47,7 @@ class Foreign(nn.Module):
         self.normalise = normalise
 
     def forward(self, images: Tensor) -> Tensor:
-        scores = call(self.network, self.normalise(images), self.class_count)
+        scores = self.raw(images, self.class_count)
         is_binary = scores.shape[1] == 1  # a single score is that of class 1, against class 0
         if self.gives_probabilities:
             if is_binary:
@@ -54,21 +57,31 @@ class Foreign(nn.Module):
             return F.pad(scores, [1, 0])  # the softmax of (0, z) gives class 1 sigmoid(z)
         return scores
 
+    def train(self, mode: bool = True) -> Self:
+        """Only ever ask the network for its own `eval`: its `train` may start a training run."""
+        self.training = mode
+        if not mode:
+            self.network.eval()
+        return self
+
+    def raw(self, images: Tensor, class_count: int | None = None) -> Tensor:
+        """The network's own outputs."""
+        return call(self.network, self.normalise(images), class_count)
+
     @torch.no_grad()
     def probe(self, size: int) -> int:
         """Find out whether it ends in a softmax or a sigmoid. Returns its number of classes."""
         colours = torch.tensor(list(product([0, 0.8], repeat=3)))  # eight that are far apart
         noise = 0.2 * torch.rand(3, size, size, generator=seeded(0))
-        raw = nn.Sequential(self.normalise, self.network)
-        images = (colours[:, :, None, None] + noise).to(device_of(raw))
-        with evaluating(raw):
-            scores = torch.cat([call(raw, pair, self.class_count) for pair in images.split(2)])
+        images = (colours[:, :, None, None] + noise).to(device_of(self))
+        with evaluating(self):
+            scores = torch.cat([self.raw(pair, self.class_count) for pair in images.split(2)])
             largest_error = (scores.sum(1) - 1).abs().max()
             sum_to_1 = scores.shape[1] > 1 and largest_error < SUM_TOLERANCE
             if from_0_to_1(scores) and not sum_to_1:
                 # These are sigmoids, or logits that happen to be small. On pixels from -20 to 20,
                 # logits would grow.
-                scores = call(raw, 40 * images - 20)
+                scores = self.raw(40 * images - 20)
         self.gives_probabilities = from_0_to_1(scores)
         return max(scores.shape[1], 2)
 
@@ -131,6 +144,7 @@ def declared_by_timm(module: nn.Module) -> Declared:
     if not config:
         return {}
     about = Declared(image_size=config["input_size"][-1], crop=config.get("crop_pct") or 1.0)
+    about["whole"] = config.get("crop_mode") == "squash"
     if config.get("label_names"):
         about["classes"] = config["label_names"]
     return about
@@ -159,6 +173,8 @@ def declared(network: nn.Module) -> Declared:
         about["classes"] = cast(list[str], network.classes)
     if hasattr(network, "image_size"):
         about["image_size"] = cast(int, network.image_size)
+    if hasattr(network, "whole"):
+        about["whole"] = cast(bool, network.whole)
     return about
 
 
@@ -175,13 +191,15 @@ def build_network(source: str, device: str) -> tuple[Foreign, Declared]:
     if isinstance(network, torch.fx.GraphModule):
         about.update(declared_by_graph(network.graph, source))
     about.update(from_source)
-    about.update(declared(network))
 
-    # Only a bare timm model gets its normalisation from us. A wrapper around one does its own.
+    # A model of timm's or Hugging Face's gets its size, crop and normalisation together.
     normalise: nn.Module = nn.Identity()
-    timm_config = getattr(network, "pretrained_cfg", None)
-    if timm_config:
-        normalise = backbones.Normalise(timm_config["mean"], timm_config["std"])
+    needs = preparation(network, source)
+    if needs:
+        normalise = backbones.Normalise(needs.mean, needs.std)
+    about.update(declared(network))
+    if needs and not hasattr(network, "image_size"):
+        about.update(Declared(image_size=needs.size, crop=needs.crop, whole=needs.whole))
     return Foreign(network, normalise).to(device), about
 
 
@@ -237,6 +255,7 @@ def open_network(source: str, data_classes: list[str], sizes: list[int], device:
     warnings = []
     if network.gives_probabilities:
         warnings.append("its outputs look like probabilities, so their logarithms serve as logits")
+    has_assumed_order = False
     if classes is None:
         if output_count == IMAGENET_CLASS_COUNT and len(data_classes) != IMAGENET_CLASS_COUNT:
             classes = imagenet_classes()
@@ -245,11 +264,19 @@ def open_network(source: str, data_classes: list[str], sizes: list[int], device:
         else:
             classes, doubts = assume_classes(data_classes, output_count)
             warnings += doubts
+            has_assumed_order = True
     if len(classes) != output_count:
         cause = f"--model {source} has {output_count} outputs for {len(classes)} classes"
         raise ValueError(f"{cause}: set its .classes to their names, in order")
 
     network.classes = [str(name) for name in classes]
     network.image_size = size
-    view = View(size, crop=about.get("crop", 1.0))
-    return Model(network, network.classes, view, warnings=warnings)
+    network.whole = about.get("whole", False)
+    return Model(
+        network,
+        network.classes,
+        View(size, crop=about.get("crop", 1.0), whole=network.whole),
+        warnings=warnings,
+        is_normalised=isinstance(network.normalise, backbones.Normalise),
+        has_assumed_order=has_assumed_order,
+    )

@@ -14,7 +14,7 @@ SLIGHTLY_MORE = 5  # points. See `relies_more_than_a_rival`.
 def no_better_than_guessing(score: float, result: Comparison) -> bool:
     """Whether an accuracy is within the 95% interval of random guesses on as many images."""
     chance = result["chance"]
-    standard_error = math.sqrt(chance * (100 - chance) / result["images"])
+    standard_error = math.sqrt(chance * (100 - chance) / result["independent"])
     return score <= chance + 1.96 * standard_error
 
 
@@ -38,6 +38,11 @@ def doubt(report: Report, result: Comparison, best: list[str], top: float) -> st
     results = report.results
     if no_better_than_guessing(top, result):
         return "That is no better than guessing, as far as these images show."
+    if result["maybe_trained_on"]:
+        return (
+            "**That is not a test score**, since the set has no test split. If these images are "
+            "new to the models, give them as --ood; if not, give some that are."
+        )
     if result["shifted"] or len(best) == len(report.rows):
         return None
     if any(relies_more_than_a_rival(name, results) for name in best):
@@ -76,7 +81,11 @@ def verdict(report: Report, result: Comparison, scores: dict[str, float], where:
         sentences.append(objection)
     sentences.append(f"Guessing would score {result['chance']:.1f}%.")
     if result["copies"]:
-        sentences.append(f"Left out: {result['copies']:,} training images, or copies of them.")
+        count = f"{result['copies']:,}"
+        sentences.append(f"Left out: {count} training images, or their copies or subjects.")
+    if result["independent"] < 0.9 * result["images"]:
+        count = f"{result['independent']:.0f}"
+        sentences.append(f"They come in clips or subjects, so intervals count them as {count}.")
     unknown = escape(some(result["unknown_classes"]))
     if unknown:
         sentences.append(f"Left out, as not all models know them: {unknown}.")
@@ -126,6 +135,8 @@ def headlines(report: Report) -> list[str]:
         result = results["accuracy"]
         scores = {name: result["models"][name]["mean"]["accuracy"] for name in report.rows}
         where = "holdout images" if results["config"]["holdout"] else "test images"
+        if result["maybe_trained_on"]:
+            where = "images that may have been trained on"
         paragraphs.append(verdict(report, result, scores, where))
     if "reliance" in results:
         paragraphs += reliance_headlines(report)

@@ -35,6 +35,7 @@ class Options:
     sample: int
     columns: list[str] | None
     images_dir: str | None
+    find_copies: bool
     masks: str | None
     styles: Path | None
     adain: Path | None
@@ -60,7 +61,8 @@ class Plan(Protocol):
         label_noise: float = ...,
         columns: list[str] | None = ...,
         images_dir: str | None = ...,
-        keep_together: bool = ...,
+        find_copies: bool = ...,
+        split_rule: int = ...,
         biased_test: bool = ...,
     ) -> Data: ...
 
@@ -79,9 +81,11 @@ class Load(Protocol):
         label_noise: float,
         columns: list[str] | None,
         images_dir: str | None,
-        keep_together: bool,
+        find_copies: bool,
+        split_rule: int,
         limit: int | None,
         grey_bits: int | None,
+        whole: bool | None,
         zoom: bool,
     ) -> Data: ...
 
@@ -95,7 +99,7 @@ class Datasets:
     by_hand: Mapping[str, str]  # a folder that is never downloaded -> how to get it
     present: Callable[[Path, str], Path | None]
     usual_size: Callable[[str, Data], int]
-    own_images: Callable[[Path, Path, list[str] | None, str | None, bool | None], Data]
+    own_images: Callable[[Path, Path, list[str] | None, str | None, int | None], Data]
     plan: Plan
     load: Load
 

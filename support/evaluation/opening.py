@@ -99,7 +99,10 @@ def opening(report: Report, methods: Methods) -> list[str]:
     for name, runs in rows.items():
         if not runs:  # it is a --model
             size = results["image_sizes"][name]
-            paragraphs.append(f"{escape(name)} was given images of {size} pixels.")
+            pixels = "from 0 to 1, and not normalised"
+            if name in results["normalised"]:
+                pixels = "normalised as its makers' settings say"
+            paragraphs.append(f"{escape(name)} was given images of {size} pixels, {pixels}.")
     if any(rows.values()):
         paragraphs += ["## The runs", runs_table(rows, methods)]
 

@@ -47,6 +47,7 @@ def record_settings(study: Study) -> None:
     results["hardware"] = machine["hardware"]
     results["config"] = json.loads(json.dumps(vars(study.args), default=str))  # paths become text
     results["image_sizes"] = {name: row[0].view.size for name, row in study.rows.items()}
+    results["normalised"] = [name for name, row in study.rows.items() if row[0].is_normalised]
     results["runs"] = {}
     for name, row in study.rows.items():
         results["runs"][name] = [run_entry(run) for run in runs_of(row)]

@@ -27,6 +27,7 @@ class Row(TypedDict, Generic[T]):
 
 class Size(TypedDict):
     images: int  # how many were scored
+    independent: float  # as how many they count, since a clip or a subject counts as one
     chance: float  # the accuracy of guessing
 
 
@@ -36,6 +37,7 @@ class Origin(TypedDict):
     source: str
     random_split: bool  # it was cut from the training set, and so shares its shortcuts
     shifted: bool  # it is meant to differ from the training set
+    maybe_trained_on: bool  # it has no test split, and a model's training images are unknown
     images_in_all: int
     copies: int  # left out, since a model was trained on them or on their like
     unknown_classes: list[str]  # left out, since some model does not know them
@@ -224,6 +226,7 @@ class Results(Notes, total=False):
     hardware: Hardware
     config: dict[str, object]  # the `Options`
     image_sizes: dict[str, int]
+    normalised: list[str]  # each --model whose images we normalised
     runs: dict[str, list[RunEntry]]  # every row is here; a --model's list is empty
 
     accuracy: AccuracyResult

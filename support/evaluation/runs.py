@@ -47,11 +47,13 @@ class Model:
     run: Run | None = None  # None for a --model
     warnings: list[str] = field(default_factory=list)
     is_ensemble: bool = False
+    # Of a --model:
+    is_normalised: bool = False  # by us, as its makers' settings say
+    has_assumed_order: bool = False  # it names no classes, so they are the data's
 
 
-Rows = dict[
-    str, list[Model]
-]  # by name. A row is one model, or runs that differ only in their seed.
+# By name. A row is one model, or runs that differ only in their seed.
+Rows = dict[str, list[Model]]
 
 
 def folder_of(path: Path) -> Path:
@@ -79,13 +81,14 @@ def read_warnings(folder: Path, epochs_done: int) -> list[str]:
 
 def open_run(path: Path, methods: Methods) -> Model:
     saved = read_saved(path)
+    config = saved["config"]
     network = methods.load(path)
     history = read_history(folder_of(path))
     return Model(
         network,
         classes=saved["data"]["classes"],
-        view=View(saved["data"]["image_size"], saved["config"]["grey_bits"]),
-        run=Run(path, saved["script"], saved["config"], saved["data"], history, saved["trained"]),
+        view=View(saved["data"]["image_size"], config["grey_bits"], whole=bool(config["whole"])),
+        run=Run(path, saved["script"], config, saved["data"], history, saved["trained"]),
         warnings=read_warnings(folder_of(path), len(history)),
     )
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NotRequired, TypedDict
 
+import torch
 from torch import Tensor
 
 Z_95 = 1.959964  # 95% of a normal distribution lies within this many standard deviations
@@ -43,10 +44,21 @@ def tally(hits: Tensor, keys: Sequence[Hashable]) -> dict[Hashable, float]:
     return {key: 100 * right[key] / count for key, count in Counter(keys).items()}
 
 
-def wilson_interval(hits: Tensor) -> list[float]:
-    """Wilson's 95% interval for an accuracy."""
-    right = int(hits.sum())
-    count = len(hits)
+def independent_count(count: int, families: Tensor | None) -> float:
+    """As how many independent images a set counts, if a family's are all right or all wrong.
+
+    This is Kish's effective size. For families of one size, it is their number.
+    """
+    if families is None:
+        return count
+    sizes = families.unique(return_counts=True)[1]
+    return count**2 / int(sizes.square().sum())
+
+
+def wilson_interval(hits: Tensor, families: Tensor | None = None) -> list[float]:
+    """Wilson's 95% interval for an accuracy. The images of a family count as one."""
+    count = independent_count(len(hits), families)
+    right = int(hits.sum()) * count / len(hits)
     z_squared = Z_95**2
     centre = right + z_squared / 2
     margin = (z_squared * right * (1 - right / count) + z_squared**2 / 4) ** 0.5
@@ -82,10 +94,11 @@ def accuracy(guesses: Tensor, labels: Tensor, groups: Tensor | None = None) -> A
     return result
 
 
-def paired_difference(hits: Tensor, other: Tensor) -> Difference:
+def paired_difference(hits: Tensor, other: Tensor, families: Tensor | None = None) -> Difference:
     """Two seeds x images tables of hits -> the first's lead in accuracy, with a 95% interval.
 
     It allows for the draw of the images, which the two share, and for the spread of any seeds.
+    The images of a family are drawn together.
     """
     from scipy.special import stdtrit  # Student's quantile, without the slow scipy.stats
 
@@ -94,11 +107,14 @@ def paired_difference(hits: Tensor, other: Tensor) -> Difference:
     count = len(leads)
 
     # Each source of chance has a variance and degrees of freedom. The first is the images.
-    # The + 1 is half an image each way (Agresti and Min). Without it, two models that agree on a
-    # few images would be known to be equal.
-    squares = float((leads - lead).square().sum()) + 1
+    # The second term is half a family each way (Agresti and Min). Without it, two models that agree
+    # on a few images would be known to be equal.
+    members = torch.arange(count) if families is None else families
+    _, family, sizes = members.unique(return_inverse=True, return_counts=True)
+    deviations = torch.zeros(len(sizes)).double().index_add_(0, family, leads - lead)
+    squares = float(deviations.square().sum() + sizes.double().square().mean())
     variances = [squares / count**2]
-    freedoms = [max(count - 1, 1)]
+    freedoms = [max(len(sizes) - 1, 1)]
     for seeds in (hits, other):
         if len(seeds) > 1:
             accuracies = seeds.double().mean(1)

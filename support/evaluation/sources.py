@@ -7,8 +7,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..data.copies import depth
+from ..data.fingerprints import depth
 from ..data.splits import Data
+from ..data.splitting import BY_IMAGE
 from ..training.saved import DataOptions, data_options
 from .inputs import Datasets, Options
 from .runs import Run
@@ -35,10 +36,10 @@ class Sources:
         With no options, a folder or a list is only for testing, and so is never split.
         """
         if options is None and is_users(source):
-            return self.read_users(source, together=None)
+            return self.read_users(source, split_rule=None)
 
-        if options:  # these three only matter later, so runs that differ in them share one reading
-            options = options | {"limit": None, "grey_bits": None, "zoom": False}
+        if options:  # these only matter later, so runs that differ in them share one reading
+            options = options | {"limit": None, "grey_bits": None, "whole": None, "zoom": False}
         key = repr(("plan", source, options, biased_test))
         if key not in self.cache:
             self.keep(key, source, self.plan(source, options, biased_test))
@@ -55,21 +56,22 @@ class Sources:
             label_noise=options["label_noise"],
             columns=options["columns"],
             images_dir=options["images_dir"],
-            keep_together=options["keep_together"],
+            find_copies=options["find_copies"],
+            split_rule=options["split_rule"],
             biased_test=biased_test,
         )
 
     def read_for_training(self, source: str) -> Data:
         """A folder or a list, with its training images. It is an error if it has none."""
-        return self.read_users(source, together=False)
+        return self.read_users(source, split_rule=BY_IMAGE)
 
-    def read_users(self, source: str, together: bool | None) -> Data:
+    def read_users(self, source: str, split_rule: int | None) -> Data:
         """See `own_images` in datasets.py."""
         args = self.args
-        key = repr(("own_images", source, together))
+        key = repr(("own_images", source, split_rule))
         if key not in self.cache:
             data = self.datasets.own_images(
-                Path(source), args.data_dir, args.columns, args.images_dir, together
+                Path(source), args.data_dir, args.columns, args.images_dir, split_rule
             )
             self.keep(key, source, data)
         return self.cache[key]

@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from ..data.images import native_size
+from ..messages import some
 from ..training.saved import DataOptions
 from .batches import all_logits
 from .choose_data import choose_data, choose_data_dir
+from .class_order import far_better_order
 from .corruptions import corruption_names, score_corruptions
 from .foreign import IMAGENET_SIZE, open_network
 from .inputs import Datasets, Measures, Methods, Options
 from .models import NotApplicable
-from .notes import warn, warn_each
+from .notes import warn_each
 from .results import Pictures, Results, Row
 from .runs import Model, Rows, group_seeds, make_ensembles, open_runs, runs_of
 from .seeds import summarise
@@ -90,6 +92,8 @@ class Study:
             test.about["shifted"] = True
         if options is None:  # otherwise the runs have given these warnings as their own
             warn_each(self.results, [(source, warning) for warning in data.warnings])
+        if sample is None:
+            warn_each(self.results, [(source, warning) for warning in test.warnings])
         self.test_sets[key] = test
         return test
 
@@ -125,8 +129,6 @@ def classes_and_sizes(study: Study) -> tuple[list[str], list[int]]:
         if not study.own_options:
             with suppress(ValueError):  # any training images may have more classes
                 data = study.sources.read_for_training(source)
-    if args.dataset and data.random_split and not study.own_options:
-        warn(study.results, f"{source} has no test split: a model trained on it looks too good")
     without_repeats = list(dict.fromkeys(sizes))
     return data.classes, without_repeats
 
@@ -140,6 +142,24 @@ def name_and_source(text: str) -> tuple[str, str]:
     return text, text
 
 
+def check_class_order(study: Study, name: str, model: Model) -> None:
+    """Refuse a --model whose outputs fit the data's classes far better in another order."""
+    args = study.args
+    shift = None if args.dataset else next(each for each in args.ood if is_users(each))
+    try:
+        test = study.test_set(shift, args.sample)
+        guesses = all_logits([model], test.images, args)[model].argmax(1)
+    except ValueError:  # every test that needs these images will say what is wrong
+        return
+    order = far_better_order(guesses, test.targets(model), len(model.classes))
+    if order is not None:
+        likely = some(model.classes[label] for label in order)
+        raise ValueError(
+            f"--model {name} names no classes, and its outputs fit the order {likely} far better "
+            f"than {some(model.classes)}: set its .classes to their names, in order"
+        )
+
+
 def add_foreign_models(study: Study) -> None:
     """Add a row for each --model."""
     classes, sizes = classes_and_sizes(study)
@@ -148,6 +168,9 @@ def add_foreign_models(study: Study) -> None:
         if name in study.rows and name != source:
             raise ValueError(f"two models are named {name}: give one another name")
         study.rows[name] = [open_network(source, classes, sizes, study.args.device)]
+    for name, row in study.rows.items():
+        if row[0].has_assumed_order:
+            check_class_order(study, name, row[0])
 
 
 def give_models_warnings(study: Study) -> None:

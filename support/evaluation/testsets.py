@@ -1,22 +1,22 @@
 """Make a test set that is fair to every model: new images, of classes that they all know."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..data.copies import copied, families, fingerprints, identities
 from ..data.images import View, decode
 from ..data.splits import Data, Split, stratified
+from ..data.splitting import shared_scenes, untested_classes
 from ..messages import some
-from ..training.saved import data_options
 from .classes import match
 from .models import NotApplicable
 from .results import Origin, Size
 from .runs import Model
+from .scores import independent_count
 from .sources import Sources, is_users
+from .unseen import Images, may_be_trained_on, novelty
 
 CORRUPTED = ("imagenet-c", "tiny-imagenet-c", "cifar10-c")  # a group is "corruption/severity"
 
@@ -30,6 +30,7 @@ class TestSet:
     outputs: dict[Model, Tensor]  # each model's output for each of the classes
     about: Origin
     planted: bool  # an image's group is the class whose shortcut it has
+    warnings: list[str]  # that its score must be read with
     logits: dict[Model, Tensor] = field(default_factory=dict)  # once it has been scored
 
     def targets(self, model: Model) -> Tensor:
@@ -48,75 +49,26 @@ class TestSet:
         return max(self.images.values(), key=lambda images: images.shape[-1])
 
     def size(self) -> Size:
-        choices = len(self.classes)
+        choices = len(self.split.labels.unique())
         if choices <= 1:  # a guess would still be among all of a model's classes
             first_model = next(iter(self.outputs))
             choices = len(first_model.classes)
-        return Size(images=len(self.split), chance=100 / choices)
+        independent = independent_count(len(self.split), self.split.families)
+        return Size(images=len(self.split), independent=independent, chance=100 / choices)
 
 
-# Images that a model was trained on
-
-
-def training_splits(model: Model, sources: Sources) -> list[Split]:
-    """The images that a model may have been trained on, as far as they can be found."""
-    dataset = sources.args.dataset
-    if model.run and model.run.data:
-        return [model.run.data.train]
-    with suppress(ValueError, OSError):
-        if model.run:
-            # Its set has changed, so a random split may now fall elsewhere than it did.
-            data = sources.read(model.run.config["dataset"], data_options(model.run.config))
-            return [data.train, data.test] if data.random_split else [data.train]
-        if dataset and is_users(dataset):
-            # A --model is taken to have been trained on the training split, if there is one.
-            data = sources.read_for_training(dataset)
-            return [] if data.random_split else [data.train]
-    return []
-
-
-def training_fingerprints(models: list[Model], sources: Sources) -> list[Tensor]:
-    """The fingerprints of the models' training images, by which copies are found."""
-    data_dir = sources.args.data_dir
-    found = {}
-    for model in models:
-        for split in training_splits(model, sources):
-            prints = fingerprints(split, data_dir)
-            if model.run and model.run.trained is not None:
-                was_used = torch.isin(identities(split, data_dir), model.run.trained).any(1)
-                prints = prints[was_used]
-            found[id(split), len(prints)] = prints  # runs that share their images count once
-    return list(found.values())
-
-
-def trained_on(split: Split, models: list[Model], sources: Sources) -> Tensor:
-    """Which images any model was trained on: the same, a copy, or one of the same subject."""
-    data_dir = sources.args.data_dir
-    test_identities = identities(split, data_dir)
-    seen = torch.zeros(len(split), dtype=torch.bool)
-    for model in models:
-        if model.run and model.run.trained is not None:
-            seen |= torch.isin(test_identities, model.run.trained).any(1)
-
-    prints = training_fingerprints(models, sources)
-    if prints:
-        seen |= copied(split, prints, data_dir)
-
-    if split.subjects is not None:
-        family = families(split, data_dir)
-        seen = torch.isin(family, family[seen])
-    return seen
-
-
-def keep_new_images(split: Split, source: str, models: list[Model], sources: Sources) -> Split:
+def keep_new_images(
+    test: Images, source: str, models: list[Model], sources: Sources, is_ood: bool
+) -> tuple[Split, list[str]]:
+    """The images that are new to every model, with their families, and any warning about them."""
     single_models = [model for model in models if not model.is_ensemble]
-    seen = trained_on(split, single_models, sources)
-    if not seen.any():
-        return split
-    if seen.all():
-        cause = f"all {len(split)} images from {source} were trained on, or are copies of such"
-        raise ValueError(f"there is no score: {cause}. Give new ones")
-    return split[~seen]
+    found = novelty(test, single_models, sources, is_ood)
+    if found.is_seen.all():
+        cause = f"all {len(test.split)} images from {source} were trained on, or are copies of such"
+        raise ValueError(f"there is no score: {cause}, or of the same subjects. Give new ones")
+    is_new = ~found.is_seen
+    split = replace(test.split, families=found.families)
+    return split if is_new.all() else split[is_new], shared_scenes(found.shares_a_scene[is_new])
 
 
 # Choosing and preparing the images
@@ -175,8 +127,12 @@ def make_test_set(
     split = keep_known_classes(data, known, source)
     split = keep_few(split, source, args.limit if is_ood else args.test_limit, args.sample)
     count_with_copies = len(split)
+    warnings: list[str] = []
     if is_users(source):
-        split = keep_new_images(split, source, models, sources)
+        images_found = Images(split, data.classes)
+        split, warnings = keep_new_images(images_found, source, models, sources, is_ood)
+    if not is_ood:
+        warnings += untested_classes(split, data.classes if known.all() else [])
     copies = count_with_copies - len(split)
     split = split.at_most(sample)
     images = decode_for(models, split, source, args.data_dir, data.grey_bits)
@@ -187,6 +143,7 @@ def make_test_set(
         source=data.source,
         random_split=data.random_split,
         shifted=is_ood,
+        maybe_trained_on=is_users(source) and not is_ood and may_be_trained_on(data, models),
         images_in_all=len(data.test),
         copies=copies,
         unknown_classes=names_where(~known, data.classes),
@@ -205,4 +162,5 @@ def make_test_set(
         outputs={model: indices[remaining] for model, indices in outputs.items()},
         about=about,
         planted=data.planted,
+        warnings=warnings,
     )

@@ -1,12 +1,10 @@
 """How likely each class is by an image's cues alone, for --balance-cues and --balance-groups."""
 
-from pathlib import Path
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.copies import families
+from ..data.copies import firsts_of
 from ..data.splits import Data, Split, seeded
 from .features import border, cells, colours, fine_texture, resized
 
@@ -53,7 +51,7 @@ def cue_features(images: Tensor) -> Tensor:
 def cue_model(images: Tensor, labels: Tensor, classes: int, family: Tensor) -> Tensor:
     """log p(class | cues) for uint8 images, each from a model that has not seen its family.
 
-    A family is an image's copies and its subject's other images. `family` has, for each image,
+    A family is the images of one picture, clip or subject. `family` has, for each image,
     the index of the first of them.
     """
     features = cue_features(images)
@@ -78,7 +76,7 @@ def group_logits(train: Split, classes: int) -> Tensor:
     return counts.log()[train.groups]
 
 
-def cue_offsets(data: Data, by_group: bool, even_classes: bool, data_dir: Path) -> Tensor:
+def cue_offsets(data: Data, by_group: bool, even_classes: bool) -> Tensor:
     """log p(class | cue) for each training image, where the cue is its group or its looks.
 
     Added to the logits inside the training loss, it leaves a network nothing to gain from what
@@ -90,7 +88,7 @@ def cue_offsets(data: Data, by_group: bool, even_classes: bool, data_dir: Path) 
     if by_group:
         logits = group_logits(train, classes)
     else:
-        family = torch.arange(len(train)) if train.prints is None else families(train, data_dir)
+        family = torch.arange(len(train)) if train.families is None else firsts_of(train.families)
         logits = cue_model(train.images, train.labels, classes, family)
     if even_classes:  # the batches show each class equally often, so a class's size must not count
         class_sizes = train.labels.bincount(minlength=classes).clamp(min=1)

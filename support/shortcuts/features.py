@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
+from ..data.images import open_image
 from ..data.splits import seeded
 
 GRID = 8  # cells a side. The outer ring of cells is the border: an eighth of each side.
@@ -138,7 +138,7 @@ class FileFacts(NamedTuple):
 
 
 def read_facts(name: str) -> FileFacts:
-    with Image.open(name) as image:
+    with open_image(name) as image:
         tables = getattr(image, "quantization", {})
         return FileFacts(
             width=image.width,

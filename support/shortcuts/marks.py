@@ -200,15 +200,22 @@ TRIES_PER_PAIR = 16  # the choice of the best cell counts as this many tries, in
 def pair_accuracies(sample: Sample) -> Tensor:
     """How well each cell alone tells each class from each other class -> 64 x K x K."""
     truth = sample.truth
-    values = torch.stack([held_out(cell, truth) for cell in each_cell(sample.grid)])  # 64 x N x K
-    own_values = values[:, truth]  # 64 x N
-    lead = own_values[:, :, None] - values  # 64 x N x K: of an image's own class over each class
-    mean_by_class = (truth / truth.sum(0)).T  # K x N: multiplying by this averages each class
-    mean_lead = mean_by_class @ lead  # 64 x K x K
-    cuts = (mean_lead - mean_lead.mT) / 2  # halfway between the two classes' means
-    is_right = lead > cuts[:, sample.labels]  # 64 x N x K
-    right = mean_by_class @ is_right.float()  # 64 x K x K: on the images of the first class
-    return (right + right.mT) / 2
+    labels = sample.labels
+    class_count = truth.shape[1]
+    counts = truth.sum(0)
+
+    def class_means(rows: Tensor) -> Tensor:  # N x K -> K x K
+        return torch.zeros(class_count, class_count).index_add_(0, labels, rows) / counts[:, None]
+
+    accuracies = torch.empty(GRID**2, class_count, class_count)
+    for place, cell in enumerate(each_cell(sample.grid)):  # one at a time, to bound the memory
+        values = held_out(cell, truth)  # N x K
+        lead = values.gather(1, labels[:, None]) - values  # of an image's own class over each class
+        mean_lead = class_means(lead)
+        cuts = (mean_lead - mean_lead.T) / 2  # halfway between the two classes' means
+        right = class_means((lead > cuts[labels]).float())  # on the images of the first class
+        accuracies[place] = (right + right.T) / 2
+    return accuracies
 
 
 def region_of_cells(chosen: Tensor, size: int) -> Tensor:
@@ -225,10 +232,11 @@ def local_marks(sample: Sample, bar: float) -> list[Mark]:
     This finds a mark that varies, as a date does, or one that several classes share.
     """
     accuracy = pair_accuracies(sample)  # 64 x K x K
-    ordinary = accuracy.quantile(ORDINARY_QUANTILE, dim=0)  # K x K, as are `best` and `sure`
+    rows = [row.quantile(ORDINARY_QUANTILE, dim=0) for row in accuracy.unbind(1)]
+    ordinary = torch.stack(rows)  # K x K, as are `best` and `sure`
     is_outer = torch.ones(GRID, GRID)
     is_outer[OUTER_RINGS:-OUTER_RINGS, OUTER_RINGS:-OUTER_RINGS] = 0
-    outer_accuracy = accuracy * is_outer.view(-1, 1, 1)
+    outer_accuracy = accuracy.mul_(is_outer.view(-1, 1, 1))
     best = outer_accuracy.amax(0)
 
     counts = sample.truth.sum(0)

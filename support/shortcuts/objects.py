@@ -11,7 +11,7 @@ The constants were set by hand. benchmarks/diagnoses.py checks the masks against
 import math
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,9 @@ from tqdm import tqdm
 
 from ..data.splits import seeded
 from ..training.backbones import Normalise, attend, timm_model
+
+if TYPE_CHECKING:
+    from timm.models import VisionTransformer
 
 VIT = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
 VIT_SIZE = 168  # pixels a side, which makes 12 x 12 patches
@@ -53,7 +56,8 @@ class ObjectMap(NamedTuple):
 
 def run_transformer(images: Tensor, device: str) -> Iterator[Batch]:
     """The uint8 images in a fixed random order, so that the first batches stand for them all."""
-    model = timm_model(VIT, VIT_SIZE, num_classes=0).eval().to(device)
+    model = cast("VisionTransformer", timm_model(VIT, VIT_SIZE, num_classes=0))
+    model.eval().to(device)
     normalise = Normalise()
     order = torch.randperm(len(images), generator=seeded(0))
     for indices in tqdm(order.split(BATCH_SIZE), "finding objects", unit="batch", leave=False):

@@ -14,6 +14,7 @@ from .scores import Score, probe
 TOTAL = 3000  # images, shared out among the classes, but with a class's quota between the next two
 SMALLEST_QUOTA = 50
 LARGEST_QUOTA = 500
+MOST_IMAGES = 20_000  # with hundreds of classes the quota shrinks again, to bound the memory
 
 PAINT = 128  # mid-grey
 
@@ -59,6 +60,7 @@ def choose_images(labels: Tensor, family: Tensor, fewest: int) -> Tensor:
     """
     present = labels.unique()
     quota = min(max(TOTAL // len(present), SMALLEST_QUOTA), LARGEST_QUOTA)
+    quota = max(min(quota, MOST_IMAGES // len(present)), fewest)
     shuffled = torch.randperm(len(labels), generator=seeded(0))
     distinct = shuffled[family[shuffled] == shuffled]
     chosen = []

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 
 CUSTOM = "custom"  # in a run's settings: something that the caller passed to `train`
 Arch = str | nn.Module  # "timm/NAME", "FILE.py:FUNCTION" or a module; or a script's own name
+ANY_SIZE_TRANSFORMERS = [  # timm's modules
+    *("davit", "deepseek_vit", "eva", "gemma4_vit", "hieradet_sam2"),
+    *("naflexvit", "pvt_v2", "qwen3_vit", "tiny_vit", "vision_transformer"),
+]
 IMAGENET_MEAN = 0.485, 0.456, 0.406
 IMAGENET_STD = 0.229, 0.224, 0.225
 
@@ -62,12 +66,22 @@ def timm_config(arch: str) -> PretrainedCfg:
     known = timm.list_pretrained()  # each is MODEL.WEIGHTS, and the model alone will do
     models = [each.partition(".")[0] for each in known]
     if not is_timm(arch) or name not in known + models:
-        near = difflib.get_close_matches(name, known, 1)
+        model, _, weights = name.partition(".")
+        renamed = timm.models.get_deprecated_models().get(model)  # timm's own successor to it
+        near = [renamed] if renamed and not weights else difflib.get_close_matches(name, known, 1)
         hint = f": did you mean timm/{near[0]}?" if near else ""
         raise ValueError(f"timm has no pretrained model {name}{hint}")
     config = timm.get_pretrained_cfg(name)
     assert config
     return config
+
+
+def is_transformer(arch: str) -> bool:
+    """Whether a timm model has one input size, or is of a family of transformers that take any."""
+    from timm.models import is_model_in_modules
+
+    model = arch.removeprefix("timm/")
+    return timm_config(arch).fixed_input_size or is_model_in_modules(model, ANY_SIZE_TRANSFORMERS)
 
 
 def timm_model(arch: str, size: int, pretrained: bool = True, **options: int) -> nn.Module:
@@ -142,7 +156,10 @@ class Backbone(nn.Module):
         if is_own(self.arch):  # it may call `view`
             images = images.contiguous()
         features = self.network(self.normalise(images))
-        features = getattr(features, "logits", features)  # as Hugging Face's models wrap them
+        for name in ("logits", "pooler_output"):  # as Hugging Face's models wrap them
+            features = getattr(features, name, features)
+        if not isinstance(features, Tensor):
+            raise TypeError(f"it returns a {type(features).__name__}: make it return one tensor")
         return features.mean((2, 3)) if features.ndim == 4 else features
 
 
@@ -170,7 +187,7 @@ def trial_pass(encoder: Backbone, size: int) -> tuple[int, str | None]:
             if isinstance(layer, nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
         need = f"--arch {encoder.arch} must map N x 3 x {size} x {size} to logits or features"
-        with blaming(need, "try another --image-size"):
+        with blaming(need, "mend that, or try another --image-size"):
             output = encoder(torch.rand(2, 3, size, size, generator=seeded(0)))
             _, width = output.shape
     encoder.train()

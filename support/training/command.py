@@ -15,14 +15,16 @@ from .devices import rank, world_size
 from .saved import Result
 
 
-def command_line(interrupted: str = "") -> AbstractContextManager[None]:
+def command_line(
+    interrupted: str = "", to_lower: str = "--batch-size or --image-size"
+) -> AbstractContextManager[None]:
     """Make the global settings, which an import must not. Returns a context with plain errors."""
     torch.set_flush_denormal(True)  # decayed weights turn denormal, which is slow on a CPU
     torch.backends.cudnn.benchmark = True  # every batch has one of two shapes
     torch.backends.cudnn.allow_tf32 = False  # what does not run in bfloat16 is true float32
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class's letters
         sys.stdout.reconfigure(errors="backslashreplace")
-    return plain_errors(interrupted)
+    return plain_errors(interrupted, to_lower)
 
 
 def print_result(result: Result | None, args: argparse.Namespace) -> None:
@@ -38,9 +40,6 @@ def print_result(result: Result | None, args: argparse.Namespace) -> None:
         scores = {f"{title}, {name}": score for name, score in by_network.items()}
     for name, score in scores.items():
         print(f"{name}: none, with no new image" if score is None else f"{name}: {score:.2f}%")
-    for warning in result.get("warnings", []):
-        if "left out" in warning:  # the score is of fewer images than the user gave
-            print(f"({warning})")
     print(f"The run is in {args.out}, with all its settings in result.json")
 
 

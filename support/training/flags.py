@@ -9,13 +9,15 @@ from typing import Literal
 
 import torch
 
-from .backbones import CUSTOM, is_timm, timm_config
+from ..data.splitting import BY_FAMILY
+from .backbones import CUSTOM, is_timm, is_transformer, timm_config
 from .devices import choose_device
 
 Add = Callable[..., object]  # a parser's or a group's `add_argument`
 Preset = dict[str, object]  # settings, under the names that argparse gives their flags
 Row = Literal["paper", "pretrained", "digits", "photos"]  # the kind of run that a preset is for
 SWITCH = argparse.BooleanOptionalAction  # --name turns it on, and --no-name off
+WITHOUT_A_FLAG = "split_rule", "whole", "head_boost", "least_steps"  # settings, all the same
 
 
 def at_least(low: float, kind: type = float) -> Callable[[str], float]:
@@ -30,9 +32,13 @@ def at_least(low: float, kind: type = float) -> Callable[[str], float]:
     return number
 
 
-def add_list_flags(add: Add) -> None:
-    add("--columns", nargs="+", metavar="ROLE=NAME", help="a list's, as in path=image_id label=dx")
+def add_reading_flags(add: Add) -> None:
+    """How to read the user's own images."""
+    about = "a list's, as in path=image_id label=dx; of nested folders, label=inner or label=outer"
+    add("--columns", nargs="+", metavar="ROLE=NAME", help=about)
     add("--images-dir", help="where a list's paths start (default: the list's own folder)")
+    about = "do not look for copies and clips: score every test image, and split image by image"
+    add("--no-find-copies", dest="find_copies", action="store_false", default=None, help=about)
 
 
 def add_data_flags(add: Add, sets: Iterable[str]) -> None:
@@ -40,7 +46,7 @@ def add_data_flags(add: Add, sets: Iterable[str]) -> None:
     about = f"a folder, a .csv list, or one of {', '.join(sets)}"
     add("--dataset", default="drawn-digits", help=about)
     add("--data-dir", default="data", help="where data sets and the cache are kept (default: data)")
-    add_list_flags(add)
+    add_reading_flags(add)
     add("--grey-bits", type=int, choices=range(8, 17), metavar="N", help="of deep grey images")
 
 
@@ -147,14 +153,14 @@ def preset_row(args: argparse.Namespace, in_paper: bool, digits: bool) -> tuple[
 
 
 def pretrained_preset(args: argparse.Namespace, digits: bool) -> Preset:
-    """A network that has one size, as transformers do, gets that size and stays frozen."""
+    """A transformer gets its own size, and stays frozen."""
     preset = FINE_TUNED | {"flip": not digits}
-    has_one_size = is_timm(args.arch) and timm_config(args.arch).fixed_input_size
-    if has_one_size:
+    is_frozen = is_timm(args.arch) and is_transformer(args.arch)
+    if is_frozen:
         preset["image_size"] = timm_config(args.arch).input_size[-1]
-    if has_one_size and "dinov2" in args.arch:  # its own 518 pixels are too many for a laptop
+    if is_frozen and "dinov2" in args.arch:  # its own 518 pixels are too many for a laptop
         preset |= {"image_size": 182, "attend": True}
-    if args.freeze == 1 or (has_one_size and args.freeze is None):
+    if args.freeze == 1 or (is_frozen and args.freeze is None):
         preset |= HEAD_ALONE
     return preset
 
@@ -181,12 +187,13 @@ def complete_flags(
         "out": f"runs/{set_name}-{args.method}-{args.seed}",
         "freeze": 0.0,
         "attend": False,
-        "keep_together": True,
+        "find_copies": True,
+        "split_rule": BY_FAMILY,
         "head_boost": None if is_timm(args.arch) and args.preset != "paper" else 1,  # None: measure
         "least_steps": 0,
     }
     values |= preset(args)
-    vars(args).update(keep_together=None, head_boost=None, least_steps=None)  # these have no flag
+    vars(args).update(dict.fromkeys(WITHOUT_A_FLAG))
     args.left_open = {key: values.get(key) for key, given in vars(args).items() if given is None}
     vars(args).update(args.left_open)
     if args.weights == "none":

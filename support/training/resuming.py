@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..data.splits import DataRecord
+from ..files import RUN_FILES
 from ..messages import note
 from .backbones import CUSTOM, is_own, is_timm
+from .flags import WITHOUT_A_FLAG
+from .samples import is_our_samples
 from .saved import Saved, read_saved, settings
 
 
@@ -19,6 +22,10 @@ def find_run(out: Path, script: str, resume: bool) -> Saved | None:
             raise ValueError(f"{out} holds a run: add --resume to go on, or choose another --out")
     if (out / "model.pt").exists():
         raise ValueError(f"{out} holds a model but no checkpoint: choose another --out")
+    for name in sorted(RUN_FILES):
+        path = out / name
+        if path.exists() and not is_our_samples(path):  # those come before the first checkpoint
+            raise ValueError(f"{path} is of no run, and would be lost: choose another --out")
     return None
 
 
@@ -67,7 +74,7 @@ def settings_to_resume(
             continue
         if then == CUSTOM or (key == "arch" and is_own(str(then))):  # never run a file's code
             raise ValueError(f"{out} had your own {key} ({then}): pass it again")
-        if now not in (then, None) and key != "keep_together":  # which has no flag
+        if now not in (then, None) and key not in WITHOUT_A_FLAG:
             note(f"--{key.replace('_', '-')} is {then}, as when this run was started")
         taken[key] = then
     return taken

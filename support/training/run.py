@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Self, cast
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..data.splits import Data
-from ..files import FORMAT_VERSION, replacing
+from ..files import FORMAT_VERSION, locked, replacing
 from ..messages import note, some
 from .backbones import CUSTOM
 from .devices import first_process_first, from_rank_0, gather, join, rank, share_buffers
@@ -80,6 +80,7 @@ class Run:
         # The record also has what the flags left to the data and the network to decide.
         config = vars(self.args) | {"epochs": epochs, "head_boost": head_boost}
         del config["least_steps"]
+        config["whole"] = inputs.data.whole
         if config["grey_bits"] is None:
             config["grey_bits"] = inputs.data.grey_bits
         self.record = Record(
@@ -212,7 +213,12 @@ class Run:
     ) -> Result:
         """Write result.json. `advice` says what to try if the model is near chance."""
         self.bar.close()
+        if rank() == 0:
+            for doubt in self.inputs.warnings:  # once more, to stand beside the score
+                print(f"({doubt})")
         warning = test_accuracy is not None and near_chance(test_accuracy, self.inputs.data)
+        if warning and self.args.flip:
+            advice = f"If a mirror image may be of another class, add --no-flip. {advice}"
         if warning:
             self.warn(f"{warning} {advice}")
         result = {
@@ -243,7 +249,7 @@ def earlier_result(run: Run, data: Data | None, load: Callable[..., Data]) -> Re
 
 
 def lock(out: Path, stack: ExitStack) -> None:
-    """One job a run folder, until the stack is closed. The system frees a dead job's lock."""
+    """One job a run folder, until the stack is closed."""
 
     def remove_if_empty() -> None:
         if not any(out.iterdir()):
@@ -253,7 +259,7 @@ def lock(out: Path, stack: ExitStack) -> None:
         stack.callback(remove_if_empty)
     out.mkdir(parents=True, exist_ok=True)
     try:
-        stack.enter_context(FileLock(out / ".lock", timeout=0))
+        stack.enter_context(locked(out))
     except Timeout:
         raise ValueError(f"another job is training in {out}: give each job its own --out") from None
     if os.name == "posix":  # Windows removes it by itself
@@ -263,6 +269,8 @@ def lock(out: Path, stack: ExitStack) -> None:
 def introduce(inputs: Inputs, args: argparse.Namespace) -> None:
     data = inputs.data
     print(f"{args.dataset}: {inputs.size}-pixel images ({data.source})")
+    if data.whole:
+        print("Each image is squeezed into its square, since a crop would drop much of it")
     for name, split in data.splits().items():
         counts = zip(data.classes, split.labels.bincount().tolist(), strict=False)
         by_class = some((f"{label}: {count}" for label, count in counts), 12)

@@ -3,13 +3,16 @@
 import io
 import math
 import textwrap
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from torch import Tensor
 
 GAP, LABEL_WIDTH = 4, 170  # in pixels
+SIGNATURE = "Software", "noshortcuts"
 
 
 def draw_samples(rows: dict[str, Tensor]) -> bytes:
@@ -31,6 +34,16 @@ def draw_samples(rows: dict[str, Tensor]) -> bytes:
         middle = LABEL_WIDTH / 2, (row + 0.5) * (images.shape[-1] + GAP)
         text = textwrap.fill(label, 16)
         ImageDraw.Draw(picture).text(middle, text, "black", font, anchor="mm", align="center")
+    signature = PngImagePlugin.PngInfo()
+    signature.add_text(*SIGNATURE)
     file = io.BytesIO()
-    picture.save(file, "png", compress_level=1)
+    picture.save(file, "png", compress_level=1, pnginfo=signature)
     return file.getvalue()
+
+
+def is_our_samples(path: Path) -> bool:
+    """Whether `draw_samples` made this file."""
+    key, value = SIGNATURE
+    with suppress(OSError, ValueError), Image.open(path) as picture:
+        return picture.info.get(key) == value
+    return False

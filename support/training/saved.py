@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.splits import DataRecord
+from ..data.splitting import BY_BURST, BY_IMAGE
 from ..files import FORMAT_VERSION
 from ..messages import blaming
 from .devices import world_size
@@ -29,9 +30,11 @@ class DataOptions(TypedDict):
     label_noise: float
     columns: list[str] | None
     images_dir: str | None
-    keep_together: bool
+    find_copies: bool
+    split_rule: int
     limit: int | None
     grey_bits: int | None
+    whole: bool | None
     zoom: bool
 
 
@@ -142,6 +145,8 @@ ABSENT: dict[str, object] = {  # what a run did before there was a setting for i
     "balance_groups": False,
     "attend": False,
     "zoom": False,
+    "whole": False,
+    "find_copies": True,
     "columns": None,
     "images_dir": None,
     "masks": None,
@@ -175,10 +180,11 @@ def migrate(saved: Saved) -> Saved:
     if saved["script"] == "entropic_aug":
         config.update(ABSENT_IN_ENTROPIC)
     config.update(saved["config"])
-    if "keep_together" not in config:
-        config["keep_together"] = False
-        # In those releases, None meant that each deep grey image had a scale of its own.
-        config["grey_bits"] = config["grey_bits"] or 0
+    if "split_rule" not in config:
+        if "keep_together" not in config:
+            # In those releases, None meant that each deep grey image had a scale of its own.
+            config["grey_bits"] = config["grey_bits"] or 0
+        config["split_rule"] = BY_BURST if config.pop("keep_together", False) else BY_IMAGE
     if config["epochs"] is None:
         config["epochs"] = epochs_of_1750_steps(
             saved["data"]["train"], cast(dict[str, int], config)
