@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 FORMAT_VERSION = 1  # of each file in a run folder, of results.json, and of a folder of masks
 RUN_FILES = {"checkpoint.pt", "model.pt", "metrics.jsonl", "samples.png", "shortcuts.pt"}
 WRITTEN = ".written.json"  # beside a report: what we wrote there
+SIGNATURE = "Software", "noshortcuts"  # a text chunk at the start of our samples.png
 
 
 @contextmanager
@@ -71,12 +72,21 @@ def scratch(folder: Path) -> Iterator[Path]:
         yield Path(name)
 
 
+def is_signed(path: Path) -> bool:
+    """Whether this is a picture with our SIGNATURE."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return "\0".join(SIGNATURE).encode() in file.read(100)
+
+
 def written_by_us(folder: Path) -> set[str]:
     """The names of our own commands' files in a folder, which are no part of any data set."""
     names: set[str] = set()
     if (folder / WRITTEN).exists():
         names.update(json.loads((folder / WRITTEN).read_bytes()))
-    if (folder / "checkpoint.pt").exists() or (folder / ".lock").exists():
+    has_weights = (folder / "checkpoint.pt").exists() or (folder / "model.pt").exists()
+    if has_weights or (folder / ".lock").exists() or is_signed(folder / "samples.png"):
         names.update(RUN_FILES)
     return names
 

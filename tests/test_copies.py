@@ -197,6 +197,7 @@ def test_under_one_camera_each_class_keeps_its_share_and_the_score_says_so():
     assert datasets.load("set").test.labels.bincount().tolist() == [12, 12]
     result = run(inbiased, "run", "--dataset set --method plain --limit 200")
     assert "24 of the 24 scored images show the same scene" in result["warnings"][0]
+    assert warned(measure("run"), "24 of the 24 scored images")
     assert diagnose.diagnose(diagnose.parse_args(["--dataset", "set"]))["not_judged"] == []
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from tiny_runs import curve, make_folders, run, weights
 
 import entropic_aug
@@ -57,6 +58,20 @@ def test_a_run_of_05fa6ac_opens_and_resumes_with_the_split_that_it_had(
     size = "--dataset flat --epochs 2 --batch-size 4 --resume"
     result = run(script, "run", "", size)
     assert result["data"]["test"] == 6 and len(curve(Path("run"))) == 2
+
+
+def test_a_run_of_6cbc4a3_goes_on_with_its_split_its_crop_and_its_length(tmp_path, monkeypatch):
+    """The pictures are oblong and come twice, and the run left its epochs to the preset."""
+    monkeypatch.chdir(tmp_path)
+    for file in [*make_folders(Path("wide"), [""], count=15).rglob("*.png")]:
+        Image.open(file).resize((32, 16), Image.Resampling.NEAREST).save(file)
+        shutil.copy(file, file.with_stem(f"{file.stem} copy"))
+    Path("run").mkdir()
+    shutil.copy(Path(__file__).parent / "format1/6cbc4a3/entropic_aug.pt", "run/checkpoint.pt")
+    assert run(entropic_aug, "run", "--resume --time-limit 0", "--dataset wide") is None
+    config = torch.load("run/model.pt")["config"]
+    assert len(curve(Path("run"))) == 2 and not entropic_aug.load_model("run").whole
+    assert config["epochs"] == 73  # of 24 steps, for that release's 1,750
 
 
 def test_a_checkpoint_of_epoch_1_resumes_to_the_released_model(released):

@@ -69,11 +69,18 @@ def nearest(prints: Tensor) -> Nearest:
     return Nearest(*(torch.from_numpy(field) for field in fields))
 
 
+def local_means(maps: Tensor, window: int, padding: int = 0) -> Tensor:
+    """The mean of each square window. On one channel, this is many times quicker than pooling."""
+    identity = torch.eye(maps.shape[-1])
+    weights = F.avg_pool1d(identity, window, 1, padding, count_include_pad=False)
+    return weights.T @ maps @ weights
+
+
 def details(prints: Tensor) -> Tensor:
     """Each pixel less its surroundings, squashed so that faint detail counts as edges do."""
     grey = grey_thumbnails(prints).float()
-    centre = F.avg_pool2d(grey, 2, stride=1)
-    around = F.avg_pool2d(grey, 6, stride=1, padding=2, count_include_pad=False)
+    centre = local_means(grey, 2)
+    around = local_means(grey, 6, padding=2)
     fine = centre - around
     squashed = fine / (fine.square() + DETAIL_SCALE**2).sqrt()
     return squashed.squeeze(1)
@@ -87,8 +94,10 @@ def unlikeness(first: Tensor, second: Tensor) -> Tensor:
 def same_colours(first: Tensor, second: Tensor) -> Tensor:
     """For each pair of colour thumbnails, whether they differ only a little in light and hue."""
     change = first.float() - second
-    light_change = F.avg_pool2d(change.mean(3), 4).abs().amax((1, 2))
-    colour_change = change.std(3).mean((1, 2))
+    light = change.mean(3, keepdim=True)
+    light_change = F.avg_pool2d(light[..., 0], 4).abs().amax((1, 2))
+    spread = ((change - light).square().sum(3) / 2).sqrt()  # the channels' standard deviation
+    colour_change = spread.mean((1, 2))
     return (light_change < MAX_LIGHT_CHANGE) & (colour_change < MAX_COLOUR_CHANGE)
 
 

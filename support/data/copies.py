@@ -22,6 +22,7 @@ from .bursts import (
     details,
     distinct_rows,
     linked,
+    local_means,
     nearest,
     unlikeness,
 )
@@ -59,7 +60,7 @@ class Likeness(NamedTuple):
 
 def local_differences(first: Tensor, second: Tensor) -> Tensor:
     """Two batches of grey thumbnails -> N x places."""
-    return F.avg_pool2d(first - second, 3, stride=1).abs().flatten(1)
+    return local_means(first - second, 3).abs().flatten(1)
 
 
 def are_the_same(ours: Tensor, theirs: Tensor, strangers: Tensor, mirrored: bool) -> Tensor:

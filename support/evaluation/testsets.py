@@ -58,17 +58,19 @@ class TestSet:
 
 
 def keep_new_images(
-    test: Images, source: str, models: list[Model], sources: Sources, is_ood: bool
+    split: Split, data: Data, source: str, models: list[Model], sources: Sources, is_ood: bool
 ) -> tuple[Split, list[str]]:
     """The images that are new to every model, with their families, and any warning about them."""
     single_models = [model for model in models if not model.is_ensemble]
-    found = novelty(test, single_models, sources, is_ood)
+    found = novelty(Images(split, data.classes), single_models, sources, is_ood)
     if found.is_seen.all():
-        cause = f"all {len(test.split)} images from {source} were trained on, or are copies of such"
+        cause = f"all {len(split)} images from {source} were trained on, or are copies of such"
         raise ValueError(f"there is no score: {cause}, or of the same subjects. Give new ones")
     is_new = ~found.is_seen
-    split = replace(test.split, families=found.families)
-    return split if is_new.all() else split[is_new], shared_scenes(found.shares_a_scene[is_new])
+    # Where the split is ours, we tell even of a scene that was too large to keep on one side.
+    is_shared = found.shares_a_scene if data.random_split else found.shares_a_clip
+    split = replace(split, families=found.families)
+    return split if is_new.all() else split[is_new], shared_scenes(is_shared[is_new])
 
 
 # Choosing and preparing the images
@@ -129,10 +131,9 @@ def make_test_set(
     count_with_copies = len(split)
     warnings: list[str] = []
     if is_users(source):
-        images_found = Images(split, data.classes)
-        split, warnings = keep_new_images(images_found, source, models, sources, is_ood)
-    if not is_ood:
-        warnings += untested_classes(split, data.classes if known.all() else [])
+        split, warnings = keep_new_images(split, data, source, models, sources, is_ood)
+    if not is_ood and known.all():  # any unknown classes are named already
+        warnings += untested_classes(split, data.classes)
     copies = count_with_copies - len(split)
     split = split.at_most(sample)
     images = decode_for(models, split, source, args.data_dir, data.grey_bits)

@@ -32,7 +32,8 @@ class Novelty(NamedTuple):
     """Each has an entry for every image of a test set."""
 
     is_seen: Tensor  # a model was trained on it, on a copy of it, or on its subject
-    shares_a_scene: Tensor  # with a training image
+    shares_a_clip: Tensor  # with a training image
+    shares_a_scene: Tensor  # likewise, but a rig counts too
     families: Tensor  # a number that the images of one picture, clip or subject share
 
 
@@ -107,6 +108,7 @@ def novelty(test: Images, models: list[Model], sources: Sources, is_ood: bool) -
 
     # Their copies, and their scenes
     clips = torch.arange(len(split))
+    shares_a_clip = torch.zeros_like(is_seen)
     shares_a_scene = torch.zeros_like(is_seen)
     if args.find_copies:
         everything = [test, *trained]
@@ -114,7 +116,8 @@ def novelty(test: Images, models: list[Model], sources: Sources, is_ood: bool) -
         found = likeness(prints, [name for each in everything for name in each.class_names()])
         count = len(split)
         is_seen |= torch.isin(found.pictures[:count], found.pictures[count:])
-        shares_a_scene = torch.isin(found.clips[:count], found.clips[count:])
+        shares_a_clip = torch.isin(found.clips[:count], found.clips[count:])
+        shares_a_scene = torch.isin(found.scenes[:count], found.scenes[count:])
         # A clip has one class. Where a scene has more, it is a place, and each class counts apart.
         clips = found.clips[:count] * len(test.classes) + split.labels
 
@@ -123,4 +126,5 @@ def novelty(test: Images, models: list[Model], sources: Sources, is_ood: bool) -
     if not is_ood:
         subjects += [subjects_of(each.split) for each in trained]
     is_seen |= of_these_subjects(split, np.concatenate(subjects))
-    return Novelty(is_seen, shares_a_scene, joined_by_subject(clips, split.subjects))
+    families = joined_by_subject(clips, split.subjects)
+    return Novelty(is_seen, shares_a_clip, shares_a_scene, families)

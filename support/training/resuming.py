@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..data.splits import DataRecord
-from ..files import RUN_FILES
+from ..files import RUN_FILES, is_signed
 from ..messages import note
 from .backbones import CUSTOM, is_own, is_timm
 from .flags import WITHOUT_A_FLAG
-from .samples import is_our_samples
 from .saved import Saved, read_saved, settings
 
 
@@ -24,7 +23,7 @@ def find_run(out: Path, script: str, resume: bool) -> Saved | None:
         raise ValueError(f"{out} holds a model but no checkpoint: choose another --out")
     for name in sorted(RUN_FILES):
         path = out / name
-        if path.exists() and not is_our_samples(path):  # those come before the first checkpoint
+        if path.exists() and not is_signed(path):  # our samples.png comes before the first checkpoint
             raise ValueError(f"{path} is of no run, and would be lost: choose another --out")
     return None
 

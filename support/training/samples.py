@@ -3,16 +3,15 @@
 import io
 import math
 import textwrap
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from torch import Tensor
 
+from ..files import SIGNATURE
+
 GAP, LABEL_WIDTH = 4, 170  # in pixels
-SIGNATURE = "Software", "noshortcuts"
 
 
 def draw_samples(rows: dict[str, Tensor]) -> bytes:
@@ -39,11 +38,3 @@ def draw_samples(rows: dict[str, Tensor]) -> bytes:
     file = io.BytesIO()
     picture.save(file, "png", compress_level=1, pnginfo=signature)
     return file.getvalue()
-
-
-def is_our_samples(path: Path) -> bool:
-    """Whether `draw_samples` made this file."""
-    key, value = SIGNATURE
-    with suppress(OSError, ValueError), Image.open(path) as picture:
-        return picture.info.get(key) == value
-    return False
