@@ -148,7 +148,7 @@ def stale_settings(found, args):
     ],
 )
 def test_a_stale_record_is_noticed(change, stale):
-    run = layouts.CPU["entropic-5"]["Entropic"]["located-patch-cifar10"].run
+    run = layouts.CPU["entropic-5"]["Entropic"]["colored-patch-cifar10"].run
     found = table.records(run)[0]
     found["config"] |= change
     assert stale_settings(found, entropic_aug.parse_args(planned(run)[1:])) == stale
