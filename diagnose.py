@@ -186,7 +186,7 @@ def is_cropped(sample: Sample) -> bool:
 
 def marks_beyond_the_crop(sample: Sample) -> tuple[list[Mark], Score]:
     """Look for marks in the whole pictures. The nearest that training sees of one is the border."""
-    whole = [read_image(name, sample.size, whole=True) for name in sample.names]
+    whole = [read_image(name, sample.size, sample.grey_bits, whole=True) for name in sample.names]
     found = find_marks(replace(sample, images=torch.stack(whole)), MARK_BARS)
     border = ~features.inner_part(sample.size)
     return [Mark(mark.label, mark.score, border) for mark in found.marks], found.scores

@@ -144,7 +144,9 @@ def swap(images: Tensor, own: Tensor, donors: Tensor, cue: Cue) -> Tensor:
         return torch.where(kept(cue[own]), own_images, backgrounds)
     if cue == "border":
         return swap_border(own_images, donor_images)
-    return swap_colours(own_images, donor_images)
+    if cue == "colours":
+        return swap_colours(own_images, donor_images)
+    raise ValueError(f'the cue must be "border", "colours" or a tensor of masks, not {cue!r}')
 
 
 def choose_donors(labels: Tensor) -> Tensor:

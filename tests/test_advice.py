@@ -85,6 +85,11 @@ def test_the_measure_swaps_within_a_class_and_then_across():
     )
 
 
+def test_an_unknown_cue_is_not_taken_for_the_colours():
+    with pytest.raises(ValueError, match="not 'borders'"):
+        evaluate.reliance(Reader("edge"), scenes(), LABELS, "borders")
+
+
 def test_the_model_that_cheats_is_named_and_is_not_called_best(readers):
     images = scenes()
     images[:3, 0, 0, 0] = 1

@@ -15,7 +15,7 @@ import support.training.backbones
 from support.data.copies import firsts_of, likeness
 from support.data.fingerprints import fingerprints
 from support.shortcuts import objects
-from support.shortcuts.marks import mark_masks
+from support.shortcuts.marks import fixed_mark, mark_masks
 from support.shortcuts.sample import Sample, choose_images
 from support.shortcuts.scores import judge, probe
 
@@ -110,6 +110,15 @@ def test_one_mask_covers_every_class_s_patch_and_nothing_more():
     suspects, keep = examine(images)
     assert suspects == ["marks"] and keep.shape == true.shape
     assert not (keep & ~true).any() and (true & ~keep).sum() <= 10
+
+
+@pytest.mark.parametrize("shade", [0, 5, 13])
+def test_a_mark_that_is_nearly_black_is_covered(shade):
+    images = clouds()
+    images[FIRST, :, :5, :5] = shade
+    mark = fixed_mark(0, images[FIRST], images[~FIRST], page=None)
+    assert mark is not None
+    assert mark.region[:5, :5].all()
 
 
 @pytest.mark.parametrize(("rows", "mask_count"), [(2, 1), (27, 3 * COUNT)])

@@ -71,9 +71,6 @@ FADING_LEAD = 0.25  # of the best pixel's lead: just outside a mark, the lead is
 LEAD_ELSEWHERE = 0.3  # a mark's colour, anywhere beyond the rim, has a smaller lead than this
 LEAST_SMEAR = 0.15  # standard deviations by which a smeared pixel stands out, beyond chance
 LEAST_PAGE = 1 / 3  # of all pixels have one colour, where the objects stand on an empty page
-# Stands in for the page's colour where there is no page. Against uint8 pixels it wraps round, so
-# `alike` matches it with those whose channels are all from 1 to 13.
-NO_PAGE = torch.tensor(-255)
 
 
 def alike(pixels: Tensor, colour: Tensor) -> Tensor:
@@ -127,7 +124,8 @@ def fixed_mark(label: int, own: Tensor, others: Tensor, page: Tensor | None) -> 
     usual_in_own = alike(own, usual).float()  # N x H x W
     usual_in_others = alike(others, usual).float()
     lead = (usual_in_own[:seen] - usual_in_others[:seen]).mean(0)  # H x W
-    lead[alike(usual, NO_PAGE if page is None else page)] = 0  # a gap in the object is no mark
+    if page is not None:
+        lead[alike(usual, page)] = 0  # a gap in the object is no mark
     core = lead >= CORE_LEAD * lead.max()
     if lead.max() < LEAST_LEAD or core.float().mean() > LARGEST_MARK:
         return None

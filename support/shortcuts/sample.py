@@ -27,6 +27,7 @@ class Sample:
     truth: Tensor  # bool, N x K: whether each image is of each class
     classes: list[str]
     names: list[str]  # each image's absolute path or, in a set without files, its number
+    grey_bits: int | None = None  # the bit depth by which deep grey files were scaled
 
     @property
     def size(self) -> int:
@@ -81,4 +82,5 @@ def take_sample(data: Data, chosen: Tensor, size: int) -> Sample:
         truth=labels[:, None] == present,
         classes=[data.classes[label] for label in present],
         names=data.train.names[chosen.numpy()].tolist(),
+        grey_bits=data.grey_bits,
     )
