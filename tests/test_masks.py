@@ -24,19 +24,21 @@ def photos(tmp_path, monkeypatch):
             for folder, ground in (("set", name), ("masks", "black")):
                 Path(folder, name).mkdir(parents=True, exist_ok=True)
                 image = Image.new("RGB", (48, 32), ground)
-                left, top = 8 + 2 * (i % 8), 2 * (i // 4) + 2 * (name == "red")
+                left, top = 12 + 6 * (i % 3), 4 * (i // 3) + 2 * (name == "red")
                 ImageDraw.Draw(image).rectangle((left, top, left + 11, top + 11), "white")
                 image.save(f"{folder}/{name}/{i}.{'bmp' if folder == 'set' else 'png'}")
 
 
-def masks_of(split, path="masks"):
-    return support.data.masks.load_masks(Path(path), split, Path("data"))
+def masks_of(split, path="masks", whole=False):
+    return support.data.masks.load_masks(Path(path), split, Path("data"), whole)
 
 
+@pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("options", [{}, {"limit": 10}, {"holdout": True}])
-def test_masks_are_resized_cropped_and_chosen_with_their_images(options):
-    split = datasets.load("set", image_size=16, **options).train
-    assert masks_of(split).equal(split.images[:, 1:2])  # only the object has any green
+def test_masks_are_resized_cropped_and_chosen_with_their_images(options, whole):
+    split = datasets.load("set", image_size=16, whole=whole, **options).train
+    green = split.images[:, 1:2]  # only the object has any
+    assert masks_of(split, whole=whole).equal(green)
 
 
 @pytest.mark.parametrize("source", ["set", "drawn-digits"])
@@ -64,7 +66,7 @@ def test_training_sees_the_object_on_any_ground_and_resumes(script, flags, monke
     images = torch.cat([x["rgb"] if script is inbiased else x for x, _ in seen])
     is_red = images[:, 0].mean((1, 2)) > images[:, 2].mean((1, 2))
     assert 0.25 < (is_red == torch.cat([y for _, y in seen])).float().mean() < 0.75
-    assert ((images[:, 1] > 0.75).sum((1, 2)) == 36).all()  # its own object, and no other
+    assert ((images[:, 1] > 0.75).sum((1, 2)) == 4 * 6).all()  # its own object, and no other
     if script is inbiased:  # the peer sees the edges of what was redrawn
         views = seen[0][0]
         assert (inbiased.invariant_sobel(views["rgb"]) - views["shape"]).abs().max() < 0.01
