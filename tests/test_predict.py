@@ -56,7 +56,7 @@ logits = [model(torch.ones(n, 3, 16, 16))[0].tolist() for n in (1, 5)]
 print(json.dumps([json.loads(extra["about.json"]), logits, [*model.state_dict()]]))
 """
     about, logits, keys = json.loads(subprocess.check_output([sys.executable, "-I", "-c", program]))
-    assert about == {"classes": ["=1+1", "猫"], "image_size": 16}
+    assert about == {"classes": ["=1+1", "猫"], "image_size": 16, "whole": False}
     expected = evaluate.load_model("run")(torch.ones(2, 3, 16, 16))
     torch.testing.assert_close(torch.tensor(logits), expected)
     assert not any("shape" in key or "decoder" in key for key in keys)

@@ -37,6 +37,7 @@ ROUNDING = 2  # but it may always differ by this much
 EDGE_ALLOWANCE = 0.06  # resampling moves an edge a little: this share of its contrast is forgiven
 MOST_PEAK = 4  # times the usual difference. A higher peak is something that one picture lacks.
 MOST_UNLIKENESS = 0.15  # of the fine detail, from 0 to 1
+MOST_FADING = 0.15  # the share of a picture's overall contrast that a copy may lose or gain
 MOST_IN_A_RIG = 5  # under a fixed camera, different solar cells can be as near as 6
 MOST_EXPOSURES = 4  # more files than this, of one size and quality, are from a fixed camera
 CORNER = 12  # pixels a side: an object seldom covers all four corners of this size
@@ -87,7 +88,10 @@ def are_the_same(ours: Tensor, theirs: Tensor, strangers: Tensor, mirrored: bool
     colour_change = (colour_thumbnails(ours).float() - their_colours).permute(0, 3, 1, 2)
     same_colours = F.avg_pool2d(colour_change, 2).abs().amax((1, 2, 3)) <= MOST_DIFFERENCE
     same_details = unlikeness(details(ours), their_details) <= MOST_UNLIKENESS
-    return is_near & is_even & same_colours & same_details
+    our_spread = our_grey.std((1, 2, 3))
+    fading = (our_spread - their_grey.std((1, 2, 3))).abs()
+    same_contrast = fading <= ROUNDING + MOST_FADING * our_spread
+    return is_near & is_even & same_colours & same_details & same_contrast
 
 
 def largest_differences(prints: Tensor, pairs: Tensor) -> Tensor:
