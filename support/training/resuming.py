@@ -23,7 +23,8 @@ def find_run(out: Path, script: str, resume: bool) -> Saved | None:
         raise ValueError(f"{out} holds a model but no checkpoint: choose another --out")
     for name in sorted(RUN_FILES):
         path = out / name
-        if path.exists() and not is_signed(path):  # our samples.png comes before the first checkpoint
+        # A run of ours may have drawn its samples.png, and stopped before its first checkpoint.
+        if path.exists() and not is_signed(path):
             raise ValueError(f"{path} is of no run, and would be lost: choose another --out")
     return None
 
