@@ -17,7 +17,7 @@ import datasets
 import entropic_aug
 import inbiased
 from datasets import Split
-from support import training
+from support.training.devices import accelerate
 
 Loop = Callable[[], None]  # runs one epoch
 Views = dict[str, Tensor]  # InBiaseD's: the images and their edges
@@ -68,7 +68,7 @@ def updater(networks: nn.Module, args: argparse.Namespace) -> Callable[..., Tens
         step = partial(inbiased.step_losses, pair, args)
     for group in optimiser.param_groups:  # the same work, but one batch is never learned by heart
         group["lr"] = 1e-9
-    step = training.accelerate(step, networks, args)
+    step = accelerate(step, networks, args)
 
     def update(inputs: Views | Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(labels.device.type, torch.bfloat16, enabled=args.bf16):
