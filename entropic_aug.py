@@ -780,12 +780,7 @@ def whole_image_step(
     )
 
     entropic = D(detached(codes), f[:n])[1]
-    eps: float | Tensor
-    watched = {}
-    if m.entropy_weight == "auto":
-        eps = watched["eps"] = steer(D.get_buffer("eps"), entropic, x[:n], hybrids)
-    else:
-        eps = m.entropy_weight
+    eps, watched = choose_eps(m, entropic, x[:n], hybrids, highest=EPS_RANGE[1])
     weights_2 = eps, m.mu, m.nu
     eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, m.running_statistics)
 
@@ -818,13 +813,8 @@ def gated_step(
     # The gate does not see F_0, so only the encoder can tell it where the shortcut is. That is why
     # the codes are not detached here: Eq. 2 trains the encoder too.
     entropic, drawn, gate = through_gate(D, x[:n], codes, f[:n])
-    eps: float | Tensor
-    watched = {}
-    if m.entropy_weight == "auto":
-        highest = m.gate / 5  # a higher eps would pay for opening the gate on the object too
-        eps = watched["eps"] = steer(D.get_buffer("eps"), drawn, x[:n], hybrids, highest)
-    else:
-        eps = m.entropy_weight
+    highest = m.gate / 5  # a higher eps would pay for opening the gate on the object too
+    eps, watched = choose_eps(m, drawn, x[:n], hybrids, highest)
     weights_2 = eps, m.mu, m.nu
     eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, m.running_statistics)
     eq_2["gate"] = m.gate * gate.abs().mean()  # the open area; --overshoot lets a gate dip below 0
@@ -857,6 +847,16 @@ def step_without_hybrids(
     redrawn = erase_with_decoys(m, x, f) if m.gate else redraw_the_rest(m, x, f, entropic)
     losses["final_ce"] = final_loss(m.final, [x[:n], redrawn], y, offsets)
     return losses, {"entropy": entropy(logits.detach())}
+
+
+def choose_eps(
+    m: EntropicAugmentation, entropic: Tensor, x: Tensor, hybrids: Tensor, highest: float
+) -> tuple[float | Tensor, Terms]:
+    """This step's eps, and the values to watch. Only `auto` changes it, up to `highest`."""
+    if m.entropy_weight != "auto":
+        return m.entropy_weight, {}
+    eps = steer(m.decoder.get_buffer("eps"), entropic, x, hybrids, highest)
+    return eps, {"eps": eps}
 
 
 def decoder_share(m: EntropicAugmentation, x: Tensor) -> int:
@@ -1098,6 +1098,7 @@ def start_first_classifier(
         method.train_first(pairs, args.decoder_lr or args.lr)
 
 
+@torch.no_grad()
 def pictures_of_the_shortcut(
     method: EntropicAugmentation, loader: training.Loader
 ) -> dict[str, Tensor]:
@@ -1111,7 +1112,8 @@ def pictures_of_the_shortcut(
         pairs = []
         for index in sample.split(loader.batch_size):
             x = loader.batch(index).images
-            pair = torch.cat([x, method.figure_3(x)["entropic x1"]], dim=1)
+            redrawn = method.redraw(x, method.first.features(x))
+            pair = torch.cat([x, redrawn], dim=1)
             pairs.append(F.adaptive_avg_pool2d(pair.cpu(), size))
         originals, entropic = torch.cat(pairs).chunk(2, dim=1)
         pictures["removed"].append((originals - entropic).mean(0))

@@ -47,9 +47,7 @@ def test_the_map_is_the_mean_change_of_a_class(tmp_path, monkeypatch):
             Path("set", split, name).mkdir(parents=True)
             for k, level in enumerate([10 * i, 10 * i + 20][: 1 + i % 2]):
                 Image.new("L", (8, 8), level).save(f"set/{split}/{name}/{k}.png")
-    monkeypatch.setattr(
-        entropic_aug.EntropicAugmentation, "figure_3", lambda _, x: {"entropic x1": x / 4}
-    )
+    monkeypatch.setattr(entropic_aug.EntropicAugmentation, "redraw", lambda _, x, f: x / 4)
     run(entropic_aug, "run", "--epochs 1 --first-steps 1", "--dataset set --image-size 72")
     assert support.training.saved.read_saved(Path("run/shortcuts.pt"))["removed"].shape == (
         14,

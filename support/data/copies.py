@@ -50,6 +50,8 @@ FEWEST_CELLS = 10  # with fewer, different digits or hands in one pose would be 
 # A scene with several classes and more than this share of a set is its camera's rig, and no clip.
 RIG_SHARE = 0.25
 
+NO_PAIRS = torch.empty(0, 2, dtype=torch.long)  # starts a list, since torch.cat needs one tensor
+
 
 class Likeness(NamedTuple):
     """For each image, numbers that it shares with the others of its picture, scene and clip."""
@@ -117,14 +119,14 @@ def have_like_colours(ours: Tensor, theirs: Tensor, mirrored: bool = False) -> T
 def same_picture_pairs(prints: Tensor, near: Nearest, mirrored: bool) -> Tensor:
     """M x 2 indices of neighbours that differ in no place."""
     triples = torch.stack([near.images, near.neighbours, near.strangers], dim=1)
-    pairs = []
+    pairs = [NO_PAIRS]
     for part in triples.split(ROWS_AT_ONCE):
         likely = part[have_like_colours(prints[part[:, 0]], prints[part[:, 1]], mirrored)]
         if len(likely):
             images, neighbours, strangers = likely.T
             is_same = are_the_same(prints[images], prints[neighbours], prints[strangers], mirrored)
             pairs.append(likely[is_same, :2])
-    return torch.cat([triples[:0, :2], *pairs])
+    return torch.cat(pairs)
 
 
 def share_their_ground(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -143,12 +145,12 @@ def share_their_ground(ours: Tensor, theirs: Tensor) -> Tensor:
 def same_ground_pairs(prints: Tensor, near: Nearest) -> Tensor:
     """M x 2 indices of neighbours with the same ground."""
     candidates = torch.stack([near.images, near.neighbours], dim=1)
-    pairs = []
+    pairs = [NO_PAIRS]
     for part in candidates.split(ROWS_AT_ONCE):
         likely = part[have_like_colours(prints[part[:, 0]], prints[part[:, 1]])]
         if len(likely):
             pairs.append(likely[share_their_ground(prints[likely[:, 0]], prints[likely[:, 1]])])
-    return torch.cat([candidates[:0], *pairs])
+    return torch.cat(pairs)
 
 
 def find_scenes(prints: Tensor, near: Nearest, known_pairs: Tensor) -> Tensor:
@@ -189,12 +191,12 @@ def share_a_corner(prints: Tensor, labels: Tensor, asked: Tensor) -> Tensor:
     shares = torch.zeros(len(asked), dtype=torch.bool)
     if not len(asked):
         return shares
+    count = min(2 * MOST_EXPOSURES, len(prints))
+    ranks = list(range(1, count + 1))
     ends = slice(CORNER), slice(-CORNER, None)
     for rows, columns in product(ends, ends):
         pixels = grey_thumbnails(prints)[:, :, rows, columns].float()
         corners = F.avg_pool2d(pixels, CORNER // 4).flatten(1)  # N x 16
-        count = min(2 * MOST_EXPOSURES, len(prints))
-        ranks = list(range(1, count + 1))
         _, found = spatial.KDTree(corners).query(corners[asked], ranks, eps=1)
         others = torch.from_numpy(found)  # asked x ranks
         is_same = (corners[others] - corners[asked, None]).abs().amax(2) <= ROUNDING
@@ -216,8 +218,9 @@ def are_certain(
     encodings = prints[:, ENCODING]
     exposures = upright[(encodings[upright[:, 0]] == encodings[upright[:, 1]]).all(1)]
     exposure_sets = linked(exposures, len(prints))
-    is_fixed = has_several_classes(scenes, labels) | (sizes_of(exposure_sets) > MOST_EXPOSURES)
-    in_doubt = (~is_fixed & (sizes_of(exposure_sets) > 1)).nonzero()[:, 0]
+    exposure_counts = sizes_of(exposure_sets)
+    is_fixed = has_several_classes(scenes, labels) | (exposure_counts > MOST_EXPOSURES)
+    in_doubt = (~is_fixed & (exposure_counts > 1)).nonzero()[:, 0]
     is_fixed[in_doubt] = share_a_corner(prints, labels, in_doubt)
 
     first, second = pairs.T
