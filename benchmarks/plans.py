@@ -139,9 +139,15 @@ def unaided(dataset: str, method: str, eps: float | None = None) -> Run:
     return train(ENTROPIC, dataset, "small", method, f"eps{eps}" if eps else "", flags)
 
 
-# The published eps, for the paper's 39,000 steps
+# The published eps, for the paper's 39,000 steps. Smaller batches bring that within two hours.
+LONG_FLAGS = NARROW.replace("--batch-size 32", "--batch-size 16")
 LONG = train(
-    ENTROPIC, PATCHES[0], "small", "entropic", "long", f"{NARROW} --epochs 39 --epoch-steps 1000"
+    ENTROPIC,
+    PATCHES[0],
+    "small",
+    "entropic",
+    "long",
+    f"{LONG_FLAGS} --epochs 39 --epoch-steps 1000",
 )
 
 
