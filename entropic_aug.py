@@ -1022,7 +1022,7 @@ def train(
         torch.manual_seed(args.seed)
         chosen_arch = args.arch if arch is None else arch
         final = build_classifier(args, inputs.size, inputs.class_count, chosen_arch, run.is_new)
-        training.freeze(final.extractor, args.freeze, args.data_dir)
+        training.freeze(final.extractor, args.freeze)
         method = build_method(args, final, inputs.size, inputs.class_count)
         layout = training.place(method, args.device, args.channels_last)
 
@@ -1057,7 +1057,7 @@ def train(
             # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
             torch.manual_seed(100_003 * args.seed + epoch + 1)
             training.train_mode(method)
-            for step, batch in enumerate(loader.epoch(epoch)):
+            for step, batch in enumerate(loader.epoch()):
                 progress = (epoch + step / len(loader)) / epochs
                 training.scale_learning_rates(optimiser, schedule(progress))
                 x = batch.images.contiguous(memory_format=layout)

@@ -29,6 +29,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
+    import cure
     import datasets
     import entropic_aug
     import inbiased
@@ -59,7 +60,7 @@ if TYPE_CHECKING or not __package__:
     from support.training.flags import add_reading_flags, at_least
     from support.training.saved import Config, read_saved
 else:
-    from . import datasets, entropic_aug, inbiased
+    from . import cure, datasets, entropic_aug, inbiased
     from .support.data.masks import kept, surroundings
     from .support.data.splits import seeded
     from .support.evaluation import plan
@@ -591,10 +592,13 @@ def load_model(
 
     A run of inbiased.py may have a "shape" network too, and an "ensemble". `arch` is your own.
     """
-    if read_saved(Path(run_or_file))["script"] == "inbiased":
+    script = read_saved(Path(run_or_file))["script"]
+    if script == "inbiased":
         return inbiased.load_model(run_or_file, network, arch=arch)
     if network not in (None, "rgb"):
         raise ValueError(f"{run_or_file} has no {network!r} network, only rgb")
+    if script == "cure":
+        return cure.load_model(run_or_file)
     return entropic_aug.load_model(run_or_file, arch=arch)
 
 

@@ -481,7 +481,7 @@ def train(
         chosen_arch = args.arch if arch is None else arch
         networks = build_networks(args, chosen_arch, inputs.size, inputs.class_count, run.is_new)
         for network in networks.values():
-            training.freeze(network.encoder, args.freeze, args.data_dir)
+            training.freeze(network.encoder, args.freeze)
         both = nn.ModuleDict(networks)
         layout = training.place(both, args.device, args.channels_last)
         models = classifiers(networks, edges)
@@ -519,7 +519,7 @@ def train(
             # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
             torch.manual_seed(100_003 * args.seed + epoch + 1)
             training.train_mode(both)
-            for step, batch in enumerate(loader.epoch(epoch)):
+            for step, batch in enumerate(loader.epoch()):
                 progress = (epoch + step / len(loader)) / epochs
                 training.scale_learning_rates(optimiser, schedule(progress))
                 views = make_views(batch, models[main], args)

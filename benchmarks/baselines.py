@@ -240,7 +240,7 @@ class JTT(Standard):
         first = copy.deepcopy(self.final)
         training.train_mode(first)
         optimiser = build_optimiser([{"params": first.parameters()}], self.args)
-        epochs = (loader.epoch(0) for _ in range(self.args.first_epochs))
+        epochs = (loader.epoch() for _ in range(self.args.first_epochs))
         good_batches = torch.zeros((), device=loader.device)
         next_look = 10
         for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
@@ -352,7 +352,7 @@ def new_classifier(
     args: argparse.Namespace, inputs: training.Inputs, arch: str | nn.Module, download: bool
 ) -> Classifier:
     model = entropic_aug.build_classifier(args, inputs.size, inputs.class_count, arch, download)
-    training.freeze(model.extractor, args.freeze, args.data_dir)
+    training.freeze(model.extractor, args.freeze)
     return model
 
 
@@ -428,7 +428,7 @@ def train(
             torch.manual_seed(100_003 * args.seed + epoch + 1)
             training.train_mode(method)
             method.start_epoch(epoch * len(loader))
-            for step, batch in enumerate(loader.epoch(epoch)):
+            for step, batch in enumerate(loader.epoch()):
                 progress = (epoch + step / len(loader)) / epochs
                 training.scale_learning_rates(optimiser, schedule(progress))
                 with torch.autocast(loader.device.type, torch.bfloat16, enabled=args.bf16):

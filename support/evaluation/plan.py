@@ -8,9 +8,8 @@ from pathlib import Path
 import torch
 
 from ..files import FORMAT_VERSION
-from ..training.backbones import Backbone, is_own
+from ..training.backbones import is_own
 from ..training.devices import place
-from ..training.freezing import remember
 from ..training.saved import environment
 from .apply_accuracy import accuracy_test, calibration_test, errors_test, no_shift_test, shift_test
 from .apply_changes import fourier_test, pgd_test, texture_test
@@ -54,17 +53,12 @@ def record_settings(study: Study) -> None:
 
 
 def place_networks(study: Study) -> None:
-    """Move the runs' networks to the device. A wholly frozen encoder gets its cache of features."""
+    """Move the runs' networks to the device."""
     for model in study.models(ensembles=True):
         if model.run is None:  # a --model was moved when it was opened
             continue
         config = model.run.config
         place(model.network, study.args.device, channels_last=not is_own(config["arch"]))
-        if config["freeze"] == 1:
-            for module in model.network.modules():
-                # `remember` replaces `forward`. An ensemble's members have been through it already.
-                if isinstance(module, Backbone) and "forward" not in vars(module):
-                    remember(module, study.args.data_dir)
 
 
 def shifted_sets(study: Study) -> dict[str, str]:

@@ -58,7 +58,11 @@ def independent_count(count: int, families: Tensor | None) -> float:
 def wilson_interval(hits: Tensor, families: Tensor | None = None) -> list[float]:
     """Wilson's 95% interval for an accuracy. The images of a family count as one."""
     count = independent_count(len(hits), families)
-    right = int(hits.sum()) * count / len(hits)
+    return wilson(int(hits.sum()) * count / len(hits), count)
+
+
+def wilson(right: float, count: float) -> list[float]:
+    """The same, from the number of right answers among `count` independent ones."""
     z_squared = Z_95**2
     centre = right + z_squared / 2
     margin = (z_squared * right * (1 - right / count) + z_squared**2 / 4) ** 0.5

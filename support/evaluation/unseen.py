@@ -60,6 +60,20 @@ def images_of_run(run: Run, sources: Sources) -> list[Images]:
     return found
 
 
+def field_images(run: Run, sources: Sources) -> list[Images]:
+    """Any images from the field that a run was trained on too, if they are still there."""
+    field = run.config.get("field")
+    if not field:
+        return []
+    try:
+        data = sources.read(field)
+    except (ValueError, OSError):
+        return []
+    assert run.trained is not None
+    was_trained_on = torch.isin(identities(data.test, sources.args.data_dir), run.trained).any(1)
+    return [Images(data.test[was_trained_on], data.classes)]
+
+
 def training_images(models: list[Model], sources: Sources, is_ood: bool) -> list[Images]:
     """What the models were trained on. Unless the user vouches for a set, that must be known."""
     dataset = sources.args.dataset
@@ -75,7 +89,7 @@ def training_images(models: list[Model], sources: Sources, is_ood: bool) -> list
                     f"{model.run.config['dataset']}, and these may be copies of them. Put them "
                     "back; or if these images are new, give them as --ood"
                 )
-            found += images
+            found += images + field_images(model.run, sources)
         elif dataset and is_users(dataset):
             # A --model is taken to have been trained on the training split, if there is one.
             with suppress(ValueError, OSError):

@@ -12,6 +12,7 @@ from .features import border, cells, colours, fine_texture, resized
 IMAGE_SIZE = 64  # pixels a side, at which the cues are read
 FOLDS = 5
 PENALTY = 0.01  # on the squared weights, since there may be more features than images
+FEWEST_IN_A_PAIR = 2  # images of a class in a group, since a single one may be a slip
 UNSEEN_COUNT = 0.5  # added to each count of a class in a group, so that no probability is zero
 
 
@@ -64,6 +65,18 @@ def cue_model(images: Tensor, labels: Tensor, classes: int, family: Tensor) -> T
         classifier = logistic(features[~held_out], labels[~held_out], classes)
         logits[held_out] = classifier(features[held_out])
     return logits.log_softmax(1)
+
+
+def groups_cross_classes(train: Split) -> bool:
+    """Whether a list's groups can tell a class from its source.
+
+    They cannot if each class keeps to one group, or each group to one class.
+    """
+    if train.groups is None:
+        return False
+    pairs, sizes = torch.stack([train.labels, train.groups]).unique(dim=1, return_counts=True)
+    labels, groups = pairs[:, sizes >= FEWEST_IN_A_PAIR]
+    return len(labels) > max(len(labels.unique()), len(groups.unique()))
 
 
 def group_logits(train: Split, classes: int) -> Tensor:

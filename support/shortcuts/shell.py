@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from pathlib import Path
 
 CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
@@ -36,3 +37,16 @@ def flag(name: str, value: object) -> list[str]:
     if str(value).startswith("-"):  # as a word of its own, it would be taken for another flag
         return [f"{name}={value}"]
     return [name, str(value)]
+
+
+def command(script: str, words: list[str]) -> str:
+    """A line that starts one of our scripts, as installed or as a file, like the one in hand."""
+    package = __name__.rpartition("support.")[0]  # empty unless we were imported as a package
+    path = Path(__file__).parents[2] / f"{script}.py"
+    if package:
+        start = ["-m", f"{package}{script}"]
+    elif path.parent.samefile("."):
+        start = [path.name]
+    else:
+        start = [str(path)]
+    return join(["python", *start, *words])

@@ -48,6 +48,15 @@ def choose_device(name: str | None) -> str:
     return device
 
 
+def has_bfloat16(device: str) -> bool:
+    """Whether the device has instructions for it. Without them, it is slower than float32."""
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_capability(device)[0] >= 8  # from Ampere on
+    if device == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return False
+
+
 def suits_channels_last(network: nn.Module, device: torch.device) -> bool:
     if device.type == "mps":  # there, BatchNorm's gradient is wrong in this layout
         return False

@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
-import torch
-
 from ..data.splitting import BY_FAMILY
 from .backbones import CUSTOM, is_timm, is_transformer, timm_config
-from .devices import choose_device
+from .devices import choose_device, has_bfloat16
 
 Add = Callable[..., object]  # a parser's or a group's `add_argument`
 Preset = dict[str, object]  # settings, under the names that argparse gives their flags
@@ -136,7 +134,6 @@ FINE_TUNED: Preset = {  # for a pretrained start, before each script's own part 
     "lr": 2e-4,
     "crop_padding": 8,
 }
-# With no augmentation, a frozen encoder sees each image once.
 HEAD_ALONE: Preset = {"freeze": 1.0, "epochs": 10, "lr": 3e-3, "crop_padding": 0, "flip": False}
 
 
@@ -201,8 +198,8 @@ def complete_flags(
     check_flags(parser, args)
 
     args.device = choose_device(args.device)
-    if args.bf16 is None:  # a GPU has it natively from Ampere on
-        args.bf16 = "cuda" in args.device and torch.cuda.get_device_capability(args.device)[0] >= 8
+    if args.bf16 is None:
+        args.bf16 = "cuda" in args.device and has_bfloat16(args.device)
 
 
 def check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:

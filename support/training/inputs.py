@@ -30,7 +30,6 @@ class Inputs:
     class_count: int
     examples: Tensor  # the place of one training image of each of the first ten classes
     masks: Tensor | None  # --masks: what is kept of each training image
-    few_donors: bool  # masked images take their ground from a few others, so features can be stored
     offsets: Tensor | None  # --balance-cues and --balance-groups: log p(class | cue) of each image
     val: Split | None  # as the data's, but without what a training image gives away
     test: Split | None
@@ -128,7 +127,6 @@ def prepare(data: Data, args: argparse.Namespace) -> Inputs:
         class_count=len(data.classes),
         examples=torch.cat(firsts),
         masks=masks,
-        few_donors=args.freeze == 1,
         offsets=offsets,
         val=scored.get("val"),
         test=scored.get("test"),

@@ -1,6 +1,5 @@
 """Batches of training images. The images live on the device, and are augmented there."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.masks import redraw_unkept
-from ..data.splits import seeded
 from .devices import fits, rank, send, shard, world_size
 from .inputs import Inputs
 
@@ -98,7 +96,6 @@ class Loader:
         self.balance_classes = balance_classes
         self.most_steps = most_steps
         self.add_channels = add_channels
-        self.few_donors = inputs.few_donors
 
         is_resident = on_device and fits(train.images, self.device)
         home = self.device if is_resident else train.images.device  # there they stay memory-mapped
@@ -120,11 +117,11 @@ class Loader:
         count = batch_count(len(self.pool), self.batch_size)
         return min(count, self.most_steps or count)
 
-    def epoch(self, number: int) -> Iterator[Batch]:
+    def epoch(self) -> Iterator[Batch]:
         """One epoch's batches. Their order, crops and flips come from torch's global seed."""
         batches = shuffled_batches(self.labels[self.pool], self.batch_size, self.balance_classes)
         for batch in batches[: len(self)]:
-            yield self.batch(self.pool[batch], augment=True, epoch=number)
+            yield self.batch(self.pool[batch], augment=True)
 
     def random_batch(self) -> Batch:
         """Images drawn with replacement, and neither cropped nor flipped."""
@@ -133,9 +130,9 @@ class Loader:
         shape = [self.batch_size]
         return self.batch(torch.randint(len(self.labels), shape, device=self.labels.device))
 
-    def batch(self, index: Tensor, augment: bool = False, epoch: int = 0) -> Batch:
+    def batch(self, index: Tensor, augment: bool = False) -> Batch:
         """The training images at these places."""
-        images = self.masked(index, epoch)
+        images = self.masked(index)
         if self.add_channels:
             images = self.add_channels(images)
         if augment:
@@ -146,14 +143,9 @@ class Loader:
         offsets = None if self.offsets is None else send(self.offsets[index], self.device)
         return Batch(images / 255, labels, offsets, send(index, self.device))
 
-    def masked(self, index: Tensor, epoch: int) -> Tensor:
+    def masked(self, index: Tensor) -> Tensor:
         """uint8 images on the device. What a mask does not keep comes from the image before."""
         if self.masks is None:
             return send(self.images[index], self.device)
-        if self.few_donors:  # put a chosen donor before each image, and drop the donors afterwards
-            turn = epoch % math.ceil(1000 / len(self.labels))
-            donors = torch.randperm(len(self.labels), generator=seeded(turn)).to(index.device)
-            index = torch.stack([donors[index], index], dim=1).flatten()
         masks = self.masks if len(self.masks) == 1 else self.masks[index]
-        images = redraw_unkept(send(self.images[index], self.device), send(masks, self.device))
-        return images[1::2] if self.few_donors else images
+        return redraw_unkept(send(self.images[index], self.device), send(masks, self.device))

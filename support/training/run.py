@@ -58,7 +58,6 @@ class Run:
         self.is_finished = self.saved is not None and "test_accuracy" in self.saved
         self.history: list[Metrics] = self.saved.get("history", []) if self.saved else []
         self.earlier_seconds = self.history[-1]["seconds"] if self.history else 0.0
-        self.saved_at = self.earlier_seconds
         self.totals: dict[str, Tensor] = {}  # of each value over the steps of this epoch
         self.watched: set[str] = set()  # those of them that the progress bar shows
         self.warnings: list[str] = []
@@ -141,9 +140,7 @@ class Run:
         checkpoint["optimiser"] = optimiser.state_dict()
         checkpoint["history"] = self.history
         checkpoint["trained"] = self.inputs.trained
-        if kept is not None or self.is_worth_saving():
-            self.write_checkpoint(checkpoint)
-            self.saved_at = self.seconds()
+        self.write_checkpoint(checkpoint)
         if self.on_epoch and rank() == 0:
             self.on_epoch(dict(self.history[-1]))
 
@@ -159,12 +156,6 @@ class Run:
             remedy = "start a new run with a lower --lr, or lower weights on the method's losses"
             raise ValueError(f"the loss is not finite in epoch {epoch}: {remedy}")
         return means
-
-    def is_worth_saving(self) -> bool:
-        """A head's epoch on stored features is quicker than writing the frozen weights is."""
-        if self.args.freeze < 1 or self.args.time_limit is not None:
-            return True
-        return len(self.history) in (1, self.epochs) or self.seconds() > self.saved_at + 10
 
     def write_checkpoint(self, checkpoint: Saved) -> None:
         self.write_tensors("checkpoint.pt", checkpoint)

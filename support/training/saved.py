@@ -52,6 +52,7 @@ class Config(DataOptions):
     attend: bool
     epochs: int
     seed: int
+    field: NotRequired[str | None]  # the folder or list of any further training images
 
 
 class Record(TypedDict):
@@ -216,7 +217,7 @@ def read_saved(path: Path, script: str | None = None) -> Saved:
         path = path / "model.pt"
     if not path.is_file():
         raise ValueError(f"there is no {path}: give a run folder, or the model.pt in it")
-    scripts = [script] if script else ["inbiased", "entropic_aug"]
+    scripts = [script] if script else ["inbiased", "entropic_aug", "cure"]
     foreign = "was not written by " + " or ".join(f"{name}.py" for name in scripts)
     if not script:
         foreign += " (a network of your own goes to --model)"
