@@ -3,7 +3,7 @@
     python evaluate.py runs/plain runs/inbiased runs/entropic
     python evaluate.py runs/inbiased --predict new_photos
 
-The first writes report.md, results.json and the figures into runs/evaluation. The tests are those
+The first writes report.html, report.md and results.json into runs/evaluation. The tests are those
 of the InBiaseD paper, whose figure and table numbers these are. Accuracies and ECE are in percent.
 
 First come the measures, for any model from RGB in [0, 1] to logits. Then comes the command. It
@@ -46,6 +46,7 @@ if TYPE_CHECKING or not __package__:
         floats,
         predict,
     )
+    from support.evaluation.page import PAGES
     from support.evaluation.predictions import predictions_csv
     from support.evaluation.report import Report, print_summary, write_report
     from support.evaluation.results import Results
@@ -74,6 +75,7 @@ else:
         floats,
         predict,
     )
+    from .support.evaluation.page import PAGES
     from .support.evaluation.predictions import predictions_csv
     from .support.evaluation.report import Report, print_summary, write_report
     from .support.evaluation.results import Results
@@ -715,7 +717,7 @@ def write_evaluation(study: Study) -> None:
     """Run the tests, and write results.json as they finish and the report at the end."""
     args = study.args
     data = args.dataset or ", ".join(args.ood) or "cue-conflict"
-    outputs = Outputs(args.out, USUAL_OUT, f"the evaluation on {data}", "report.md", "results.json")
+    outputs = Outputs(args.out, USUAL_OUT, f"the evaluation on {data}", "results.json", *PAGES)
     args.out = outputs.folder
     plan.record_settings(study)
     try:

@@ -200,7 +200,7 @@ def coverage() -> str:
     baseline = sum(holds(each["baseline_interval"], each["baseline"]) for each in runs)
     chosen = sum(holds(each["cure_interval"], each["cure"]) for each in runs)
     return (
-        f"In {len(runs)} runs with field images, the report's 95% interval held the accuracy on the "
-        f"other shifted images {chosen} times for the chosen model, and {baseline} times for the "
-        "baseline."
+        f"In {len(runs)} runs with field images, the report's 95% interval held the accuracy on "
+        f"the other shifted images {chosen} times for the chosen model, and {baseline} times for "
+        "the baseline."
     )

@@ -164,13 +164,17 @@ def list_errors(test: TestSet, model: Model) -> tuple[Errors, Tensor]:
     return errors, test.images[model.view][shown]
 
 
-def errors_test(study: Study) -> None:
-    """The errors of each row's first seed."""
-    test = study.scored()
+def errors_by_row(study: Study, test: TestSet) -> tuple[dict[str, Errors], dict[str, Tensor]]:
+    """The errors of each row's first seed, and their images."""
     errors = {}
+    images = {}
     for name, row in study.rows.items():
-        errors[name], study.pictures.errors[name] = list_errors(test, row[0])
-    study.results["errors"] = errors
+        errors[name], images[name] = list_errors(test, row[0])
+    return errors, images
+
+
+def errors_test(study: Study) -> None:
+    study.results["errors"], study.pictures.errors = errors_by_row(study, study.scored())
 
 
 # Shifted sets
@@ -193,10 +197,11 @@ def shift_scores(test: TestSet, cells: Cells, model: Model) -> ShiftScores:
     hits = test.hits(model)
     masked_logits = test.logits[model][:, test.outputs[model]]  # of the set's classes alone
     masked_hits = masked_logits.argmax(1) == test.split.labels
-    scores = ShiftScores(unmasked=percent(hits), masked=percent(masked_hits))
     if not cells:
-        return scores
+        in_parts: Breakdown[float | None] = breakdown(test, partial(tally, hits), empty=None)
+        return ShiftScores(unmasked=percent(hits), masked=percent(masked_hits), **in_parts)
 
+    scores = ShiftScores(unmasked=percent(hits), masked=percent(masked_hits), per_class={})
     per_cell = {}
     means = {}
     for corruption, severities in cells.items():
@@ -221,9 +226,16 @@ def shift_test(study: Study, shift: str, name: str) -> None:
     if incomplete:
         warn(study.results, f"{shift} lacks some of the five severities of {', '.join(incomplete)}")
 
+    counts = Breakdown[int](per_class={})
+    errors: dict[str, Errors] = {}
+    if not cells:
+        counts = breakdown(test, Counter, empty=0)
+        errors, study.pictures.shift_errors[name] = errors_by_row(study, test)
     result = ShiftResult(
         **test.about,
         **test.size(),
+        counts=counts,
+        errors=errors,
         models=study.score_rows(partial(shift_scores, test, cells), ensembles=True),
         # Copies of one image under many corruptions are not independent, so they get no interval.
         against={} if cells else leads_over_baselines(study, test),

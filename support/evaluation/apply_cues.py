@@ -1,6 +1,7 @@
 """The tests of what a model looks at: reliance on a cue, Grad-CAM, and shape bias."""
 
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
 import torch
@@ -8,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.images import View
-from ..data.masks import load_masks, masks_checksum
+from ..data.masks import kept, load_masks, made_whole, masks_checksum
 from ..data.splits import Data, Split, positions
+from ..shortcuts.features import inner_part
 from .batches import all_logits, batch_size
 from .classes import CATEGORIES, category_outputs
 from .inputs import Cue, ShapeBias, Swaps
@@ -40,6 +42,7 @@ def in_turn(labels: Tensor) -> Tensor:
 
 FEWEST_IMAGES = 20  # for an interval
 LEAST_DROP = 10  # points of accuracy. A smaller drop is never called reliance.
+FEW_PIXELS = 0.05  # the share of the middle that resizing a mask of the border may take from it
 SWAPS_SHOWN = 6
 
 
@@ -106,7 +109,29 @@ def reliance_row(hits: Tensor, test: TestSet) -> RelianceRow:
     large_drop = max(min(doubles_errors, halves_lead), LEAST_DROP)
     beyond_chance = interval[0] > 0
     relies = beyond_chance and row["mean"]["drop"] >= large_drop
-    return RelianceRow(**row, interval=interval, relies=relies)
+    return RelianceRow(**row, interval=interval, relies=relies, relies_more_than=[])
+
+
+def rank_reliance(rows: dict[str, RelianceRow], hits: dict[str, Tensor], test: TestSet) -> None:
+    """Fill in each row's `relies_more_than`. Two drops are compared on the same swapped images."""
+    drops = {name: each[:, 0].double() - each[:, 1].double() for name, each in hits.items()}
+    for name, other in permutations(rows, 2):
+        low, _ = paired_difference(drops[name], drops[other], test.split.families)["interval"]
+        if low > 0 and rows[name]["interval"][0] > 0:
+            rows[name]["relies_more_than"].append(other)
+
+
+def may_hide_the_object(study: Study, test: TestSet) -> bool:
+    """Whether the masks hide more than the border, and nobody drew them around each object."""
+    path = Path(str(masks_path(study)))
+    view = study.models()[0].view
+    split = replace(test.split, images=test.images[view])
+    masks = load_masks(path, split, study.args.data_dir, view.whole)
+    is_found = made_whole(path) is not None
+    if len(masks) > 1 and not is_found:
+        return False
+    hidden_inside = ~kept(masks)[..., inner_part(view.size)]
+    return bool(hidden_inside.float().mean() > FEW_PIXELS)
 
 
 def swap_examples(
@@ -154,17 +179,23 @@ def reliance_test(study: Study, cue: str) -> None:
             cues[view],
             batch_size(view, study.args),
         )
-    rows = {}
+    hits = {}
     for name, row in study.rows.items():
-        hits = torch.stack([swaps[model]["answers"] == test.targets(model) for model in row])
-        rows[name] = reliance_row(hits, test)
+        hits[name] = torch.stack([swaps[model]["answers"] == test.targets(model) for model in row])
+    rows = {name: reliance_row(hits[name], test) for name in hits}
+    rank_reliance(rows, hits, test)
 
     most_reliant = max(rows, key=lambda name: rows[name]["mean"]["drop"])
     model = study.rows[most_reliant][0]
     examples = swap_examples(study, test, most_reliant, swaps[model], cues[model.view])
     if examples:
         study.pictures.reliance[cue] = examples
-    result = RelianceResult(**test.size(), biased=test.planted, models=rows)
+    result = RelianceResult(
+        **test.size(),
+        biased=test.planted,
+        may_hide_the_object=cue == "masks" and may_hide_the_object(study, test),
+        models=rows,
+    )
     study.results.setdefault("reliance", {})[cue] = result
 
 

@@ -1,36 +1,50 @@
-"""What a report concludes: which model is best, and which rely on a cue."""
+"""What a report concludes: which model is best, which classes fail, and who relies on a cue."""
 
 import math
+from typing import NamedTuple
 
 from ..messages import some
 from .charts import Report
 from .markdown import escape
-from .results import Comparison, Lead, Results
+from .results import AccuracyResult, Comparison, Lead, RelianceResult, Results, ShiftResult
 
 CUES = {"border": "the border", "colours": "the overall colours", "masks": "what is masked out"}
-SLIGHTLY_MORE = 5  # points. See `relies_more_than_a_rival`.
+NEARLY_ALL = 0.75  # of the way from guessing to certainty, for the cues alone
+COLLAPSE = 25  # points by which a class falls short of the model's accuracy, or of the baseline's
+FEWEST_ERRORS = 2  # in a class, for it to have collapsed
+COLLAPSES_NAMED = 4
 
 
 def no_better_than_guessing(score: float, result: Comparison) -> bool:
-    """Whether an accuracy is within the 95% interval of random guesses on as many images."""
+    """Whether an accuracy is within the 95% interval of guessing, on as many images."""
     chance = result["chance"]
     standard_error = math.sqrt(chance * (100 - chance) / result["independent"])
     return score <= chance + 1.96 * standard_error
 
 
-def relies_more_than_a_rival(name: str, results: Results) -> bool:
-    """Whether a swap of some cue surely hurts this model, and hurts it more than another.
+def cues_suffice(results: Results) -> bool:
+    if "cues_alone" not in results:
+        return False
+    guessing = 100 / results["cues_alone"]["classes"]
+    return results["cues_alone"]["balanced"] >= guessing + NEARLY_ALL * (100 - guessing)
 
-    If the model is not said to rely on that cue, it must lose over SLIGHTLY_MORE points more.
-    """
-    for result in results.get("reliance", {}).values():
-        row = result["models"][name]
-        least_drop = min(other["mean"]["drop"] for other in result["models"].values())
-        excess = row["mean"]["drop"] - least_drop
-        allowed = 0 if row["relies"] else SLIGHTLY_MORE
-        if row["interval"][0] > 0 and excess > allowed:
-            return True
-    return False
+
+def cannot_tell(results: Results) -> list[str]:
+    if not cues_suffice(results):
+        return []
+    cues = results["cues_alone"]
+    return [
+        "**These test images cannot tell a cheat from an honest model.** The border, colours and "
+        f"texture alone get {cues['right']:,} of {cues['images']:,} right. Ten labelled images of "
+        "each class from the field, where the model will be used, would tell: give them as `--ood`."
+    ]
+
+
+def relies_more_than_a_rival(name: str, results: Results) -> bool:
+    swaps = [
+        each for each in results.get("reliance", {}).values() if not each["may_hide_the_object"]
+    ]
+    return any(swap["models"][name]["relies_more_than"] for swap in swaps)
 
 
 def doubt(report: Report, result: Comparison, best: list[str], top: float) -> str | None:
@@ -49,7 +63,7 @@ def doubt(report: Report, result: Comparison, best: list[str], top: float) -> st
         return "But it relies more than a rival does on a cue that these images share."
     has_a_shifted_set = "ood" in results
     is_unchecked_split = result["random_split"] and "reliance" not in results
-    if has_a_shifted_set or is_unchecked_split:
+    if has_a_shifted_set or is_unchecked_split or cues_suffice(results):
         return "Images like the training images share their shortcuts, and reward cheating."
     return None
 
@@ -79,7 +93,8 @@ def verdict(report: Report, result: Comparison, scores: dict[str, float], where:
     ]
     if objection:
         sentences.append(objection)
-    sentences.append(f"Guessing would score {result['chance']:.1f}%.")
+    guessing = "Guessing the commonest class" if result["classes"] > 1 else "Guessing"
+    sentences.append(f"{guessing} would score {result['chance']:.1f}%.")
     if result["copies"]:
         count = f"{result['copies']:,}"
         sentences.append(f"Left out: {count} training images, or their copies or subjects.")
@@ -92,9 +107,69 @@ def verdict(report: Report, result: Comparison, scores: dict[str, float], where:
     text = " ".join(sentences)
 
     leads = result["against"]
-    lines = [lead_line(name, leads[name]) for name in report.drawn if name in leads]
+    lines = [lead_line(name, leads[name]) for name in report.rows if name in leads]
     if lines:
         text += "\n\n" + "\n".join(lines)
+    return text
+
+
+class Collapse(NamedTuple):
+    accuracy: float
+    sentence: str
+
+
+def worst_collapse(
+    name: str, result: AccuracyResult | ShiftResult, overall: float
+) -> Collapse | None:
+    """A model's worst class, of those far below its `overall` accuracy or below its baseline."""
+    by_class = result["models"][name]["mean"]["per_class"]
+    baseline = result["against"][name]["baseline"] if name in result["against"] else name
+    before = result["models"][baseline]["mean"]["per_class"]
+    found = []
+    for label, count in result["counts"]["per_class"].items():
+        accuracy = by_class[label]
+        if accuracy is None or round(count * (1 - accuracy / 100)) < FEWEST_ERRORS:
+            continue
+        opening = f"**{escape(name)} gets {accuracy:.0f}% of {escape(label)} right**"
+        opening += f" ({count:,} images)"
+        theirs = before[label] or 0
+        if accuracy <= theirs - COLLAPSE:
+            sentence = f"{opening}, where {escape(baseline)} gets {theirs:.0f}%."
+            found.append(Collapse(accuracy, sentence))
+        elif accuracy <= overall - COLLAPSE:
+            found.append(Collapse(accuracy, f"{opening}."))
+    return min(found, default=None)
+
+
+def collapses(result: AccuracyResult | ShiftResult, scores: dict[str, float]) -> list[str]:
+    """A paragraph on the classes that some model fails, the worst first."""
+    worst = [worst_collapse(name, result, overall) for name, overall in scores.items()]
+    sentences = [each.sentence for each in sorted(each for each in worst if each)]
+    if len(sentences) > COLLAPSES_NAMED:
+        more = len(sentences) - COLLAPSES_NAMED
+        sentences[COLLAPSES_NAMED:] = [f"A class collapses in {more} more of the models."]
+    return [" ".join(sentences)] if sentences else []
+
+
+def reliance_line(name: str, cue: str, result: RelianceResult) -> str:
+    """On a model that relies on this cue, and on how the others compare."""
+    row = result["models"][name]
+    scores = (
+        f"It scores {row['mean']['own']:.0f}% when an image takes {CUES[cue]} of another from its "
+        f"class, but {row['mean']['other']:.0f}% when it is from another class."
+    )
+    if result["may_hide_the_object"]:
+        return (
+            f"{escape(name)} uses what the masks hide. {scores} That is no fault if they hide some "
+            "of the object, as these may."
+        )
+    text = f"**{escape(name)} relies on {CUES[cue]}.** {scores}"
+    unnamed = [other for other, theirs in result["models"].items() if not theirs["relies"]]
+    no_better = [other for other in unnamed if other not in row["relies_more_than"]]
+    if row["relies_more_than"]:
+        text += f" That costs it more than it costs {escape(some(row['relies_more_than']))}."
+    if no_better:
+        text += f" These images do not show that it costs {escape(some(no_better))} any less."
     return text
 
 
@@ -102,24 +177,22 @@ def reliance_headlines(report: Report) -> list[str]:
     """For each model that relies on any cue, the cue that costs it most."""
     by_cue = report.results["reliance"]
     paragraphs = []
-    for name in report.drawn:
-        drops = {}
+    for name in report.rows:
+        costs = []  # a cue that is surely no part of the object comes before any other
         for cue, result in by_cue.items():
-            if result["models"][name]["relies"]:
-                drops[cue] = result["models"][name]["mean"]["drop"]
-        if not drops:
-            continue
-        worst = max(drops, key=lambda cue: drops[cue])
-        scores = by_cue[worst]["models"][name]["mean"]
-        paragraphs.append(
-            f"**{escape(name)} relies on {CUES[worst]}.** It scores {scores['own']:.0f}% when an "
-            f"image takes {CUES[worst]} of another from its class, but {scores['other']:.0f}% when "
-            "it is from another class."
-        )
+            row = result["models"][name]
+            if row["relies"]:
+                costs.append((not result["may_hide_the_object"], row["mean"]["drop"], cue))
+        if costs:
+            _, _, worst = max(costs)
+            paragraphs.append(reliance_line(name, worst, by_cue[worst]))
 
     if not paragraphs:
         tried = " or ".join(CUES[cue] for cue in by_cue)
-        return [f"No model leans heavily on {tried}. Other shortcuts would not show here."]
+        return [
+            f"Swapping {tried} showed no heavy reliance. That clears no model, since a shortcut "
+            "may survive the swap, or be of another kind."
+        ]
     caveat = "A cue can be a true one, as colour is for fruit. If it is not, expect less in use."
     return [*paragraphs, caveat]
 
@@ -131,6 +204,8 @@ def headlines(report: Report) -> list[str]:
     for shift, shifted in results.get("ood", {}).items():
         scores = {name: shifted["models"][name]["mean"]["unmasked"] for name in report.rows}
         paragraphs.append(verdict(report, shifted, scores, f"shifted images ({escape(shift)})"))
+        paragraphs += collapses(shifted, scores)
+    paragraphs += cannot_tell(results)
     if "accuracy" in results:
         result = results["accuracy"]
         scores = {name: result["models"][name]["mean"]["accuracy"] for name in report.rows}
@@ -138,6 +213,7 @@ def headlines(report: Report) -> list[str]:
         if result["maybe_trained_on"]:
             where = "images that may have been trained on"
         paragraphs.append(verdict(report, result, scores, where))
+        paragraphs += collapses(result, scores)
     if "reliance" in results:
         paragraphs += reliance_headlines(report)
     return paragraphs

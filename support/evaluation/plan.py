@@ -14,6 +14,7 @@ from ..training.saved import environment
 from .apply_accuracy import accuracy_test, calibration_test, errors_test, no_shift_test, shift_test
 from .apply_changes import fourier_test, pgd_test, texture_test
 from .apply_cues import grad_cam_test, masks_path, reliance_test, shape_bias_test
+from .apply_probe import cues_alone_test
 from .apply_training import curves_test, shortcuts_test
 from .models import NotApplicable
 from .notes import carrying_on, leave_out
@@ -123,6 +124,10 @@ def run_tests(study: Study, choice: str, tests: Tests) -> None:
                 test()
             except NotApplicable as reason:
                 refusals[name] = str(reason)
+
+    if choice in ("accuracy", "reliance"):  # their verdicts must be read with this
+        with carrying_on(study.results, "the cues alone"):
+            cues_alone_test(study)
 
     # A test that does not apply is only skipped, unless the user asked for it.
     if choice == "ood" and study.args.ood:

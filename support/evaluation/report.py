@@ -1,4 +1,4 @@
-"""Write a study's results up: report.md with its figures, and a summary for the terminal."""
+"""Write a study's results up: a report with its figures, and a summary for the terminal."""
 
 from .charts import Report
 from .figures import STYLE
@@ -7,6 +7,7 @@ from .inputs import Methods
 from .markdown import escape
 from .notes import carrying_on
 from .opening import opening
+from .page import write_pages
 from .results import Notes, Pictures
 from .sections import (
     Paragraphs,
@@ -39,7 +40,7 @@ def all_sections(
         "errors": [errors_section(report, pictures)],
         "reliance": [reliance_section(report, pictures, cue) for cue in cues],
         "shortcuts": [shortcuts_section(report, pictures)],
-        "ood": [ood_section(report, shift) for shift in shifts],
+        "ood": [ood_section(report, pictures, shift) for shift in shifts],
         "fourier": [fourier_section(report, pictures)],
         "texture": [texture_section(report, pictures)],
         "shape_bias": [shape_bias_section(report)],
@@ -60,7 +61,7 @@ def not_run(results: Notes) -> list[str]:
 
 
 def write_report(report: Report, pictures: Pictures, methods: Methods) -> None:
-    """Write report.md. A section that fails is recorded in the results, and loses no other."""
+    """Write the pages. A section that fails is recorded in the results, and loses no other."""
     import matplotlib  # slow to import
 
     results = report.results
@@ -72,7 +73,7 @@ def write_report(report: Report, pictures: Pictures, methods: Methods) -> None:
             with carrying_on(results, f"report on {key}"), matplotlib.rc_context(STYLE):
                 paragraphs += section
     paragraphs += not_run(results)
-    report.outputs.write_text("report.md", "\n\n".join(paragraphs) + "\n")
+    write_pages(report.outputs, paragraphs)
 
 
 def print_summary(report: Report) -> None:
@@ -81,4 +82,4 @@ def print_summary(report: Report) -> None:
         print(accuracy_table({name: models[name] for name in report.rows}))
         print()
     print("\n\n".join(headlines(report)))
-    print(f"\nThe report is {report.outputs.folder / 'report.md'}")
+    print(f"\nThe report is {report.outputs.folder / 'report.html'}")

@@ -28,7 +28,7 @@ class Row(TypedDict, Generic[T]):
 class Size(TypedDict):
     images: int  # how many were scored
     independent: float  # as how many they count, since a clip or a subject counts as one
-    chance: float  # the accuracy of guessing
+    chance: float  # the accuracy of guessing, which is to name the commonest class every time
 
 
 class Origin(TypedDict):
@@ -84,7 +84,17 @@ SEVERITIES = [1, 2, 3, 4, 5]  # of a corruption
 EXTRA_CORRUPTIONS = {"speckle_noise", "gaussian_blur", "spatter", "saturate"}  # beyond the usual 15
 
 
-class ShiftScores(TypedDict):
+# These two are written as calls, since `class` cannot be the name of a field.
+Confusion = TypedDict("Confusion", {"class": str, "answer": str, "images": int})
+Error = TypedDict("Error", {"image": str, "class": str, "answer": str, "confidence": float})
+
+
+class Errors(TypedDict):
+    confusions: list[Confusion]
+    most_confident: list[Error]
+
+
+class ShiftScores(Breakdown[float | None]):
     unmasked: float  # the model picks from all its classes
     masked: float  # the model picks from the set's classes
     # Only for a set of corruptions:
@@ -95,17 +105,9 @@ class ShiftScores(TypedDict):
 
 
 class ShiftResult(Comparison):
+    counts: Breakdown[int]  # of images
     models: dict[str, Row[ShiftScores]]
-
-
-# These two are written as calls, since `class` cannot be the name of a field.
-Confusion = TypedDict("Confusion", {"class": str, "answer": str, "images": int})
-Error = TypedDict("Error", {"image": str, "class": str, "answer": str, "confidence": float})
-
-
-class Errors(TypedDict):
-    confusions: list[Confusion]
-    most_confident: list[Error]
+    errors: dict[str, Errors]  # by row. A set of corruptions has none.
 
 
 class CalibrationScores(TypedDict):
@@ -130,11 +132,22 @@ class RelianceScores(TypedDict):
 class RelianceRow(Row[RelianceScores]):
     interval: list[float]  # of the drop
     relies: bool
+    relies_more_than: list[str]  # the rows whose drop is surely smaller, image by image
 
 
 class RelianceResult(Size):
     biased: bool  # the test images were given the training set's planted shortcut
+    may_hide_the_object: bool  # the swap may take away something that an honest model needs
     models: dict[str, RelianceRow]
+
+
+class CuesAlone(TypedDict):
+    """How well a linear model of the border, colours and texture does on the test images."""
+
+    images: int
+    right: int
+    balanced: float  # the mean over classes
+    classes: int
 
 
 class GradCamResult(TypedDict):
@@ -232,6 +245,7 @@ class Results(Notes, total=False):
     accuracy: AccuracyResult
     curves: dict[str, list[list[Metrics]]]  # for each run of a row, its epochs
     errors: dict[str, Errors]
+    cues_alone: CuesAlone
     reliance: dict[str, RelianceResult]  # by cue
     shortcuts: dict[str, dict[str, ClassChange]]  # by row, and then by class
     ood: dict[str, ShiftResult]  # by shifted set
@@ -278,6 +292,7 @@ class HeatMaps(NamedTuple):
 @dataclass
 class Pictures:
     errors: dict[str, Tensor] = field(default_factory=dict)  # by row
+    shift_errors: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by set, then row
     reliance: dict[str, SwapExamples] = field(default_factory=dict)  # by cue
     shortcuts: dict[str, DecoderChanges] = field(default_factory=dict)  # by row
     low_pass: list[Tensor] = field(default_factory=list)  # one image at each cutoff

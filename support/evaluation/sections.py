@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from .charts import Report, finish_plot
 from .classes import CATEGORIES
@@ -12,7 +13,15 @@ from .figures import WRONG, GalleryRow, heat, new_figure
 from .headlines import CUES
 from .inputs import Bin, Methods
 from .markdown import escape, table
-from .results import EXTRA_CORRUPTIONS, SEVERITIES, Error, Pictures
+from .results import (
+    EXTRA_CORRUPTIONS,
+    SEVERITIES,
+    AccuracyResult,
+    Error,
+    Errors,
+    Pictures,
+    ShiftResult,
+)
 from .tables import ACCURACY_COLUMNS, Keys, accuracy_table, breakdown_table, by_model, cell
 
 if TYPE_CHECKING:
@@ -43,13 +52,17 @@ def accuracy_section(report: Report) -> Paragraphs:
     if ensembles:
         yield "Ensembles average their networks' softmax."
         yield accuracy_table(ensembles)
+    # The groups of a planted shortcut need no tables, since "Follows the shortcut" sums them up.
+    yield from breakdown_tables(report, result, with_groups="follows_shortcut" not in measured)
 
+
+def breakdown_tables(
+    report: Report, result: AccuracyResult | ShiftResult, with_groups: bool
+) -> Paragraphs:
     counts = result["counts"]
     classes = [["per_class", name] for name in counts["per_class"]]
     yield breakdown_table(result, report.drawn, "Class", classes)
-
-    # The groups of a planted shortcut need no tables, since "Follows the shortcut" sums them up.
-    if "per_group" in counts and "follows_shortcut" not in measured:
+    if with_groups and "per_group" in counts:
         groups = [["per_group", group] for group in counts["per_group"]]
         yield breakdown_table(result, report.drawn, "Group", groups)
         pairs = []
@@ -100,6 +113,14 @@ def error_title(report: Report, error: Error) -> str:
 
 def errors_section(report: Report, pictures: Pictures) -> Paragraphs:
     errors = report.results["errors"]
+    if any(errors[name]["confusions"] for name in report.drawn):
+        yield "## Errors"
+        yield from confusions_and_pictures(report, errors, pictures.errors, "errors")
+
+
+def confusions_and_pictures(
+    report: Report, errors: dict[str, Errors], images: dict[str, Tensor], file: str
+) -> Paragraphs:
     names = [name for name in report.drawn if errors[name]["confusions"]]
     if not names:
         return
@@ -107,15 +128,14 @@ def errors_section(report: Report, pictures: Pictures) -> Paragraphs:
     for name in names:
         for confusion in errors[name]["confusions"]:
             lines.append([name, confusion["class"], confusion["answer"], confusion["images"]])
-    yield "## Errors"
     yield table(["Model", "True class", "Most often as", "Images"], lines)
     yield "The most confident errors may show a shortcut, or a wrong label. See results.json."
 
     gallery = []
     for name in names:
         titles = [error_title(report, error) for error in errors[name]["most_confident"]]
-        gallery.append((name, pictures.errors[name], titles))
-    yield report.gallery("errors", gallery)
+        gallery.append((name, images[name], titles))
+    yield report.gallery(file, gallery)
 
 
 def reliance_section(report: Report, pictures: Pictures, cue: str) -> Paragraphs:
@@ -174,7 +194,7 @@ def shortcuts_section(report: Report, pictures: Pictures) -> Paragraphs:
     yield report.gallery("shortcuts", gallery, scale=("Mean change (% of white)", 0, 50))
 
 
-def ood_section(report: Report, shift: str) -> Paragraphs:
+def ood_section(report: Report, pictures: Pictures, shift: str) -> Paragraphs:
     result = report.results["ood"][shift]
     rows = result["models"]
     corruptions = list(rows[report.rows[0]]["mean"].get("per_corruption", {}))
@@ -186,10 +206,14 @@ def ood_section(report: Report, shift: str) -> Paragraphs:
     yield (
         f"Accuracy on {result['images']:,} of its {result['images_in_all']:,} images, from "
         f"{result['classes']} of its {result['classes_in_all']} classes. *Unmasked*, a model picks "
-        "from all its classes; *masked*, these."
+        "from all its own classes. *Masked*, it picks only from those that this set has."
     )
     yield by_model(rows, columns)
     if not corruptions:
+        yield from breakdown_tables(report, result, with_groups=True)
+        file = f"errors-ood-{list(report.results['ood']).index(shift) + 1}"
+        images = pictures.shift_errors[shift]
+        yield from confusions_and_pictures(report, result["errors"], images, file)
         return
 
     figure = new_figure(9, 3.8)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 from .markdown import table
-from .results import AccuracyResult, AccuracyScores, Row
+from .results import AccuracyResult, AccuracyScores, Row, ShiftResult
 
 T = TypeVar("T")
 Keys = Sequence[str | int]  # the way to one number in a model's scores, such as ["hamming", 2]
@@ -86,7 +86,7 @@ def accuracy_table(rows: Mapping[str, Row[AccuracyScores]]) -> str:
 
 
 def breakdown_table(
-    result: AccuracyResult, names: list[str], title: str, parts: list[list[str]]
+    result: AccuracyResult | ShiftResult, names: list[str], title: str, parts: list[list[str]]
 ) -> str:
     """The named models' accuracy on parts of the test set, or on the hardest if there are many.
 

@@ -49,12 +49,12 @@ class TestSet:
         return max(self.images.values(), key=lambda images: images.shape[-1])
 
     def size(self) -> Size:
-        choices = len(self.split.labels.unique())
-        if choices <= 1:  # a guess would still be among all of a model's classes
+        chance = 100 * int(self.split.labels.bincount().max()) / len(self.split)
+        if chance == 100:  # there is one class, but a guess would still be among all of a model's
             first_model = next(iter(self.outputs))
-            choices = len(first_model.classes)
+            chance = 100 / len(first_model.classes)
         independent = independent_count(len(self.split), self.split.families)
-        return Size(images=len(self.split), independent=independent, chance=100 / choices)
+        return Size(images=len(self.split), independent=independent, chance=chance)
 
 
 def keep_new_images(
