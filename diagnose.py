@@ -4,9 +4,9 @@
 
 A shortcut is something that tells the class and should not. So we hide the object, and ask how
 well each class can still be told from the others: by a mark, the border, the colours, the fine
-texture, or the files themselves. Every answer is scored on training images that were held out.
+texture, the files themselves, or a list's groups. Every answer is scored on held-out images.
 
-With --find, the script also writes masks, with which either training script redraws the marks, the
+With --find, the script also writes masks, with which training redraws the marks, the
 backgrounds or the border. All of this is our own, and is in neither paper.
 
 This file has the thresholds, the evidence that is measured, the rules that name a suspect and
@@ -14,12 +14,9 @@ choose a cure, and the command. The detectors and the report are in support/shor
 """
 
 import argparse
-import importlib.util
 import os
-import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,17 +28,22 @@ from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
     import datasets
-    from support.data.copies import joined_by_subject, relate, spare
+    from support.data.copies import joined_by_subject, relate
     from support.data.images import native_size, read_image
     from support.data.masks import proportions, save_masks
-    from support.data.splits import Data
+    from support.data.splits import Data, Split
+    from support.evaluation.page import PAGES
     from support.files import FORMAT_VERSION, Outputs
     from support.messages import some
-    from support.shortcuts import features, report, shell
-    from support.shortcuts.cues import cue_model
+    from support.shortcuts import features, report
+    from support.shortcuts.commands import recipe
+    from support.shortcuts.cues import groups_cross_classes
+    from support.shortcuts.facts import plainest_fact
+    from support.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
     from support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
-    from support.shortcuts.objects import VIT, object_masks
+    from support.shortcuts.objects import object_masks
     from support.shortcuts.results import (
+        MASK_CURES,
         Cue,
         CueResult,
         Cure,
@@ -58,17 +60,22 @@ if TYPE_CHECKING or not __package__:
     from support.training.flags import add_data_flags, at_least
 else:
     from . import datasets
-    from .support.data.copies import joined_by_subject, relate, spare
+    from .support.data.copies import joined_by_subject, relate
     from .support.data.images import native_size, read_image
     from .support.data.masks import proportions, save_masks
-    from .support.data.splits import Data
+    from .support.data.splits import Data, Split
+    from .support.evaluation.page import PAGES
     from .support.files import FORMAT_VERSION, Outputs
     from .support.messages import some
-    from .support.shortcuts import features, report, shell
-    from .support.shortcuts.cues import cue_model
+    from .support.shortcuts import features, report
+    from .support.shortcuts.commands import recipe
+    from .support.shortcuts.cues import groups_cross_classes
+    from .support.shortcuts.facts import plainest_fact
+    from .support.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
     from .support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
-    from .support.shortcuts.objects import VIT, object_masks
+    from .support.shortcuts.objects import object_masks
     from .support.shortcuts.results import (
+        MASK_CURES,
         Cue,
         CueResult,
         Cure,
@@ -116,6 +123,7 @@ BARS = {
     # Files show nothing of the object, so less will do. The Oxford-IIIT Pets came close to bars
     # that were 0.05 lower. No recorded set has such a shortcut, and they all score 0.50.
     Cue.FILES: Bars(overall=0.70, one_class=0.75),
+    Cue.GROUPS: Bars(overall=0.70, one_class=0.75),  # nor do a list's groups
 }
 MARK_BARS = MarkBars(  # in every set with planted marks, the best class scores 0.98 or more
     fixed=0.70,  # STL-10's own black bars came close to 0.65
@@ -138,15 +146,13 @@ BACKDROP_CONTRAST = 30  # the distance in RGB from the other classes' borders, t
 BACKDROP_BAR = 0.985  # a border that scores more leaves no room for counter-examples
 MOST_BACKDROPS = 2  # if more classes have one, it may be a tint, and the rules above decide
 
-# Which cure, and on which network? benchmarks/advice.py checks these by running the advice.
-FIRMLY_WRONG = 0.1  # an image contradicts the cues if they give its class a lower probability
-# --balance-cues learns from such images, and so needs more than this share of them. styles and bar
-# have enough; pets-on-scenes and colored-mnist-fg do not.
+# Which cure? benchmarks/advice.py checks these by running the advice.
+# A cure can learn from the images that contradict the cues if they are more than this share of all.
+# bar has enough; pets-on-scenes and colored-mnist-fg do not.
 FEWEST_CONTRADICTIONS = 0.03
-LARGEST_SMALL_IMAGE = 96  # pixels a side, as in STL-10: larger photographs get a pretrained network
+LARGEST_SMALL_IMAGE = 96  # pixels a side, as in STL-10: larger images go to cure.py
 GREY_RANGE = 3  # out of 255: a grey image's channels differ by less, as in chest-xrays
 GREY_SHARE = 0.75  # of the images must be grey, for the set to count as scans
-MANY_IMAGES = 10_000  # above this, train for a fixed time and not for a number of epochs
 
 
 # The evidence
@@ -163,20 +169,14 @@ class Evidence:
     marks: list[Mark]
     mark_scores: Score
     painted: Sample  # the rest is measured with any marks painted over, or they would tell too
-    cues: dict[Cue, Score]  # the background, colour, texture and, if there are any, files
+    cues: dict[
+        Cue, Score
+    ]  # the background, colour, texture and, if there are any, files and groups
     middle: Score  # these three help to tell a cue from a glimpse of the object, or from a tint
     corners: Score
     corner_pattern: Score
     border_spread: Tensor  # how much the border varies within a typical image of the class
     border_contrast: Tensor  # how far its mean colour is from that of the other classes
-
-    @cached_property
-    def belief_in_truth(self) -> Tensor:
-        """For each image, p(its class | its cues). This is slow, so it waits until a rule asks."""
-        sample = self.painted
-        family = torch.arange(len(sample.images))  # a sample has no copies
-        log_beliefs = cue_model(sample.images, sample.labels, len(sample.classes), family)
-        return log_beliefs[sample.truth].exp()
 
 
 def is_cropped(sample: Sample) -> bool:
@@ -225,6 +225,8 @@ def measure(sample: Sample, whole: bool = False) -> Evidence:
     has_files = os.path.isabs(sample.names[0])
     if has_files:
         cues[Cue.FILES] = probe(features.file_facts(sample.names), truth)
+    if sample.groups is not None:
+        cues[Cue.GROUPS] = probe(features.group_facts(sample.groups), truth)
     border_spread, border_contrast = measure_borders(painted)
     return Evidence(
         marks=marks,
@@ -370,7 +372,7 @@ def cue_results(evidence: Evidence, findings: dict[Cue, Finding]) -> dict[str, C
 
 
 class Kind(Enum):
-    """A kind of image. It decides the network, and which cures can work."""
+    """A kind of image. It decides which cures can work."""
 
     SMALL = auto()
     SCANS = auto()  # larger, and grey
@@ -388,12 +390,6 @@ def kind_of_images(images: Tensor, side: int) -> Kind:
     return Kind.PHOTOGRAPHS
 
 
-def has_contradictions(evidence: Evidence) -> bool:
-    """Whether, in enough of the images, the cues speak firmly for another class."""
-    contradicts = evidence.belief_in_truth < FIRMLY_WRONG
-    return bool(contradicts.float().mean() > FEWEST_CONTRADICTIONS)
-
-
 def border_tells_more_than_middle(evidence: Evidence) -> bool:
     """The border's score is taken as the report gives it: in percent, to one decimal."""
     border = percent(evidence.cues[Cue.BACKGROUND].overall())["accuracy"]
@@ -401,113 +397,31 @@ def border_tells_more_than_middle(evidence: Evidence) -> bool:
     return bool(border > middle)
 
 
-def choose_cure(evidence: Evidence, findings: dict[Cue, Finding], kind: Kind) -> Cure:
+def choose_cure(
+    evidence: Evidence, findings: dict[Cue, Finding], kind: Kind, train: Split, guesses: Guesses
+) -> Cure:
     """The first that fits. Cues show in one another, so the suspect's name is not enough."""
     suspects = {cue for cue, finding in findings.items() if finding is Finding.SUSPECT}
-    border_tells = findings[Cue.BACKGROUND] in (Finding.SUSPECT, Finding.EXPLAINED)
+    telling = suspects | {cue for cue, finding in findings.items() if finding is Finding.EXPLAINED}
+    is_contradicted = guesses.contradicts[: len(train)].float().mean() > FEWEST_CONTRADICTIONS
     if Cue.MARKS in suspects:
         return Cure.MASK_MARKS
-    if kind is Kind.SCANS and border_tells:
+    if kind is Kind.SCANS and Cue.BACKGROUND in telling:
         return Cure.MASK_BORDER  # a scan has no object to cut out
-    if kind is Kind.PHOTOGRAPHS and backdrop_count(evidence) > 0:
-        return Cure.ZOOM
-    if suspects != {Cue.FILES} and has_contradictions(evidence):  # the cue model sees no files
-        return Cure.BALANCE_CUES
-    if Cue.BACKGROUND in suspects and kind is Kind.PHOTOGRAPHS:
+    if kind is Kind.PHOTOGRAPHS and Cue.BACKGROUND in suspects and not is_contradicted:
         return Cure.MASK_BACKGROUNDS
+    if kind is not Kind.SMALL:
+        return Cure.MEASURE
+
+    if evidence.painted.groups is not None and groups_cross_classes(train):
+        return Cure.BALANCE_GROUPS
+    if is_contradicted:
+        return Cure.BALANCE_CUES if telling & ENTANGLED else Cure.NAME_SOURCES
     if Cue.COLOUR in suspects:
         return Cure.INBIASED
     if Cue.BACKGROUND in suspects and border_tells_more_than_middle(evidence):
         return Cure.MASK_BORDER
     return Cure.COLLECT_IMAGES
-
-
-# The commands that carry the cure out
-
-MASK_CURES = [Cure.MASK_MARKS, Cure.MASK_BACKGROUNDS, Cure.MASK_BORDER]
-PLAIN = ["--method", "plain"]
-TRAINING_FLAGS = {  # of the cures that need no masks
-    Cure.ZOOM: [*PLAIN, "--zoom"],
-    Cure.BALANCE_CUES: [*PLAIN, "--balance-cues"],
-    Cure.INBIASED: ["--method", "inbiased"],
-}
-
-
-def command(script: str, flags: list[str], out: Path) -> str:
-    """A line for the shell, which starts another of our scripts in the way that this one was."""
-    path = Path(__file__).with_name(f"{script}.py")
-    if __package__:
-        start = ["-m", f"{__package__}.{script}"]
-    elif path.parent.samefile("."):
-        start = [path.name]
-    else:
-        start = [str(path)]
-    return shell.join(["python", *start, *flags, *shell.flag("--out", out)])
-
-
-def data_flags(args: argparse.Namespace) -> list[str]:
-    """The flags with which another script reads the same data set."""
-    dataset = args.dataset
-    if dataset in datasets.SETS and os.path.isdir(dataset):  # a folder here has the same name
-        dataset = f"builtin:{dataset}"
-    flags = ["--dataset", dataset]
-    if args.data_dir != "data":
-        flags += shell.flag("--data-dir", args.data_dir)
-    if args.columns:
-        flags += ["--columns", *args.columns]
-    flags += shell.flag("--images-dir", args.images_dir)
-    flags += shell.flag("--grey-bits", args.grey_bits)
-    if not args.find_copies:
-        flags.append("--no-find-copies")
-    return flags
-
-
-def choose_trainer(kind: Kind, cure: Cure, image_count: int) -> tuple[str, list[str]]:
-    """The script that trains both the baseline and the cure, and the flags that they share."""
-    if kind is Kind.PHOTOGRAPHS:
-        return "inbiased", ["--arch", VIT]
-    if cure is Cure.INBIASED:
-        return "inbiased", ["--preset", "strong"]
-    if image_count <= MANY_IMAGES:
-        return "inbiased", ["--preset", "gentle"]
-    # Its small network trains for a fixed time, however many images there are.
-    return "entropic_aug", ["--preset", "fast"]
-
-
-def recipe(
-    args: argparse.Namespace, data: Data, kind: Kind, cure: Cure, masks: Path | None
-) -> list[str]:
-    """Any masks still to be made, a baseline, the cure, and their comparison, ready to paste."""
-    checksum = data.describe()["sha256"][:6]
-    name = re.sub(r"\s", "-", Path(args.dataset).stem)
-    out = Path("runs", f"{name}-{checksum}")
-    reading = data_flags(args)
-    size = shell.flag("--image-size", args.image_size)
-    device = shell.flag("--device", args.device)
-    lines = []
-
-    if cure in MASK_CURES and masks is None:
-        finding = [*reading, *size, *device, "--find", cure.value]
-        lines.append(command("diagnose", finding, out / "diagnosis"))
-        masks = out / "diagnosis" / "masks"
-
-    runs = {out / "baseline": PLAIN}
-    if masks is not None:
-        runs[out / "cure"] = [*PLAIN, *shell.flag("--masks", masks)]
-    elif cure in TRAINING_FLAGS:
-        runs[out / "cure"] = TRAINING_FLAGS[cure]
-    if kind is Kind.PHOTOGRAPHS:
-        size = []  # the pretrained network chooses its own
-    script, shared = choose_trainer(kind, cure, len(data.train))
-    for folder, method in runs.items():
-        lines.append(command(script, [*reading, *size, *device, *shared, *method], folder))
-
-    folders = [str(folder) for folder in runs]
-    tests = ["--tests", "accuracy", "reliance", "--sample", "200"]
-    if not args.find_copies:
-        tests.append("--no-find-copies")
-    lines.append(command("evaluate", [*device, *folders, *tests], out / "comparison"))
-    return lines
 
 
 # The command
@@ -516,7 +430,7 @@ def recipe(
 def open_outputs(args: argparse.Namespace, data: Data) -> Outputs:
     """The folder to write in. One that has another job's files is refused."""
     name = Path(args.dataset).name.removesuffix(".csv")
-    files = ["report.md", "results.json", "leaks.png"]
+    files = [*PAGES, "results.json", "images.csv", "leaks.png", "contradictions.png"]
     if args.find:
         files += ["masks", "masks.png"]
     # A run may depend on the masks, so only a search that would make the same ones replaces them.
@@ -554,18 +468,21 @@ def choose_distinct_images(data: Data) -> Tensor:
     return choose_images(data.train.labels, family, FEWEST_IMAGES)
 
 
-def data_warnings(args: argparse.Namespace, data: Data, not_judged: list[str]) -> list[str]:
+def data_warnings(data: Data, images: list[Entry], not_judged: list[str]) -> list[str]:
     """Any doubts from the loading, then any copies, then any classes that are too small."""
     warnings = list(data.warnings)
-    if is_users_own(args):
-        splits = data.splits().values()
-        copies = spare(data)
-        file_count = sum(len(split) for split in splits)
-        if copies:
-            warnings.append(
-                f"{len(copies)} of the {file_count} files are copies of others, "
-                f"such as {some(copies, 3)}"
-            )
+    copies = [image.path for image in images if image.copy_of]
+    if copies:
+        warnings.append(
+            f"{len(copies)} of the {len(images)} files are copies of others, "
+            f"such as {some(copies, 3)}"
+        )
+    conflicts = [image.path for image in images if image.conflict]
+    if conflicts:
+        warnings.append(
+            f"{len(conflicts)} files show a picture that is also in another class: "
+            f"{some(conflicts, 4)}"
+        )
     if not_judged:
         warnings.append(
             f"not judged, with fewer than {FEWEST_IMAGES} distinct training images: "
@@ -574,7 +491,9 @@ def data_warnings(args: argparse.Namespace, data: Data, not_judged: list[str]) -
     return warnings
 
 
-def blank_results(args: argparse.Namespace, data: Data, chosen: Tensor, size: int) -> Results:
+def blank_results(
+    args: argparse.Namespace, data: Data, images: list[Entry], chosen: Tensor, size: int
+) -> Results:
     """The results as they stand before any cue is judged."""
     judged = [data.classes[label] for label in data.train.labels[chosen].unique()]
     not_judged = [name for name in data.classes if name not in judged]
@@ -586,10 +505,12 @@ def blank_results(args: argparse.Namespace, data: Data, chosen: Tensor, size: in
         image_size=size,
         masks=None,
         not_judged=not_judged,
-        warnings=data_warnings(args, data, not_judged),
+        warnings=data_warnings(data, images, not_judged),
         commands=[],
         cure=None,
         suspects=[],
+        facts={},
+        contradictions=None,
         too_few=True,
         verdict=[],
     )
@@ -626,27 +547,46 @@ def write_masks(
     return result, report.draw_masks(outputs, data.train, masks)
 
 
+def examine(results: Results, data: Data, evidence: Evidence, chosen: Tensor) -> Guesses:
+    """Enter what the evidence shows in the results. Returns what the cues take each image for."""
+    findings = judge_cues(evidence)
+    suspects = [cue for cue in findings if findings[cue] is Finding.SUSPECT]
+    results["cues"] = cue_results(evidence, findings)
+    results["suspects"] = [cue.value for cue in suspects]
+    results["too_few"] = Finding.UNSURE in findings.values()
+
+    size = results["image_size"]
+    judged = data.train.labels[chosen].unique()
+    for cue in suspects:
+        if fact := plainest_fact(cue, data, evidence.marks, size, judged):
+            results["facts"][cue.value] = fact
+    guesses = guess(data, chosen, suspects or list(evidence.cues), evidence.marks, size)
+    if suspects:
+        count = int(guesses.contradicts[: len(data.train)].sum())
+        results["contradictions"] = [count, len(data.train)]
+    return guesses
+
+
 def diagnose(args: argparse.Namespace) -> Results:
-    """Write the report, its figures and any masks, and return the content of results.json."""
+    """Write the report, images.csv and any masks, and return the content of results.json."""
     data = load(args, args.image_size)
     outputs = open_outputs(args, data)
     if is_users_own(args):  # only a user's set is searched for copies
         relate(data, Path(args.data_dir).expanduser(), args.find_copies)
+    images = entries(data)
     chosen = choose_distinct_images(data)
     size = min(data.train.images.shape[-1], LARGEST_SIZE if args.image_size else USUAL_SIZE)
-    results = blank_results(args, data, chosen, size)
+    results = blank_results(args, data, images, chosen, size)
     figures = []
 
     marks: list[Mark] = []
+    guesses = None
     can_judge = len(data.train.labels[chosen].unique()) >= 2
     if can_judge:
         sample = take_sample(data, chosen, size)
         evidence = measure(sample, data.whole)
         marks = evidence.marks
-        findings = judge_cues(evidence)
-        results["cues"] = cue_results(evidence, findings)
-        results["suspects"] = [cue.value for cue in findings if findings[cue] is Finding.SUSPECT]
-        results["too_few"] = Finding.UNSURE in findings.values()
+        guesses = examine(results, data, evidence, chosen)
         figures.append(report.draw_leaks(outputs, results["cues"], sample, marks))
 
     masks = None
@@ -659,19 +599,21 @@ def diagnose(args: argparse.Namespace) -> Results:
     results["verdict"] = report.describe_findings(
         results, FEWEST_IMAGES, asked_for_masks=bool(args.find)
     )
-    if results["suspects"]:
+    if guesses and results["suspects"]:
         side = native_size(data.train) if is_users_own(args) else data.train.images.shape[-1]
         kind = kind_of_images(sample.images, side)
-        # Masks that --find has just made are the cure, whatever the rules would choose.
-        cure = Cure(args.find) if masks else choose_cure(evidence, findings, kind)
+        is_small = kind is Kind.SMALL
+        cure = choose_cure(evidence, judge_cues(evidence), kind, data.train, guesses)
         results["cure"] = cure.value
-        results["commands"] = recipe(args, data, kind, cure, masks)
-        lacks_timm = kind is Kind.PHOTOGRAPHS and importlib.util.find_spec("timm") is None
-        results["verdict"] += report.describe_advice(cure, results["commands"], lacks_timm)
+        results["commands"] = recipe(args, data, is_small, cure, masks)
+        results["verdict"] += report.describe_advice(results, is_small, masks and args.find)
+        figures += report.draw_contradictions(outputs, data, guesses)
 
-    report.write_report(outputs, results, figures)
+    write_images(outputs, data, images, guesses)
+    report.write_report(outputs, results, figures, images)
     outputs.clear_stale("leaks.png")
-    print(*results["verdict"], f"The report is {outputs.folder / 'report.md'}", sep="\n\n")
+    outputs.clear_stale("contradictions.png")
+    print(*results["verdict"], f"The report is {outputs.folder / 'report.html'}", sep="\n\n")
     return results
 
 

@@ -316,16 +316,3 @@ def firsts_of(numbers: Tensor) -> Tensor:
     """For each item, the index of the first that has its number."""
     _, firsts, which = np.unique(numbers.numpy(), return_index=True, return_inverse=True)
     return torch.from_numpy(firsts[which])
-
-
-def spare(data: Data) -> list[str]:
-    """The names of the images that are copies of earlier ones, in any split. See `relate`."""
-    seen = set()
-    names = []
-    for split in data.splits().values():
-        assert split.names is not None and split.pictures is not None
-        for name, picture in zip(split.names, split.pictures.tolist(), strict=True):
-            if picture in seen:
-                names.append(name)
-            seen.add(picture)
-    return names

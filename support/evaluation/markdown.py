@@ -14,12 +14,14 @@ SPECIAL = re.compile(
     """,
     re.VERBOSE,
 )
+OPENS_A_BLOCK = re.compile(r"^(\d*)([#+.)-])(?=[#\s])")  # a heading, or an item of a list
 
 
 def escape(text: object) -> str:
     """Text that Markdown shows as it is, on one line."""
     one_line = " ".join(legible(text).split())
-    return SPECIAL.sub(lambda found: "\\" + found[0], one_line)
+    escaped = SPECIAL.sub(lambda found: "\\" + found[0], one_line)
+    return OPENS_A_BLOCK.sub(r"\1\\\2", escaped)
 
 
 def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> str:

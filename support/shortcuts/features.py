@@ -124,7 +124,7 @@ def inner_part(size: int) -> Tensor:
     return F.pad(inside, [edge, edge, edge, edge])
 
 
-# Files
+# Files and groups
 
 
 class FileFacts(NamedTuple):
@@ -145,7 +145,7 @@ def read_facts(name: str) -> FileFacts:
             height=image.height,
             proportions=image.width / image.height,
             coarseness=sum(sum(table) for table in tables.values()),
-            encoding=f"{image.format}{image.mode}",
+            encoding=f"{image.format} in mode {image.mode}",
         )
 
 
@@ -160,3 +160,10 @@ def file_facts(names: Iterable[str]) -> Tensor:
         for octile in np.sort(values)[:: len(values) // 8]:
             answers.append(values > octile)
     return torch.from_numpy(np.stack(answers, axis=1)).float()
+
+
+def group_facts(groups: Tensor) -> Tensor:
+    """For each image, yes or no: is it in this group, of the 256 largest?"""
+    values, sizes = groups.unique(return_counts=True)
+    largest = values[sizes.argsort(descending=True, stable=True)[:256]]
+    return (groups[:, None] == largest).float()

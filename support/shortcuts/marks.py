@@ -22,7 +22,7 @@ from tqdm import tqdm
 from ..data.splits import seeded
 from .features import GRID, each_cell, resized
 from .sample import Sample
-from .scores import CHANCE, Score, held_out, judge, stack_scores
+from .scores import CHANCE, Score, best_cut, held_out, judge, stack_scores
 from .templates import detail, find_outline, learn_template, match, over_image
 
 MOST_TO_LEARN_FROM = 64  # images; otherwise half learn the mark, and half score it
@@ -46,6 +46,7 @@ class Mark:
     score: Score
     region: Tensor  # bool, H x W: everywhere that it was seen
     pattern: Pattern | None = None  # only a moving mark has one
+    is_in: Callable[[Tensor], Tensor] | None = None  # which images have it, unless it varies
 
 
 def learning_count(own: Tensor, others: Tensor) -> int:
@@ -144,7 +145,13 @@ def fixed_mark(label: int, own: Tensor, others: Tensor, page: Tensor | None) -> 
     own_shares = usual_in_own[seen:, core].mean(1)
     other_shares = usual_in_others[seen:, core].mean(1)
     score = judge_mark(own_shares, other_shares)
-    return Mark(label, score, region=core | smeared_rim(own, others, distance))
+    shares = torch.cat([own_shares, other_shares])
+    cut = best_cut(shares, torch.arange(len(shares)) < len(own_shares), caution=1)
+
+    def is_in(images: Tensor) -> Tensor:
+        return alike(images, usual)[:, core].float().mean(1) > cut
+
+    return Mark(label, score, region=core | smeared_rim(own, others, distance), is_in=is_in)
 
 
 # A moving mark
@@ -184,7 +191,11 @@ def moving_mark(label: int, own: Tensor, others: Tensor) -> Mark | None:
     # The region is the usual places and all that is joined to them, which leaves out stray matches.
     how_often = covered.float().mean(0)
     region = ndimage.binary_propagation(how_often > USUAL_PLACE, mask=how_often > 0)
-    return Mark(label, score, torch.from_numpy(region), Pattern(template, outline, cut))
+
+    def is_in(images: Tensor) -> Tensor:
+        return match(detail(images), template).strength[:, 0] > cut
+
+    return Mark(label, score, torch.from_numpy(region), Pattern(template, outline, cut), is_in)
 
 
 # One place that tells two classes apart
@@ -224,6 +235,13 @@ def region_of_cells(chosen: Tensor, size: int) -> Tensor:
     return F.interpolate(widened, size)[0, 0] > 0
 
 
+def rings() -> Tensor:
+    """For each of the 64 cells, how many lie between it and the nearest edge."""
+    steps = torch.arange(GRID)
+    from_end = torch.minimum(steps, steps.flip(0))
+    return torch.minimum(from_end, from_end[:, None]).flatten()
+
+
 def local_marks(sample: Sample, bar: float) -> list[Mark]:
     """A few outer cells that tell two classes apart, as the rest of the image does not.
 
@@ -232,16 +250,22 @@ def local_marks(sample: Sample, bar: float) -> list[Mark]:
     accuracy = pair_accuracies(sample)  # 64 x K x K
     rows = [row.quantile(ORDINARY_QUANTILE, dim=0) for row in accuracy.unbind(1)]
     ordinary = torch.stack(rows)  # K x K, as are `best` and `sure`
-    is_outer = torch.ones(GRID, GRID)
-    is_outer[OUTER_RINGS:-OUTER_RINGS, OUTER_RINGS:-OUTER_RINGS] = 0
+    is_outer = rings() < OUTER_RINGS
+    in_the_middle = accuracy[~is_outer].amax(0)
+    at_the_edge = accuracy[rings() == 0].amax(0)
     outer_accuracy = accuracy.mul_(is_outer.view(-1, 1, 1))
     best = outer_accuracy.amax(0)
+    # Where objects keep one pose, a thumb or an ear has its own place too. But it grows out of the
+    # middle, which then tells as much, and it stops short of the edge.
+    nearly_best = best - LEAD_OVER_ORDINARY
+    is_a_part = (in_the_middle > nearly_best) & (at_the_edge < nearly_best)
 
     counts = sample.truth.sum(0)
     image_variance = best * (1 - best) + 0.02  # even a perfect score has some doubt
     variance = image_variance * (1 / counts + 1 / counts[:, None]) / 4
     bars = (ordinary + LEAD_OVER_ORDINARY).clamp(min=bar)
     sure = Score(best, variance).surely_above(bars, tries=TRIES_PER_PAIR * best.numel())
+    sure &= ~is_a_part
     if not sure.any():
         return []
 

@@ -1,6 +1,8 @@
 """Write a diagnosis up: its verdict, its tables and its figures."""
 
+import importlib.util
 import json
+import os
 import textwrap
 
 import torch
@@ -8,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.masks import redraw_unkept
-from ..data.splits import Split, positions
-from ..evaluation.figures import Figures, heat
+from ..data.splits import Data, Split, positions
+from ..evaluation.figures import STYLE, WRONG, Figures, GalleryRow, heat
 from ..evaluation.markdown import escape, table
+from ..evaluation.page import write_pages
 from ..files import Outputs
 from .features import GRID, each_cell
+from .guesses import Entry, Guesses
 from .marks import Mark
-from .results import Cue, CueResult, Cure, Finding, Percent, Results, best_class
+from .results import Cue, CueResult, Cure, Fact, Finding, Percent, Results, best_class
 from .sample import Sample
 from .scores import probe
 
@@ -24,6 +28,7 @@ TITLES = {
     Cue.COLOUR: "colour or brightness",
     Cue.TEXTURE: "fine texture, such as blur, noise or compression",
     Cue.FILES: "the files' size, shape or format",
+    Cue.GROUPS: "the list's groups",
 }
 FINDINGS = {
     Finding.SUSPECT: "suspected",
@@ -32,25 +37,34 @@ FINDINGS = {
     Finding.WEAK: "not suspected",
 }
 CURES = {
-    Cure.MASK_MARKS: "The cure is masks, with which training redraws the marks.",
-    Cure.MASK_BACKGROUNDS: (
-        "Hardly an image contradicts it, so the cure is masks that swap backgrounds."
+    Cure.MASK_MARKS: "The cure to try is masks, with which training redraws the marks.",
+    Cure.MASK_BACKGROUNDS: "The cure to try is masks, with which training swaps backgrounds.",
+    Cure.MASK_BORDER: "The cure to try is a mask, with which training swaps borders.",
+    Cure.MEASURE: "cure.py will try several cures, and keep one only if it does no harm.",
+    Cure.BALANCE_GROUPS: (
+        "Your groups share some classes, so the cure to try makes the network learn from the "
+        "images that are rare in their group."
     ),
-    Cure.MASK_BORDER: (
-        "The edge tells the source, so the cure is a mask with which training swaps borders."
+    Cure.BALANCE_CUES: "The cure to try makes the network learn from those.",
+    Cure.INBIASED: "With so few to learn from, the cure to try is InBiaseD's edges.",
+    Cure.NAME_SOURCES: (
+        "Training could learn from those, but it cannot see the files. Write a list that gives "
+        "each image's source in a `group` column, and diagnose that."
     ),
-    Cure.ZOOM: "A plain backdrop gives a class away, so the cure trains on the middle, enlarged.",
-    Cure.BALANCE_CUES: "Some images contradict it, so the cure makes the network learn from those.",
-    Cure.INBIASED: "Hardly an image contradicts it, so the cure is InBiaseD's edges.",
     Cure.COLLECT_IMAGES: (
-        "**No training can fix this**: hardly an image contradicts the cue, and nothing can be "
+        "**No training can fix this**: too few images contradict the cue, and nothing can be "
         "masked. Collect images of each class from the others' sources or settings, even one in 20."
     ),
 }
+FIELD = (
+    "Only images from where the model will be used can show that it works there. Label ten of each "
+    "class, and give their folder to cure.py as `--field`."
+)
 STANDS_OUT = 10  # points above the mean over classes, at which the verdict names the best class
 CLASSES_SHOWN = 4  # in leaks.png
 IMAGES_PER_CLASS = 6
 MASKS_SHOWN = 10  # in masks.png
+COPIES_SHOWN = 100  # in the report. images.csv has them all.
 
 
 # The verdict
@@ -72,9 +86,22 @@ def suspicion(cue: Cue, result: CueResult) -> str:
     )
 
 
+def counts(fact: Fact) -> str:
+    own, own_total = fact["in_class"]
+    others, others_total = fact["in_others"]
+    return (
+        f"In training, {own:,} of {own_total:,} *{escape(fact['label'])}* images "
+        f"{escape(fact['words'])}, and {others:,} of the {others_total:,} others."
+    )
+
+
 def describe_findings(results: Results, fewest: int, asked_for_masks: bool) -> list[str]:
     """What we found, as paragraphs of Markdown. A class is judged if it has `fewest` images."""
-    paragraphs = [suspicion(Cue(name), results["cues"][name]) for name in results["suspects"]]
+    paragraphs = []
+    for name in results["suspects"]:
+        paragraphs.append(suspicion(Cue(name), results["cues"][name]))
+        if name in results["facts"]:
+            paragraphs[-1] += f" {counts(results['facts'][name])}"
     if results["suspects"]:
         summary = (
             "A cue may be a true one, as colour is for fruit. Will it hold in the model's use?"
@@ -83,7 +110,7 @@ def describe_findings(results: Results, fewest: int, asked_for_masks: bool) -> l
         summary = f"**There are too few images to tell.** A class needs {fewest}, and better 100."
     else:
         summary = (
-            "**No shortcut is suspected**, so train as usual. A faint or rare one could be there."
+            f"**No shortcut is suspected**, though a faint or rare one could be there. {FIELD}"
         )
     paragraphs.append(summary)
     for warning in results["warnings"]:
@@ -96,17 +123,27 @@ def describe_findings(results: Results, fewest: int, asked_for_masks: bool) -> l
     return paragraphs
 
 
-def describe_advice(cure: Cure, commands: list[str], lacks_timm: bool) -> list[str]:
-    """What to do next, as paragraphs of Markdown."""
-    reason = CURES[cure]
-    if lacks_timm:
-        reason += " First run `pip install timm`, for the network."
-    code_block = textwrap.indent("\n".join(commands), "    ")
-    caveat = "Test images that share the shortcut reward cheating, so judge by the reliance."
-    return [reason, code_block, caveat]
+def describe_advice(results: Results, is_small: bool, masks_made: str | None) -> list[str]:
+    """What to do next, as paragraphs of Markdown. `masks_made` is the --find that made any."""
+    assert results["cure"] is not None and results["contradictions"]
+    cure = Cure(results["cure"])
+    count, total = results["contradictions"]
+    paragraphs = [
+        f"Of {total:,} training images, {count:,} contradict what is suspected, which firmly "
+        f"takes them for another class. {CURES[cure]}"
+    ]
+    if masks_made and masks_made != cure:
+        paragraphs.append(f"These commands try the masks of your `--find {masks_made}` instead.")
+    if not is_small and importlib.util.find_spec("timm") is None:
+        paragraphs.append("First run `pip install timm`, for the network.")
+    paragraphs.append(textwrap.indent("\n".join(results["commands"]), "    "))
+    if is_small:
+        caveat = "Test images that share the shortcut reward cheating, so judge by the reliance."
+        return [*paragraphs, caveat]
+    return [*paragraphs, FIELD]
 
 
-# The figures. A gallery's row is its label, its images and their titles, of which we have none.
+# The figures. A gallery's row is its label, its images and their titles.
 
 
 def leak_map(sample: Sample, label: int, marks: list[Mark]) -> Tensor:
@@ -136,6 +173,31 @@ def draw_leaks(
     figure = Figures(outputs).gallery("leaks", rows, ("Told by this place (%)", 50, 100))
     text = "Each map shows how well one place alone tells the class. Only objects should be bright."
     return f"## Where the label leaks\n\n{text}\n\n{figure}"
+
+
+def draw_contradictions(outputs: Outputs, data: Data, guesses: Guesses) -> list[str]:
+    """Write contradictions.png, of the classes that have the most. Returns its section, if any."""
+    import matplotlib  # slow to import
+
+    train = data.train
+    firmest_first = guesses.lead[: len(train)].argsort(descending=True, stable=True)
+    found = firmest_first[guesses.contradicts[firmest_first]]
+    if not len(found):
+        return []
+    labels, sizes = train.labels[found].unique(return_counts=True)
+    figures = Figures(outputs)
+    rows: list[GalleryRow] = []
+    for label in labels[sizes.argsort(descending=True, stable=True)[:CLASSES_SHOWN]]:
+        shown = found[train.labels[found] == label][:IMAGES_PER_CLASS]
+        titles = [f"{WRONG} {figures.label(data.classes[said])}" for said in guesses.said[shown]]
+        rows.append((data.classes[label], train.images[shown], titles))
+    with matplotlib.rc_context(STYLE):
+        figure = figures.gallery("contradictions", rows)
+    text = (
+        "Above each image is the class that the suspected cues take it for. If its label is right, "
+        "it is the kind of image to collect more of. images.csv has them all."
+    )
+    return ["## Images that contradict the cues", text, figure]
 
 
 def draw_masks(outputs: Outputs, train: Split, masks: Tensor) -> str:
@@ -178,8 +240,26 @@ def table_of_classes(cues: dict[str, CueResult]) -> str:
     return table(["Class", *headings], rows)
 
 
-def write_report(outputs: Outputs, results: Results, figures: list[str]) -> None:
-    """Write results.json and report.md. `figures` are the sections that the drawing returned."""
+def copies_section(images: list[Entry]) -> list[str]:
+    """Each file that repeats another. Those whose labels conflict come first."""
+    copies = sorted((each for each in images if each.copy_of), key=lambda each: not each.conflict)
+    if not copies:
+        return []
+    root = os.path.commonpath([image.path for image in images])
+    rows = []
+    for image in copies[:COPIES_SHOWN]:
+        paths = [os.path.relpath(path, root) for path in (image.path, image.copy_of)]
+        rows.append([*paths, image.label, ", ".join(image.conflict)])
+    section = ["## Copies", table(["File", "Is a copy of", "Its class", "Also labelled"], rows)]
+    if len(copies) > COPIES_SHOWN:
+        section.append(f"images.csv has the other {len(copies) - COPIES_SHOWN:,}.")
+    return section
+
+
+def write_report(
+    outputs: Outputs, results: Results, figures: list[str], images: list[Entry]
+) -> None:
+    """Write results.json and the report. `figures` are the sections that the drawing returned."""
     paragraphs = [f"# Diagnosis of {escape(results['dataset'])}", *results["verdict"], *figures]
     if results["cues"]:
         paragraphs += [
@@ -191,4 +271,4 @@ def write_report(outputs: Outputs, results: Results, figures: list[str]) -> None
             table_of_classes(results["cues"]),
         ]
     outputs.write_text("results.json", json.dumps(results, indent=2))
-    outputs.write_text("report.md", "\n\n".join(paragraphs) + "\n")
+    write_pages(outputs, paragraphs + copies_section(images))

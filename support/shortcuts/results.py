@@ -14,6 +14,7 @@ class Cue(StrEnum):
     COLOUR = "colour"
     TEXTURE = "texture"
     FILES = "files"
+    GROUPS = "groups"  # those of a list
 
 
 class Finding(StrEnum):
@@ -27,10 +28,15 @@ class Cure(StrEnum):
     MASK_MARKS = "marks"  # these three are also the choices of --find
     MASK_BACKGROUNDS = "backgrounds"
     MASK_BORDER = "border"
-    ZOOM = "--zoom"
+    MEASURE = "cure.py"  # which tries several
+    BALANCE_GROUPS = "--balance-groups"
     BALANCE_CUES = "--balance-cues"
     INBIASED = "--method inbiased"
+    NAME_SOURCES = "list the sources"  # as groups, since training cannot see the files
     COLLECT_IMAGES = ""  # no training can fix it
+
+
+MASK_CURES = [Cure.MASK_MARKS, Cure.MASK_BACKGROUNDS, Cure.MASK_BORDER]
 
 
 class Percent(TypedDict):
@@ -46,6 +52,15 @@ class CueResult(Percent):
     finding: str  # a Finding
     in_all_classes: bool
     classes: dict[str, Percent]  # those that it tells best come first
+
+
+class Fact(TypedDict):
+    """Something that is true of many of one class's training images, and of few of the others."""
+
+    label: str
+    words: str  # such as "are 512 x 512"
+    in_class: list[int]  # how many it is true of, and out of how many
+    in_others: list[int]
 
 
 class MasksResult(TypedDict):
@@ -67,6 +82,8 @@ class Results(TypedDict):
     commands: list[str]
     cure: str | None  # a Cure, if anything is suspected
     suspects: list[str]  # each a Cue
+    facts: dict[str, Fact]  # by suspect, where a plain one was found
+    contradictions: list[int] | None  # training images that contradict the suspects, of how many
     too_few: bool
     verdict: list[str]  # paragraphs of Markdown
 

@@ -28,6 +28,7 @@ class Sample:
     classes: list[str]
     names: list[str]  # each image's absolute path or, in a set without files, its number
     grey_bits: int | None = None  # the bit depth by which deep grey files were scaled
+    groups: Tensor | None = None  # those that a user's list names
 
     @property
     def size(self) -> int:
@@ -77,10 +78,13 @@ def take_sample(data: Data, chosen: Tensor, size: int) -> Sample:
     assert data.train.names is not None
     labels = data.train.labels[chosen]
     present = labels.unique()
+    # A planted set's groups are the answer, which the diagnosis must find for itself.
+    groups = None if data.train.groups is None or data.planted else data.train.groups[chosen]
     return Sample(
         images=resized(data.train.images, chosen, size),
         truth=labels[:, None] == present,
         classes=[data.classes[label] for label in present],
         names=data.train.names[chosen.numpy()].tolist(),
         grey_bits=data.grey_bits,
+        groups=groups,
     )
