@@ -606,7 +606,8 @@ def diagnose(args: argparse.Namespace) -> Results:
         cure = choose_cure(evidence, judge_cues(evidence), kind, data.train, guesses)
         results["cure"] = cure.value
         results["commands"] = recipe(args, data, is_small, cure, masks)
-        results["verdict"] += report.describe_advice(results, is_small, masks and args.find)
+        masks_made = args.find if masks else None
+        results["verdict"] += report.describe_advice(results, is_small, masks_made)
         figures += report.draw_contradictions(outputs, data, guesses)
 
     write_images(outputs, data, images, guesses)

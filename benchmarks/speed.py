@@ -123,11 +123,11 @@ class Race:
 
             return watched
 
-        def epoch(loader: training.Loader, number: int) -> Iterator[training.Batch]:
+        def epoch(loader: training.Loader) -> Iterator[training.Batch]:
             loader.most_steps = self.steps
             self.steps = len(loader)  # a tiny set has fewer
             started = self.now()
-            yield from real_epoch(loader, number)
+            yield from real_epoch(loader)
             self.seconds["ours"].append(self.now() - started)
             self.run_the_others()
 

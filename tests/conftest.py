@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 
 import datasets
@@ -57,3 +58,19 @@ def seeded_and_offline(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture
+def backbone(monkeypatch):
+    """The same small timm model each time. The list gains the size of each batch that it sees."""
+    seen, create = [], timm.create_model
+
+    def build(name, pretrained, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            network = create(name, **options)
+        network.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+        return network
+
+    monkeypatch.setattr(timm, "create_model", build)
+    return seen

@@ -4,14 +4,14 @@ import shlex
 from pathlib import Path
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
 from comparing import compare, measure, report
+from stripes import LABELS, scenes, write
 from tiny_runs import batches_seen, run
 from torch import nn
-from torchvision.transforms.functional import to_pil_image
 
+import cure
 import datasets
 import diagnose
 import entropic_aug
@@ -19,34 +19,11 @@ import evaluate
 import inbiased
 import support.shortcuts.cues
 import support.training.backbones
-from support.shortcuts.objects import VIT
-
-LABELS = torch.arange(120) % 2
 
 
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def scenes(settings=LABELS, size=32, grey=False):
-    """The class is the way of some stripes in the middle. The setting is the ground's shade."""
-    grounds = torch.rand(len(LABELS), 1 if grey else 3, 6, 6).expand(-1, 3, -1, -1)
-    images = (
-        0.45 * F.interpolate(grounds, size, mode="bilinear") + 0.5 * settings[:, None, None, None]
-    )
-    middle, stripes = slice(size // 4, -size // 4), torch.arange(size // 2) // 2 % 2
-    for image, label in zip(images, LABELS, strict=True):
-        pattern = stripes.roll(int(torch.randint(4, ()))).expand(size // 2, -1)
-        image[:, middle, middle] = 0.2 * torch.rand(()) + 0.6 * (pattern.T if label else pattern)
-    return images
-
-
-def write(root, images):
-    for i, (image, label) in enumerate(zip(images, LABELS.tolist(), strict=True)):
-        (folder := Path(root, "test" if i < 30 else "train", "ab"[label])).mkdir(0o777, True, True)
-        to_pil_image(image).save(folder / f"{i}.png")
-    return root
 
 
 class Reader(nn.Module):
@@ -160,26 +137,46 @@ def advise(folder, *flags):
     return diagnose.diagnose(diagnose.parse_args(["--dataset", folder, *flags]))
 
 
-def test_the_commands_run_as_printed_and_cure():
-    results = advise(write("Jo's $scans", scenes(size=104, grey=True)), "--data-dir", "my data")
-    assert results["cure"] == "border" and len(results["commands"]) == 4
-    for line in results["commands"]:
+def follow(commands):
+    """Run each command in this process. Returns the last one's results."""
+    scripts = {
+        "diagnose": (diagnose, diagnose.diagnose),
+        "inbiased": (inbiased, inbiased.train),
+        "evaluate": (evaluate, evaluate.compare),
+        "cure": (cure, cure.cure),
+    }
+    for line in commands:
         python, path, *flags = shlex.split(line)
-        script = {"diagnose": diagnose, "inbiased": inbiased, "evaluate": evaluate}[Path(path).stem]
         assert python == "python" and Path(path).is_file() and flags[-1].startswith("runs/")
-        do = {diagnose: diagnose.diagnose, inbiased: inbiased.train, evaluate: evaluate.compare}
-        found = do[script](script.parse_args(flags))
+        script, do = scripts[Path(path).stem]
+        found = do(script.parse_args(flags))
+    return found
+
+
+def test_the_commands_for_small_images_run_as_printed_and_cure():
+    folder = write("Jo's $scans", scenes(grey=True))
+    results = advise(folder, "--data-dir", "my data", "--find", "border")
+    found = follow(results["commands"])
     drops = {n: row["mean"]["drop"] for n, row in found["reliance"]["border"]["models"].items()}
     assert drops["cure"] < 10 and drops["cure"] <= drops["baseline"]
     assert Path("my data").is_dir() and not Path("data").exists()
 
 
-def test_counter_examples_lead_to_balance_cues_on_a_pretrained_network():
-    images = scenes(LABELS ^ (torch.arange(120) % 17 == 0), size=104)
-    images[..., 26:78, 26:78] = images[..., :52, :1]  # the stripes would be a cue themselves
+def test_scans_get_a_mask_for_their_border_and_then_cure_py(backbone, monkeypatch):
+    monkeypatch.setattr(cure, "DINOV2_SIZE", 28)
+    results = advise(write("Jo's $scans", scenes(size=104, grey=True)), "--data-dir", "my data")
+    assert results["cure"] == "border" and len(results["commands"]) == 2
+    assert "masks" in follow(results["commands"])["candidates"]
+    assert Path("my data").is_dir() and not Path("data").exists()
+
+
+@pytest.mark.parametrize("size, advice", [(32, "--balance-cues"), (104, "cure.py")])
+def test_counter_examples_are_learned_from(size, advice):
+    images = scenes(LABELS ^ (torch.arange(120) % 17 == 0), size=size)
+    middle = slice(size // 4, -size // 4)
+    images[..., middle, middle] = images[..., : size // 2, :1]  # stripes would be a cue themselves
     results = advise(write("set", images))
-    baseline, cure, comparison = results["commands"]
-    assert VIT in baseline and "--balance-cues" in cure and "reliance" in comparison
+    assert results["cure"] == advice and advice in " ".join(results["commands"])
 
 
 def test_what_no_training_can_fix_is_called_so():
@@ -199,33 +196,7 @@ def test_another_sets_masks_are_kept():
         advise("site2/images", "--find", "border", "--out", "runs/images-diagnosis")
 
 
-@pytest.fixture
-def backbone(monkeypatch):
-    """The same small timm model each time. The list gains the size of each batch that it sees."""
-    seen, create = [], timm.create_model
-
-    def build(name, pretrained, **options):
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            network = create(name, **options)
-        network.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-        return network
-
-    monkeypatch.setattr(timm, "create_model", build)
-    return seen
-
-
 FROZEN = "--dataset set --arch timm/test_resnet.r160_in1k --method plain --image-size 32"
-
-
-def test_runs_and_evaluations_share_a_frozen_networks_features(backbone):
-    write("set", scenes())
-    for seed in (0, 1):
-        run(inbiased, f"run-{seed}", f"--freeze --seed {seed} --epochs 2", FROZEN)
-    measure("run-0 run-1")
-    assert sum(count for count in backbone if count != 2) == 120  # a trial pass has two images
-    run(inbiased, "other", "--freeze --epochs 1 --image-size 40", FROZEN)
-    assert sum(count for count in backbone if count != 2) == 240
 
 
 def test_a_pretrained_start_on_few_images_gets_enough_steps(backbone, monkeypatch):

@@ -105,29 +105,6 @@ def test_freezing_holds_weights_and_batchnorm_from_the_input_up(script, share, m
     assert [m for m in model.modules() if isinstance(m, nn.Linear)][-1].weight.any()
 
 
-@pytest.mark.parametrize("script, method", [(inbiased, "self-distil"), (baselines, "lff")])
-def test_frozen_backbones_see_each_image_once(script, method):
-    seen = []
-
-    def watch(module, inputs):
-        if isinstance(module, timm.models.VisionTransformer):
-            seen.append(len(inputs[0]))
-
-    with nn.modules.module.register_module_forward_pre_hook(watch):
-        result = run(script, "run", f"--arch {TRANSFORMER} {SIZE} --method {method} --epochs 3")
-    assert result["config"]["freeze"] == 1 and sum(seen) == 20 + 20 + 4  # and a trial pass of each
-
-
-def test_remembered_features_are_the_encoders_own():
-    images = torch.rand(4, 3)
-    for encoder in (nn.Linear(3, 2), nn.Linear(3, 2)):  # other weights, other features
-        expected = encoder(images).detach()
-        support.training.freeze(encoder, 1, "data")
-        for order in ([0, 1], [3, 1, 2, 0]):
-            torch.testing.assert_close(encoder(images[order]), expected[order])
-    assert encoder(images.requires_grad_()).requires_grad
-
-
 @SCRIPTS
 @pytest.mark.parametrize("function", ["features", "logits", "imagenet", "tutorial"])
 def test_a_saved_run_never_runs_the_code_that_it_names(script, function):

@@ -1,6 +1,8 @@
 """A score never counts what was trained on: its copies, or other images of its subject."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -307,3 +309,17 @@ def test_there_is_no_test_score_once_the_training_images_are_gone(is_recorded):
     assert "give them as --ood" in measure("run --dataset small")["failed"]["accuracy"]
     assert measure("run --dataset elsewhere")["accuracy"]["images"] == 8
     assert measure("run --dataset elsewhere --ood small", "ood")["ood"]["small"]["images"] == 8
+
+
+def test_many_black_corners_do_not_crash_a_script():
+    """The scripts flush the smallest numbers to zero, which a k-d tree may never recover from."""
+    code = """
+import torch
+from support.data.bursts import neighbours
+torch.set_flush_denormal(True)
+points = torch.rand(200, 4)
+points[:150] = 0
+print(neighbours(points, torch.tensor([170]), [1], eps=0)[1].item())
+"""
+    root = Path(datasets.__file__).parent
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=root).strip() == b"170"

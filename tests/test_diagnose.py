@@ -15,7 +15,7 @@ import support.training.backbones
 from support.data.copies import firsts_of, likeness
 from support.data.fingerprints import fingerprints
 from support.shortcuts import objects
-from support.shortcuts.marks import fixed_mark, mark_masks
+from support.shortcuts.marks import fixed_mark, local_marks, mark_masks, pair_accuracies
 from support.shortcuts.sample import Sample, choose_images
 from support.shortcuts.scores import judge, probe
 
@@ -142,6 +142,32 @@ def test_a_mark_that_varies_or_that_classes_share_is_covered(marked):
     suspects, keep = examine(images)
     assert suspects == ["marks"]
     assert not keep[..., 57:62, 48:62].any() and keep.float().mean() > 0.8
+
+
+def test_a_part_of_an_object_in_a_fixed_pose_is_no_mark():
+    images = clouds(size=64)
+    for image, has_thumb in zip(images, FIRST, strict=True):
+        skin = torch.randint(200, 256, (3, 1, 1), dtype=torch.uint8)
+        image[:, 20:52, 28:48] = skin
+        if has_thumb:
+            top = int(torch.randint(22, 27, ()))
+            image[:, top : top + 9, 9:28] = skin
+    sample = Sample(images, F.one_hot(LABELS).bool(), ["a", "b", "c"], [])
+    assert pair_accuracies(sample).view(8, 8, 3, 3)[3, 1, 0, 1] > 0.95  # its cell does tell
+    assert local_marks(sample, diagnose.MARK_BARS.local) == []
+
+
+@pytest.mark.real_data("sign-digits")
+def test_hand_signs_have_no_suspect(data_dir, tmp_path):
+    argv = [
+        "--dataset",
+        data_dir / "sign-digits",
+        "--data-dir",
+        tmp_path,
+        "--out",
+        tmp_path / "out",
+    ]
+    assert diagnose.diagnose(diagnose.parse_args([*map(str, argv)]))["suspects"] == []
 
 
 def test_a_logo_that_the_centre_crop_cuts_off_is_found(tmp_path):

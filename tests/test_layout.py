@@ -8,10 +8,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 FORBIDDEN = {
-    "data": {"training", "shortcuts", "evaluation"},
-    "training": {"evaluation"},
-    "shortcuts": set(),
-    "evaluation": set(),
+    "data": {"training", "shortcuts", "evaluation", "curing"},
+    "training": {"evaluation", "curing"},
+    "shortcuts": {"curing"},
+    "evaluation": {"curing"},
+    "curing": set(),
 }
 
 

@@ -81,7 +81,7 @@ def score(hits: Tensor, parts: list[str], families: Tensor | None) -> Score:
         weights = families.bincount(weights)
     count = float(weights.sum().square() / weights.square().sum())
     low, high = wilson(count * min(accuracy / 100, 1), count)
-    interval = [max(low, 0.0), min(high, 100.0)]
+    interval = [max(min(low, accuracy), 0.0), min(max(high, accuracy), 100.0)]  # despite rounding
     in_order = dict(sorted(by_part.items()))
     return Score(accuracy=accuracy, interval=interval, images=len(hits), parts=in_order)
 

@@ -51,15 +51,26 @@ class Nearest(NamedTuple):
     stand_out: Tensor  # whether the neighbour is far nearer than the stranger
 
 
-def nearest(prints: Tensor) -> Nearest:
-    """A tree finds the neighbours by their coarse layout, in time that grows about linearly."""
+def neighbours(
+    points: Tensor, asked: Tensor, ranks: list[int], eps: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distances and indices of the `asked` points' neighbours, by a k-d tree."""
     from scipy import spatial  # slow to import
 
+    # The tree parts a run of zeros from the rest at the least number above zero. The scripts flush
+    # such numbers to zero, and it would recurse until it crashed. So no coordinate may be zero.
+    positive = (points.double() - points.min() + 1).numpy()
+    distances, found = spatial.KDTree(positive).query(positive[asked.numpy()], ranks, eps=eps)
+    return distances, found
+
+
+def nearest(prints: Tensor) -> Nearest:
+    """A tree finds the neighbours by their coarse layout, in time that grows about linearly."""
     count = len(prints)
     layouts = coarse_layouts(prints)
     neighbour_ranks = list(range(2, 2 + NEIGHBOURS))  # the nearest of all is the image itself
     ranks = [*neighbour_ranks, min(STRANGER_RANK, count)]
-    distances, found = spatial.KDTree(layouts).query(layouts, ranks, eps=2)
+    distances, found = neighbours(layouts, torch.arange(count), ranks, eps=2)
     # The tree gives `count` where it has run out of images.
     images, columns = np.nonzero(found[:, :-1] < count)
     distance = distances[images, columns]

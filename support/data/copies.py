@@ -24,6 +24,7 @@ from .bursts import (
     linked,
     local_means,
     nearest,
+    neighbours,
     unlikeness,
 )
 from .fingerprints import ENCODING, PICTURE, colour_thumbnails, fingerprints, grey_thumbnails
@@ -186,8 +187,6 @@ def has_several_classes(sets: Tensor, labels: Tensor) -> Tensor:
 
 def share_a_corner(prints: Tensor, labels: Tensor, asked: Tensor) -> Tensor:
     """For the images at `asked`, whether one of another class has the very same corner."""
-    from scipy import spatial  # slow to import
-
     shares = torch.zeros(len(asked), dtype=torch.bool)
     if not len(asked):
         return shares
@@ -197,7 +196,7 @@ def share_a_corner(prints: Tensor, labels: Tensor, asked: Tensor) -> Tensor:
     for rows, columns in product(ends, ends):
         pixels = grey_thumbnails(prints)[:, :, rows, columns].float()
         corners = F.avg_pool2d(pixels, CORNER // 4).flatten(1)  # N x 16
-        _, found = spatial.KDTree(corners).query(corners[asked], ranks, eps=1)
+        _, found = neighbours(corners, asked, ranks, eps=1)
         others = torch.from_numpy(found)  # asked x ranks
         is_same = (corners[others] - corners[asked, None]).abs().amax(2) <= ROUNDING
         is_plain = corners[asked].std(1) <= ROUNDING

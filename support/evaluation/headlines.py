@@ -184,7 +184,7 @@ def reliance_headlines(report: Report) -> list[str]:
             if row["relies"]:
                 costs.append((not result["may_hide_the_object"], row["mean"]["drop"], cue))
         if costs:
-            _, _, worst = max(costs)
+            _, _, worst = max(costs, key=lambda cost: cost[:2])
             paragraphs.append(reliance_line(name, worst, by_cue[worst]))
 
     if not paragraphs:

@@ -93,7 +93,7 @@ def breakdown_table(
     A part is given by its keys, such as ["per_class", "cat"].
     """
     counts = result["counts"]
-    rows = [result["models"][name] for name in names]
+    rows = [cast(Row[object], result["models"][name]) for name in names]
 
     def total_accuracy(keys: Keys) -> float:
         return sum(look_up(row["mean"], keys) or 0 for row in rows)
