@@ -9,11 +9,13 @@ RUN := .venv/bin/python
 demo: .venv/installed
 	rm -rf runs/demo
 	$(RUN) diagnose.py --out runs/demo/diagnosis
-	$(RUN) inbiased.py --method plain --epochs 2 --out runs/demo/plain
-	$(RUN) inbiased.py --method inbiased --epochs 2 --out runs/demo/inbiased
-	$(RUN) entropic_aug.py --epochs 2 --out runs/demo/entropic
+	$(RUN) inbiased.py --method plain --shuffle-channels --out runs/demo/plain
+	$(RUN) inbiased.py --method inbiased --shuffle-channels --out runs/demo/inbiased
+	$(RUN) entropic_aug.py --epochs 4 --out runs/demo/entropic
 	$(RUN) evaluate.py runs/demo/plain runs/demo/inbiased runs/demo/entropic \
 		--sample 200 --out runs/demo/evaluation
+	@echo
+	@echo "Now open runs/demo/evaluation/report.html in a browser."
 
 test: .venv/installed-test
 	$(RUN) -m pytest --numprocesses 2 --dist worksteal -m "not slow"

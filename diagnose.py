@@ -140,7 +140,7 @@ CORNERS_BAR = 0.7  # a background shows in the corners too, where an object seld
 BACKGROUND_LEAD = 0.01  # over colour and texture, for the background to tell the most
 PATTERN_BAR = 0.8  # corners whose pattern tells this much hold a scene, and not just a tint
 
-# Has a class a plain backdrop of its own? benchmarks/advice.py checks these on pets-in-studio.
+# Has a class a plain backdrop of its own? These were set on pets-in-studio.
 BACKDROP_SPREAD = 20  # out of 255: a plain border's standard deviation is less than this
 BACKDROP_CONTRAST = 30  # the distance in RGB from the other classes' borders, to be its own shade
 BACKDROP_BAR = 0.985  # a border that scores more leaves no room for counter-examples

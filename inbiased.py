@@ -558,7 +558,12 @@ def finish(run: training.Run, models: dict[str, Classifier]) -> training.Result:
     shape_score = scores.get("shape")
     if shape_score and shape_score > score + 10:
         gap = f"the RGB network is far below its peer ({score:.1f} to {shape_score:.1f})"
-        run.warn(f"{gap}, and leans on colour: try --preset strong, or raise --decision-weights")
+        remedy = "train for longer, or raise --decision-weights"
+        if run.args.preset not in ("fast", "strong"):
+            remedy = "try --preset strong"
+        elif not run.args.shuffle_channels:
+            remedy = "try --shuffle-channels"
+        run.warn(f"{gap}, and leans on colour: {remedy}")
     advice = "Or lower --decision-weights and --feature-weights. " if others else ""
     advice += "If it fell, a shortcut has won: diagnose.py names it, and its cure."
     return run.finish(score, val_score, advice, test_accuracy_by_network=scores)

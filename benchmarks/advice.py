@@ -1,10 +1,14 @@
 """Follow diagnose.py's printed commands, word for word, and score the models that they give.
 
     python benchmarks/planted.py
+    python benchmarks/atypical.py
+    python benchmarks/shifts.py
     python benchmarks/advice.py [NAME ...] [--seeds 3]
 
-Each set gets a record in benchmarks/results/advice. Further seeds change only --seed and --out.
-Afterwards the baseline and the cure meet shifted images, and reliance is measured on biased ones.
+Each of `SETS` gets a record in benchmarks/results/advice. Further seeds change only --seed and
+--out. Afterwards the models meet shifted images, and reliance is measured on biased ones.
+
+On the photographs of shifts.py, cures.py measures cure.py with field images and without.
 """
 
 import argparse
@@ -16,24 +20,21 @@ import sys
 import time
 from itertools import combinations
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
+import cures
 import record
+import shifts
 
 RECORDS = record.RESULTS / "advice"
 PLANTED = "data/planted"
 PETS = f"{PLANTED}/pets-on-scenes"
 SETS = {  # each set's --dataset
     "styles": f"{PLANTED}/styles",
-    "pets-on-scenes": f"{PETS}/list.csv",
-    "pets-in-studio": f"{PLANTED}/pets-in-studio",
     "chest-xrays": "data/chest-xrays",
     "watermark": f"{PLANTED}/watermark",
-    "bar": "bar",
     "colored-mnist-fg": "colored-mnist-fg",
     "tinted-stl10": "tinted-stl10",
-    "colored-patch-cifar10": "colored-patch-cifar10",
-    "located-patch-cifar10": "located-patch-cifar10",
     "stl10": "stl10",
     "cifar10": "cifar10",
     "pets-on-scenes-unbiased": f"{PETS}-unbiased/list.csv",
@@ -41,9 +42,8 @@ SETS = {  # each set's --dataset
 # Accuracy is scored on shifted images, where the shortcut is wrong or absent. Reliance is measured
 # on biased ones, which share it. A set's own test images serve, unless it is listed here.
 SHIFTED = {"styles": f"{PLANTED}/styles-shifted"}
-BIASED = {"pets-on-scenes": f"{PETS}/biased.csv", "watermark": f"{PLANTED}/watermark-biased"}
+BIASED = {"watermark": f"{PLANTED}/watermark-biased"}
 NONE_SHIFTED = ["chest-xrays"]  # its recorded accuracy is on biased images
-NONE_BIASED = ["bar", "pets-in-studio"]
 CLEAN = {  # with no shortcut there are no commands, so these train the models to be measured
     "stl10": "inbiased.py --preset gentle --method plain --image-size 48",
     "cifar10": "entropic_aug.py --preset fast --method plain",
@@ -62,7 +62,7 @@ class Reliance(TypedDict):
 
 
 class Record(TypedDict):
-    """One set's record. A model is "baseline" or "cure"."""
+    """One set's record. A model is "baseline", "cure" or, from cure.py, "chosen"."""
 
     command: str  # of the diagnosis, which gave the next three
     suspects: list[str]
@@ -71,7 +71,7 @@ class Record(TypedDict):
     seconds: float  # for the diagnosis and its commands
     accuracy: dict[str, list[float]]  # model -> each seed's, on shifted images
     scoring: list[str]  # the commands that measured the accuracy and the reliance
-    reliance: NotRequired[dict[str, dict[str, Reliance]]]  # model -> cue -> its reliance
+    reliance: dict[str, dict[str, Reliance]]  # model -> cue -> its reliance
     versions: dict[str, str]
     hardware: dict[str, object]
 
@@ -84,10 +84,15 @@ def is_training(line: str) -> bool:
     return record.trains(script)
 
 
+def out_of(line: str) -> Path:
+    words = shlex.split(line)
+    return Path(words[words.index("--out") + 1])
+
+
 def execute(line: str) -> Path:
     """Run a command, unless it is a training run that has finished. Returns its --out."""
     _, *words = shlex.split(line)  # the first word is "python"
-    out = Path(words[words.index("--out") + 1])
+    out = out_of(line)
     if not (out / "result.json").exists():
         if is_training(line):
             words.append("--resume")
@@ -112,6 +117,8 @@ def train_models(name: str, commands: list[str], seeds: int, out: str) -> list[P
     """The run folders of the baseline and the cure at every seed, or of a clean set's one model."""
     if name in CLEAN:
         return [execute(f"python {CLEAN[name]} --dataset {SETS[name]} --out {out}/baseline")]
+    if shlex.split(commands[-1])[1] == "cure.py":  # it makes both, and no seed changes a fit
+        return [out_of(commands[-1]) / model for model in ("baseline", "chosen")]
     training = [line for line in commands if is_training(line)]
     runs = [execute(line) for line in training]
     for seed in range(1, seeds):
@@ -162,24 +169,21 @@ def follow(name: str, seeds: int) -> Record:
     tests = f"--tests ood --ood {SHIFTED[name]}" if name in SHIFTED else "--tests accuracy"
     scoring = f"{compare} {tests} --out {out}/shifted"
     scored = results_text(scoring)
+    dataset = f"--dataset {BIASED[name]}" if name in BIASED else ""
+    measuring = f"{compare} {dataset} --tests reliance --sample 200 --out {out}/biased"
     setting = json.loads(scored)
-    result = Record(
+    return Record(
         command=diagnosing,
         suspects=diagnosis["suspects"],
         cure=diagnosis["cure"],
         commands=diagnosis["commands"],
         seconds=seconds,
         accuracy=read_accuracies(scored, on_another_set=name in SHIFTED),
-        scoring=[scoring],
+        scoring=[scoring, measuring],
+        reliance=read_reliances(results_text(measuring)),
         versions=setting["versions"],
         hardware=setting["hardware"] | record.machine(),
     )
-    if name not in NONE_BIASED:
-        dataset = f"--dataset {BIASED[name]}" if name in BIASED else ""
-        measuring = f"{compare} {dataset} --tests reliance --sample 200 --out {out}/biased"
-        result["reliance"] = read_reliances(results_text(measuring))
-        result["scoring"].append(measuring)
-    return result
 
 
 def write_record(name: str, result: Record) -> None:
@@ -214,15 +218,15 @@ def advice_rows() -> dict[str, dict[str, str]]:
     """What was suspected and advised for each set, and what the baseline and the cure scored."""
     rows = {}
     for name, result in records().items():
+        if "chosen" in result["accuracy"]:
+            continue  # cure.py has its own tables
         row = {"Suspected": ", ".join(result["suspects"]) or "nothing"}
         if result["commands"]:
             row["Advice"] = f"`{result['cure']}`"
             for model, accuracies in result["accuracy"].items():
                 row[model.capitalize()] = spread(accuracies)
-            row["Minutes"] = f"{result['seconds'] / 60:.0f}"
         else:
             row["Advice"] = "no commands"
-            row["Minutes"] = ""
         rows[f"`{name}`"] = row
     return rows
 
@@ -231,7 +235,7 @@ def reliance_rows() -> dict[str, dict[str, str]]:
     """The accuracy with each swap, in bold where the report says that the model relies."""
     rows = {}
     for name, result in records().items():
-        for model, cues in result.get("reliance", {}).items():
+        for model, cues in result["reliance"].items():
             accuracy = statistics.mean(result["accuracy"][model])
             row = {"Shifted accuracy": "" if name in NONE_SHIFTED else f"{accuracy:.0f}"}
             for cue, reliance in cues.items():
@@ -253,7 +257,7 @@ def ranking() -> str:
         if name in NONE_SHIFTED:
             continue
         accuracy = {model: statistics.mean(each) for model, each in result["accuracy"].items()}
-        reliance = result.get("reliance", {})
+        reliance = result["reliance"]
         for first, second in combinations(reliance, 2):
             lead = accuracy[first] - accuracy[second]
             if abs(lead) < FAR_APART:
@@ -264,19 +268,23 @@ def ranking() -> str:
             if first_is_better == first_relies_less:
                 ranked_rightly += 1
     return (
-        f"Of {pairs} pairs that are {FAR_APART} points apart, "
-        f"the largest drop ranks {ranked_rightly}."
+        f"In {pairs} of these pairs, one model is at least {FAR_APART} points worse than the other "
+        f"on shifted images. In {ranked_rightly} of those, the worse one has the larger drop."
     )
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(SETS)}")
+    names = [*shifts.SETS, *(name for name in SETS if name not in shifts.SETS)]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(names)}")
     parser.add_argument("--seeds", type=int, default=3, help="default: 3")
     args = parser.parse_args(argv)
     RECORDS.mkdir(exist_ok=True)
-    for name in args.names or SETS:
-        write_record(name, follow(name, args.seeds))
+    for name in args.names or names:
+        if name in shifts.SETS:
+            cures.measure(name, args.seeds)
+        if name in SETS:
+            write_record(name, follow(name, args.seeds))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from support.training.saved import environment
 RECORDS = record.RESULTS / "cures"
 LISTS = Path("data/shifts")
 WITH_FOUND_MASKS = "pets-on-scenes"
+WITHOUT_A_SHIFT = ["signs", "stl10", "chest-xrays"]
 SIMPLY_ADDED = cure.MEASURED["field images added"]
 
 
@@ -82,8 +83,8 @@ def store_for(size: int) -> curing.FeatureStore:
 class Case:
     """A set with one draw of its field images, or with none, and the images that score a head."""
 
-    def __init__(self, name: str, draw: int | None, more_flags: str = "") -> None:
-        self.args = cure.parse_args(f"{flags_for(name, draw, 0)} {more_flags}".split())
+    def __init__(self, name: str, draw: int | None) -> None:
+        self.args = cure.parse_args(flags_for(name, draw, 0).split())
         self.store = store_for(self.args.image_size)
         self.images = curing.read_images(self.args, datasets.load)
         self.examples = cure.make_examples(self.images, self.store, seed=0)

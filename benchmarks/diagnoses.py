@@ -41,8 +41,10 @@ TUNING = {
     "frame": Cue.MARKS,
     "backdrop": Cue.BACKGROUND,
     "pets-on-scenes": Cue.BACKGROUND,
+    "pets-in-studio": Cue.BACKGROUND,
     "bar": Cue.BACKGROUND,
     "mnist": None,
+    "sign-digits": None,
     "cifar10": None,
     "watermark-unbiased": None,
     "backdrop-unbiased": None,
@@ -59,7 +61,11 @@ OTHERS = {
     "stamp-unbiased": None,
     "frame-unbiased": None,
     "pets-on-scenes-unbiased": None,
+    "solar-cells": None,
+    "office/amazon": None,
+    "office/webcam": None,
 }
+REAL_FOLDERS = ["sign-digits", "solar-cells", "office/amazon", "office/webcam"]  # in --data-dir
 SETS = TUNING | OTHERS
 PICTURED = "watermark"  # its leaks.png is the manual's figure
 
@@ -85,8 +91,14 @@ def source(name: str, data_dir: Path) -> str:
     """The --dataset of a set."""
     if name in datasets.DATASETS:
         return name
+    if name in REAL_FOLDERS:
+        return str(data_dir / name)
     folder = data_dir / "planted" / name
-    return str(folder / "list.csv" if name.startswith("pets") else folder)
+    return str(folder / "list.csv" if name.startswith("pets-on") else folder)
+
+
+def record_path(name: str) -> Path:
+    return RECORDS / f"diagnosis-{name.replace('/', '-')}.json"
 
 
 def patch_masks(name: str, train: datasets.Split) -> Tensor:
@@ -104,9 +116,9 @@ def true_masks(name: str, train: datasets.Split, data_dir: Path) -> Tensor | Non
     """N x 1 x H x W, from 0 on the shortcut to 255 off it, or None if they are not known."""
     if name.endswith("patch-cifar10"):
         return patch_masks(name, train)
-    if name in datasets.DATASETS:
+    if name in datasets.DATASETS or name in REAL_FOLDERS:
         return None
-    folder = Path(name, "true-masks") if name.startswith("pets") else Path("true-masks", name)
+    folder = Path(name, "true-masks") if name.startswith("pets-on") else Path("true-masks", name)
     return load_masks(data_dir / "planted" / folder, train, data_dir)
 
 
@@ -126,7 +138,7 @@ def mask_quality(keep: Tensor, true_keep: Tensor | None) -> MaskQuality:
 
 def judge_masks(name: str, folder: Path, data_dir: Path) -> MaskQuality:
     """Compare the masks in this folder with the set's true ones."""
-    size = 128 if name.startswith("pets") else None
+    size = 128 if name.startswith("pets-on") else None
     train = datasets.load(source(name, data_dir), data_dir, size).train
     keep = kept(load_masks(folder, train, data_dir))
     truth = true_masks(name, train, data_dir)
@@ -147,9 +159,9 @@ def run(name: str, data_dir: Path) -> None:
     out = Path("runs", "diagnoses", name)
     masks = out / "masks"
     flags = ["--dataset", source(name, data_dir), "--data-dir", str(data_dir), "--out", str(out)]
-    has_background = SETS[name] is Cue.BACKGROUND
-    find = ["--find", "backgrounds" if has_background else "marks"]
-    reuse_masks = has_background and masks.exists()
+    has_objects = name == "pets-on-scenes"  # the one set of photographs with true masks of them
+    find = ["--find", "backgrounds" if has_objects else "marks"]
+    reuse_masks = has_objects and masks.exists()
     results = diagnose.diagnose(diagnose.parse_args(flags if reuse_masks else flags + find))
     quality = judge_masks(name, masks, data_dir) if masks.exists() else None
     setting = environment(torch.device("cpu"))
@@ -168,7 +180,7 @@ def run(name: str, data_dir: Path) -> None:
     if name == PICTURED:
         with Image.open(out / "leaks.png") as picture:
             picture.save(ROOT / "docs/figures/diagnosis.png", optimize=True)
-    with replacing(RECORDS / f"diagnosis-{name}.json") as file:
+    with replacing(record_path(name)) as file:
         file.write(f"{json.dumps(result, indent=2)}\n".encode())
     print(f"{name}: has {SETS[name]}, suspects {results['suspects']}, masks {quality}")
 
@@ -176,9 +188,12 @@ def run(name: str, data_dir: Path) -> None:
 def table() -> str:
     """The manual's table, from the records. Sets with the same outcome share a row."""
     sets_by_outcome = defaultdict(list)
-    mask_notes = []
+    mask_lines = [
+        "| Set | Kept of the shortcut (%) | Kept of everything else (%) |",
+        "| --- | --- | --- |",
+    ]
     for name in SETS:
-        path = RECORDS / f"diagnosis-{name}.json"
+        path = record_path(name)
         if not path.exists():
             continue
         result = json.loads(path.read_text())
@@ -188,14 +203,16 @@ def table() -> str:
         sets_by_outcome[shortcut, suspected].append(f"`{name}`{dagger}")
         masks = result["masks"]
         if masks and "rest_kept" in masks:
-            shares = f"{masks['shortcut_kept']:.0f}% and {masks['rest_kept']:.0f}%"
-            mask_notes.append(f"{shares} on `{name}`")
+            shares = f"{masks['shortcut_kept']:.0f} | {masks['rest_kept']:.0f}"
+            mask_lines.append(f"| `{name}` | {shares} |")
 
-    lines = ["| Shortcut | Suspected | Sets |", "| --- | --- | --- |"]
+    lines = ["| The true shortcut | Suspected | Sets |", "| --- | --- | --- |"]
     for (shortcut, suspected), names in sets_by_outcome.items():
         lines.append(f"| {shortcut} | {suspected} | {', '.join(names)} |")
-    note = f"Of the true shortcut's pixels and of the rest, the masks keep {', '.join(mask_notes)}."
-    return "\n".join([*lines, "", note])
+    note = (
+        "Where we know which pixels the shortcut covers, we can also judge the masks of `--find`:"
+    )
+    return "\n".join([*lines, "", note, "", *mask_lines])
 
 
 def main(argv: list[str] | None = None) -> None:

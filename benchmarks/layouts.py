@@ -312,12 +312,12 @@ def pretrained_defaults() -> Table:
     strong = f"{weights} 5 0 --feature-weights 5 0"
     rows = {  # the script, the method, the tag and the flags
         "ResNet-18, plain": (INBIASED, "plain", "freeze", resnet),
-        "`--freeze 0.5`": (INBIASED, "plain", "base", half),
-        "and `--lr 6e-4`": (INBIASED, "plain", "lr", f"{half} --lr 6e-4"),
-        "or 96 pixels": (INBIASED, "plain", "size", f"{half} --image-size 96"),
+        "Plain, half frozen": (INBIASED, "plain", "base", half),
+        "Plain, half frozen, `--lr 6e-4`": (INBIASED, "plain", "lr", f"{half} --lr 6e-4"),
+        "Plain, half frozen, 96 pixels": (INBIASED, "plain", "size", f"{half} --image-size 96"),
         "InBiaseD, lambda 0.2": (INBIASED, "inbiased", "gentle", resnet),
-        "lambda 1": (INBIASED, "inbiased", "middle", f"{weights} 1 0"),
-        "lambda and gamma 5": (INBIASED, "inbiased", "strong", strong),
+        "InBiaseD, lambda 1": (INBIASED, "inbiased", "middle", f"{weights} 1 0"),
+        "InBiaseD, lambda and gamma 5": (INBIASED, "inbiased", "strong", strong),
         "Entropic": (ENTROPIC, "entropic", "all", resnet),
     }
     return {
@@ -333,8 +333,8 @@ def atypical() -> Table:
     """Frozen DINOv2 on BAR's least typical training images, where a shortcut costs accuracy."""
     rows = {  # the tag and the flags
         "DINOv2": ("dinov2", ""),
-        "126 pixels": ("dinov2-small", "--image-size 126"),
-        "and `--no-attend`": ("dinov2-token", "--image-size 126 --no-attend"),
+        "DINOv2, 126 pixels": ("dinov2-small", "--image-size 126"),
+        "DINOv2, 126 pixels, `--no-attend`": ("dinov2-token", "--image-size 126 --no-attend"),
     }
     table = {}
     for row, (tag, flags) in rows.items():

@@ -1,11 +1,13 @@
-"""Time whole processes, cold, from a folder to a verdict. speed.py runs this as its case `recipe`.
+"""Time whole processes, from a folder to a verdict. speed.py runs this as its case `recipe`.
 
-Run by itself, this file is one of the rivals: `bare` is one pass of timm's model over the images,
-and `peer` is what a practitioner writes, with a DataLoader, timm and a linear head.
+Each recipe starts with no stored features, and runs the commands that its own diagnosis prints.
+The earlier release is taken from git's history. Run by itself, this file is the floor: one pass of
+timm's model over the same images.
 """
 
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,10 +18,11 @@ from record import RESULTS
 
 ROOT = Path(__file__).parents[1]
 DINO = "vit_small_patch14_reg4_dinov2.lvd142m"
+RELEASE = "6cbc4a3"
 STYLES = ROOT / "data/planted/styles"
 
 
-def rival(kind: str, device: str) -> None:
+def bare_pass(device: str) -> None:
     import timm
     import torch
     from torch.utils.data import DataLoader
@@ -27,26 +30,10 @@ def rival(kind: str, device: str) -> None:
 
     model = timm.create_model(DINO, pretrained=True, num_classes=0, img_size=182).eval().to(device)
     prepare = timm.data.create_transform(182, crop_pct=1.0)
-    sets = []
-    for folder in (STYLES / "train", STYLES / "test", f"{STYLES}-shifted"):
-        images = ImageFolder(folder, prepare)
-        with torch.no_grad():
-            features = torch.cat([model(x.to(device)).cpu() for x, _ in DataLoader(images, 32)])
-        sets.append((features, torch.tensor(images.targets)))
-    if kind == "bare":
-        return
-    train_features, train_labels = sets[0]
-    for seed in (0, 1):
-        torch.manual_seed(seed)
-        head = torch.nn.Linear(train_features.shape[1], 4)
-        optimiser = torch.optim.Adam(head.parameters(), 3e-3)
-        for _ in range(10):
-            for batch in torch.randperm(len(train_labels)).split(32):
-                logits = head(train_features[batch])
-                optimiser.zero_grad()
-                torch.nn.functional.cross_entropy(logits, train_labels[batch]).backward()
-                optimiser.step()
-        print([(head(x).argmax(1) == y).float().mean().item() for x, y in sets[1:]])
+    for split in ("train", "test"):
+        for images, _ in DataLoader(ImageFolder(STYLES / split, prepare), 32):
+            with torch.no_grad():
+                model(images.to(device)).cpu()
 
 
 def write_folder(root: Path, count: int) -> None:
@@ -70,30 +57,41 @@ def timed(folder: Path, *commands: str) -> float:
     return time.monotonic() - started
 
 
+def script(name: str, *words: object, root: Path = ROOT) -> str:
+    return shlex.join([str(root / name), *map(str, words)])
+
+
+def time_recipe(root: Path, work: Path, device: str) -> tuple[float, float]:
+    """The seconds for the diagnosis in `root`, and for the commands that it prints."""
+    work.mkdir()
+    flags = "--dataset", STYLES, "--device", device, "--out", "diagnosis"
+    diagnosing = timed(work, script("diagnose.py", *flags, root=root))
+    commands = json.loads((work / "diagnosis/results.json").read_text())["commands"]
+    return diagnosing, timed(work, *(line.removeprefix("python ") for line in commands))
+
+
 def measure(device: str) -> dict[str, float]:
-    def train(flags: str, dataset: Path = STYLES) -> str:
-        words = shlex.join([str(ROOT / "inbiased.py"), "--dataset", str(dataset)])
-        return f"{words} --arch timm/{DINO} --method plain --device {device} {flags}"
-
-    this_file = shlex.quote(__file__)
-    comparison = shlex.join([str(ROOT / "evaluate.py"), "0", "1", "--ood", f"{STYLES}-shifted"])
-    comparison += f" --tests accuracy ood --device {device}"
-    two_seeds = train("--seed 0 --out 0"), train("--seed 1 --out 1")
-
     seconds = {}
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        seconds["`import torch`"] = timed(work, "-c 'import torch'")
-        seconds["One bare pass of timm's model"] = timed(work, f"{this_file} bare {device}")
-        seconds["A DataLoader, timm and a linear head"] = timed(work, f"{this_file} peer {device}")
-        seconds["Two seeds and their evaluation"] = timed(work, *two_seeds, comparison)
-        seconds["A further seed"] = timed(work, train("--seed 2 --out 2"))
-        seconds["A run with `--balance-cues`"] = timed(work, train("--balance-cues --out cues"))
+        archive = work / "release.zip"
+        subprocess.run(["git", "archive", "--output", archive, RELEASE], cwd=ROOT, check=True)
+        shutil.unpack_archive(archive, work / "release")
+        _, before = time_recipe(work / "release", work / "before", device)
+        diagnosing, now = time_recipe(ROOT, work / "now", device)
+        seconds["The diagnosis"] = diagnosing
+        seconds["The cure.py command that it prints"] = now
+        again = script("cure.py", "--dataset", STYLES, "--device", device, "--seed", 1)
+        seconds["cure.py again, with the features stored"] = timed(work / "now", again)
+        seconds[f"The three commands that release {RELEASE} prints"] = before
+        floor = script("benchmarks/recipe.py", device)
+        seconds["One bare pass of timm's model over the images"] = timed(work, floor)
+
         for count in (500, 5000):
             folder = work / str(count) / "images"
             write_folder(folder, count)
-            command = train("--image-size 56", folder)
-            seconds[f"A run on {count:,} images, at 56 pixels"] = timed(folder.parent, command)
+            command = script("cure.py", "--dataset", folder, "--device", device, "--image-size", 56)
+            seconds[f"cure.py on {count:,} images, at 56 pixels"] = timed(folder.parent, command)
         for count in (10_000, 100_000):
             folder = work / str(count) / "images"
             write_folder(folder, count)
@@ -111,4 +109,4 @@ def rows() -> dict[str, dict[str, str]]:
 
 
 if __name__ == "__main__":
-    rival(*sys.argv[1:])
+    bare_pass(*sys.argv[1:])

@@ -38,7 +38,7 @@ class Record(TypedDict, total=False):
 
 def trains(script: str) -> bool:
     """Whether a script takes --seed and --resume, and writes result.json."""
-    return Path(script).name not in ("evaluate.py", "diagnose.py")
+    return Path(script).name not in ("evaluate.py", "diagnose.py", "cure.py")
 
 
 def short_name(dataset: str) -> str:

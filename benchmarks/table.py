@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import advice
+import candidates
 import copies
+import cures
 import diagnoses
 import layouts
 import many_classes
@@ -166,9 +168,9 @@ def speed(device: str) -> str:
         rows[case["case"]] = {
             "Images an epoch": str(case["images"]),
             "Images a second": f"{case['images'] / seconds['ours']:,.0f}",
-            "Baseline / ours": f"{seconds['baseline'] / seconds['ours']:.2f}",
-            "Ours / floor": f"{seconds['ours'] / seconds['floor']:.2f}",
-            "Peak MB": f"{peak:,}",
+            "Speed-up over the usual loop": f"{seconds['baseline'] / seconds['ours']:.2f}",
+            "Time over the floor's": f"{seconds['ours'] / seconds['floor']:.2f}",
+            "Peak memory (MB)": f"{peak:,}",
         }
     return markdown("Case", rows) or (
         f"This has not been timed: run `python benchmarks/speed.py --device {device}`."
@@ -200,7 +202,12 @@ TABLES: dict[str, Callable[[], str]] = {
     "speed cpu": partial(speed, "cpu"),
     "speed cuda": partial(speed, "cuda"),
     "switches cpu": partial(switches, "cpu"),
-    "recipe": lambda: markdown("Whole processes", recipe.rows()),
+    "recipe": lambda: markdown("What is timed", recipe.rows()),
+    "cures shifted": lambda: markdown("Set", cures.accuracy_rows("shifted")),
+    "cures own": lambda: markdown("Set", cures.accuracy_rows("own")),
+    "cures coverage": cures.coverage,
+    "candidates measured": lambda: markdown("The choice", candidates.rows(is_measured=True)),
+    "candidates unproven": lambda: markdown("The choice", candidates.rows(is_measured=False)),
     "advice": lambda: markdown("Set", advice.advice_rows()),
     "reliance": lambda: f"{markdown('Model', advice.reliance_rows())}\n\n{advice.ranking()}",
     "speed hardware": lambda: machines([read(path) for path in speed_files("*")]),

@@ -102,7 +102,12 @@ def test_a_name_stands_for_one_command():
 def test_each_record_belongs_to_a_tier_and_is_in_its_data_sets_folder():
     names = {f"{run.name}-{seed}" for run in RUNS for seed in range(run.seeds)}
     for path in record.RESULTS.rglob("*.json"):
-        if path.relative_to(record.RESULTS).parts[0] not in ("speed", "diagnoses", "advice"):
+        if path.relative_to(record.RESULTS).parts[0] not in (
+            "speed",
+            "diagnoses",
+            "advice",
+            "cures",
+        ):
             assert path.stem in names, "plan it in layouts.py or plans.py, or delete it"
             assert path.parent == record.folder_for(table.read(path))
 

@@ -67,7 +67,8 @@ class FeatureStore:
                 features[batch] = self.look_up(table, read(batch))
                 bar.update(len(features[batch]))
         if not features.isfinite().all():
-            raise ValueError("the network's features are not finite: try --no-bf16")
+            remedy = "another --arch" if self.weight.dtype == torch.float32 else "--no-bf16"
+            raise ValueError(f"the network's features are not finite: try {remedy}")
         return features
 
     def connect(self) -> sqlite3.Connection:
