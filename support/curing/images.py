@@ -104,7 +104,7 @@ class Images:
         return redraw_unkept(self.data.train.images[each_after_its_donor], masks)[1::2]
 
 
-def check_families(images: Images) -> list[str]:
+def check_families(images: Images, finds_copies: bool) -> list[str]:
     """Cross-validation must hold some of a class out, and learn from the rest."""
     classes = images.data.classes
     lone = []
@@ -114,7 +114,9 @@ def check_families(images: Images) -> list[str]:
             lone.append(name)
     cause = f"the training images of {some(lone)} are all of one picture, clip or subject"
     if len(classes) - len(lone) < 2:
-        remedy = "add others or, if they are of different objects, give --no-find-copies"
+        remedy = "add others"
+        if finds_copies:
+            remedy += " or, if they are of different objects, give --no-find-copies"
         raise ValueError(f"{cause}, so none can be held out: {remedy}")
     return [f"{cause}, so the choice could not allow for them"] if lone else []
 
@@ -140,7 +142,7 @@ def read_images(args: argparse.Namespace, load: Callable[..., Data]) -> Images:
         masks = load_masks(Path(args.masks), data.train, data_dir, data.whole)
 
     images = Images(data, field, masks, is_scored, warnings)
-    warnings += check_families(images)
+    warnings += check_families(images, args.find_copies)
     if data.groups and not data.planted and images.checked_on is None:
         warnings.append("the list's groups follow its classes, so they cannot check a cure")
     return images
