@@ -473,7 +473,10 @@ def planted(name: str) -> dict[str, Run]:
 def headline(table: Table, baseline: str, method: str) -> Table:
     """Two rows of a table as columns, with a row for each data set."""
     return {
-        f"`{name}`": {"Plain": table[baseline][name], method: table[method][name]}
+        f"{method}, on `{name}`": {
+            "Plain training": table[baseline][name],
+            "The method, with our additions": table[method][name],
+        }
         for name in table[method]
     }
 
@@ -544,9 +547,9 @@ CAPTIONS = {  # of the paper tier's tables, each of which appears once part of i
     "entropic-5": "The entropic paper's Table V, with LeNet",
     "entropic-6": "The entropic paper's Table VI, counter-examples",
 }
-HEADLINES = {
-    "inbiased": headline(CPU["inbiased-10"], "Baseline", "InBiaseD"),
-    "entropic": headline(CPU["entropic-5"], "Standard training", "Entropic"),
+HEADLINE = {
+    **headline(CPU["inbiased-10"], "Baseline", "InBiaseD"),
+    **headline(CPU["entropic-5"], "Standard training", "Entropic"),
 }
 
 

@@ -191,7 +191,7 @@ def switches(device: str) -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    **{f"headline {name}": partial(results, t) for name, t in layouts.HEADLINES.items()},
+    "headline": partial(results, layouts.HEADLINE),
     **{f"cpu {name}": partial(of_tier, "cpu", name, t) for name, t in layouts.CPU.items()},
     **{f"tuning {name}": partial(of_tier, "tuning", name, t) for name, t in layouts.TUNING.items()},
     "paper": at_the_papers_size,

@@ -14,6 +14,7 @@ from torch import nn
 import datasets
 import entropic_aug
 import evaluate
+import evaluate
 import inbiased
 import support.training.backbones
 import support.training.flags
@@ -223,3 +224,31 @@ def test_a_transformer_that_takes_any_size_stays_frozen_too(name):
 def test_a_renamed_model_is_given_timms_own_successor():
     with pytest.raises(ValueError, match="did you mean timm/resnet18.fb_swsl_ig1b_ft_in1k"):
         inbiased.parse_args(["--arch", "timm/swsl_resnet18"])
+
+
+def test_a_frozen_network_whose_code_was_corrected_is_trained_afresh():
+    def trained(name, scale):
+        source = f"def net(): return type('Net', (Hidden,), {{'forward': lambda _, x: {scale}}})()"
+        Path(f"{name}.py").write_text(MINE + source)
+        run(inbiased, name, f"--arch {name}.py:net --freeze --method plain")
+        return inbiased.load_model(name, arch=f"{name}.py:net")(images)
+
+    images = torch.rand(4, 3, 16, 16)
+    right = trained("right", "x.mean((2, 3))")
+    assert not trained("faulty", "x.amax((2, 3))").equal(right)
+    assert trained("corrected", "x.mean((2, 3))").equal(right)
+
+
+@pytest.mark.parametrize("arch", [CONVOLUTIONAL, TRANSFORMER])
+def test_grad_cam_looks_into_a_frozen_run(arch):
+    run(inbiased, "run", f"--arch {arch} --freeze --method plain {SIZE}")
+    maps = evaluate.grad_cam(evaluate.load_model("run"), torch.rand(4, 3, 32, 32))
+    assert maps.isfinite().all() and maps.max() > maps.min()
+
+
+def test_the_entropic_script_trains_a_head_on_frozen_weights():
+    saved = torchvision.models.resnet18()
+    torch.save(saved.state_dict(), "saved.pt")
+    run(entropic_aug, "run", f"--arch resnet18 --weights saved.pt --freeze --method plain {SIZE}")
+    kept = entropic_aug.load_model("run").parameters()
+    assert any(weight.equal(saved.layer4[1].conv2.weight) for weight in kept)

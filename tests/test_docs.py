@@ -15,6 +15,7 @@ import table
 import torch
 from tiny_runs import TINY, make_folders
 
+import cure
 import datasets
 import diagnose
 import entropic_aug
@@ -29,6 +30,7 @@ SCRIPTS = {  # and the flags that make a run tiny
     "baselines": (baselines, TINY),
     "evaluate": (evaluate, "--limit 20 --sample 10 --eps 1 --pgd-steps 1"),
 }
+SMALL_NETWORK = "--arch timm/test_resnet.r160_in1k --image-size 32"  # for cure.py
 # Shell functions that print a command for this test to run, or pass over one that installs.
 SHELL = """python() { echo "$@"; }
 torchrun() { while [[ $1 != *.py ]]; do shift; done; echo "$@"; }
@@ -57,6 +59,15 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.parametrize("page", ["inbiased.md", "entropic.md"])
+def test_a_walk_quotes_the_script_as_it_is(page):
+    quotes = re.findall(r"<!-- quote: (.*?) -->\n```py\n(.*?)```", PAGES[page], re.DOTALL)
+    assert 0 < len(quotes) == PAGES[page].count("```py\n")
+    for script, quote in quotes:
+        lines = (ROOT / script).read_text(encoding="utf-8").splitlines()
+        assert f"\n{quote}" in "\n".join(line.strip() for line in lines)
+
+
 def run_command(words):
     words = words[1:] if words[0] == "-m" else words
     name = re.split(r"[./]", words[0].removesuffix(".py"))[-1]
@@ -65,6 +76,10 @@ def run_command(words):
         reproduce.main([*argv, "--dry-run"])
     elif name == "diagnose":
         assert diagnose.diagnose(diagnose.parse_args(argv))["verdict"]
+    elif name == "cure":
+        assert cure.cure(cure.parse_args(argv + SMALL_NETWORK.split()))["checked_on"] == "field"
+    elif words[0].startswith("examples/"):  # test_examples.py runs them
+        assert (ROOT / words[0]).exists()
     elif name in SCRIPTS:
         script, tiny = SCRIPTS[name]
         args = script.parse_args(argv + tiny.split())
@@ -76,7 +91,7 @@ def run_command(words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
-def test_the_commands_and_examples_run(page, tmp_path, monkeypatch):
+def test_the_commands_and_examples_run(page, tmp_path, monkeypatch, backbone):
     package = types.SimpleNamespace(**{name: script for name, (script, _) in SCRIPTS.items()})
     package.datasets = datasets
     monkeypatch.setitem(sys.modules, "noshortcuts", package)
@@ -89,6 +104,7 @@ def test_the_commands_and_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     make_folders(tmp_path / "photos")
     make_folders(tmp_path / "shifted", [""], count=15)  # the first five are training images
+    make_folders(tmp_path / "ten_of_each", [""], count=25)
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
 
     blocks = re.findall(r"```(python|sh)\n(.*?)```", PAGES[page], re.DOTALL)

@@ -111,3 +111,17 @@ def test_inbiased_beats_plain_on_colored_mnist(tmp_path, data_dir):
 @pytest.mark.gpu
 def test_inbiased_beats_plain_on_cuda(tmp_path):
     assert gain_over_plain(tmp_path, "--epochs 1 --device cuda") > 40
+
+
+@pytest.mark.parametrize(
+    "flags, remedy",
+    [
+        ("--preset gentle", "try --preset strong"),
+        ("--preset strong", "try --shuffle-channels"),
+        ("--preset fast --shuffle-channels", "train for longer, or raise --decision-weights"),
+    ],
+)
+def test_advice_never_names_what_is_already_set(tmp_path, monkeypatch, flags, remedy):
+    monkeypatch.setattr(inbiased.training, "accuracy", lambda *_: 100.0)  # of the peer
+    warnings = run(inbiased, tmp_path, flags)["warnings"]
+    assert [text.rpartition(": ")[2] for text in warnings if "its peer" in text] == [remedy]

@@ -57,7 +57,8 @@ def test_the_installed_package(tmp_path, work, route, script):
 import datasets, glob, runpy
 script = runpy.run_module("noshortcuts.{script}", run_name="__main__")
 print(datasets.__version__, script["datasets"].__file__)
-from noshortcuts import evaluate
+from noshortcuts import cure, evaluate
+assert cure.datasets is script["datasets"]
 evaluate.compare(evaluate.parse_args([*glob.glob("runs/*"), "--tests", "accuracy"]))
 """
     out = call(sys.executable, "-c", program, *FLAGS, cwd=work, PYTHONPATH=str(site))
@@ -102,7 +103,7 @@ def test_a_method_script_loads_no_report_writer(script):
     assert "support.training" in loaded and "support.evaluation" not in loaded
 
 
-@pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "evaluate", "diagnose"])
+@pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "evaluate", "diagnose", "cure"])
 @pytest.mark.parametrize(
     "name, given, policy",
     [("__main__", None, "PASSIVE"), ("__main__", "ACTIVE", "ACTIVE"), ("imported", None, "None")],
