@@ -14,7 +14,6 @@ from torch import nn
 import datasets
 import entropic_aug
 import evaluate
-import evaluate
 import inbiased
 import support.training.backbones
 import support.training.flags
@@ -227,16 +226,12 @@ def test_a_renamed_model_is_given_timms_own_successor():
 
 
 def test_a_frozen_network_whose_code_was_corrected_is_trained_afresh():
-    def trained(name, scale):
-        source = f"def net(): return type('Net', (Hidden,), {{'forward': lambda _, x: {scale}}})()"
-        Path(f"{name}.py").write_text(MINE + source)
-        run(inbiased, name, f"--arch {name}.py:net --freeze --method plain")
-        return inbiased.load_model(name, arch=f"{name}.py:net")(images)
+    def head(out, pooling):
+        Path("mine.py").write_text(MINE.replace("x.mean((2, 3))", pooling))
+        run(inbiased, out, "--arch mine.py:Hidden --freeze --method plain")
+        return [*inbiased.load_model(out, arch="mine.py:Hidden").parameters()][-2]
 
-    images = torch.rand(4, 3, 16, 16)
-    right = trained("right", "x.mean((2, 3))")
-    assert not trained("faulty", "x.amax((2, 3))").equal(right)
-    assert trained("corrected", "x.mean((2, 3))").equal(right)
+    assert not head("faulty", "x[..., 0, 0]").equal(head("corrected", "x.mean((2, 3))"))
 
 
 @pytest.mark.parametrize("arch", [CONVOLUTIONAL, TRANSFORMER])
