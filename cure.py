@@ -178,6 +178,7 @@ class Candidate(NamedTuple):
 
 BASELINE = "baseline"
 USUAL_CURE = "equal weights"
+MASKS = "masks"
 EQUAL = Candidate(with_field=True, by_source=True)
 # These are tried when there are field images or groups to measure them on.
 MEASURED = {
@@ -185,16 +186,15 @@ MEASURED = {
     "field images added": Candidate(with_field=True),
     USUAL_CURE: EQUAL,
     "quarter cue offset": EQUAL._replace(cue_offset=0.25),
-    "half cue offset": EQUAL._replace(cue_offset=0.5),
     "half cue offset, focused": EQUAL._replace(cue_offset=0.5, focused=True),
-    "masks": EQUAL._replace(masked=True, focused=True),
+    MASKS: EQUAL._replace(masked=True, focused=True),
 }
 # These are tried when there are neither. The strongest cure comes last.
 UNPROVEN = {
     BASELINE: Candidate(),
     "focused": Candidate(focused=True),
     "half cue offset, focused": Candidate(cue_offset=0.5, focused=True),
-    "masks": Candidate(masked=True, focused=True),
+    MASKS: Candidate(masked=True, focused=True),
 }
 PENALTY = 0.01  # on the squared weights
 STRONG_PENALTY = 0.1  # where a few images weigh as much as all the rest, and could be memorised
@@ -219,13 +219,13 @@ def fit(candidate: Candidate, examples: Examples, rows: Tensor) -> nn.Linear:
     return head
 
 
-def cross_validate(candidate: Candidate, examples: Examples) -> Tensor:
-    """For each example, whether a head that was fitted to the other folds gets it right."""
+def cross_validate(candidate: Candidate, examples: Examples, features: Tensor) -> Tensor:
+    """For each example, whether a head fitted to the other folds is right on these features."""
     hits = torch.zeros(len(examples.labels), dtype=torch.bool)
     for fold in examples.folds.unique():
         held_out = examples.folds == fold
         head = fit(candidate, examples, ~held_out)
-        hits[held_out] = head(examples.features[held_out]).argmax(1) == examples.labels[held_out]
+        hits[held_out] = head(features[held_out]).argmax(1) == examples.labels[held_out]
     return hits
 
 
@@ -235,12 +235,33 @@ CLEAR_LEAD = 1.0  # points by which any other candidate must beat the baseline a
 TOLERATED_LOSS = 7.0  # points of accuracy on the training set's own images, for a gain in the field
 HARM = 2.0  # points that an unproven cure may cost on held-out images,
 HARM_TO_A_CLASS = 10.0  # and on those of any one class
+EXCUSED = 0.33  # of what the baseline loses on redrawn images, that masks may cost on real ones
 TELLING_CUES = 0.5  # of the way from guessing to certainty, for the cues to suggest a shortcut
 
 
 def balanced(hits: Tensor, labels: Tensor, sources: Tensor | None = None) -> float:
     """The mean of the accuracies on each class, or on each pair of a class and a source."""
     return 100 * float((equal_weights(labels, sources) * hits).sum())
+
+
+def excuse_masks(hits: dict[str, Tensor], examples: Examples) -> dict[str, Tensor]:
+    """The hits to choose by, in which the masks are let off some of their cost in each class.
+
+    Held-out images share the shortcut, so even perfect masks lose to the baseline on them. They
+    cost far less than the baseline loses when those images are redrawn. Masks that hide the object
+    cost nearly as much.
+    """
+    if examples.redrawn is None:
+        return hits
+    baseline_hits = hits[BASELINE].float()
+    redrawn_hits = cross_validate(Candidate(), examples, examples.redrawn).float()
+    excused = hits[MASKS].float()
+    for label in examples.labels.unique():
+        own = (examples.labels == label) & ~examples.is_field
+        cost = (baseline_hits - excused)[own].mean()
+        reliance = (baseline_hits - redrawn_hits)[own].mean()
+        excused[own] += torch.minimum(cost, EXCUSED * reliance).clamp(min=0)
+    return hits | {MASKS: excused}
 
 
 def merit(hits: Tensor, baseline_hits: Tensor, examples: Examples, rows: Tensor) -> float:
@@ -267,12 +288,14 @@ def choose_measured(hits: dict[str, Tensor], examples: Examples, rows: Tensor) -
     return max(merits, key=lambda name: round(merits[name], 3))
 
 
-def hits_of_the_choice(hits: dict[str, Tensor], examples: Examples) -> Tensor:
+def hits_of_the_choice(
+    hits: dict[str, Tensor], excused: dict[str, Tensor], examples: Examples
+) -> Tensor:
     """The winner's own score flatters it. So each fold is answered by the other folds' winner."""
     fair_hits = torch.zeros_like(hits[BASELINE])
     for fold in examples.folds.unique():
         held_out = examples.folds == fold
-        winner = choose_measured(hits, examples, ~held_out)
+        winner = choose_measured(excused, examples, ~held_out)
         fair_hits[held_out] = hits[winner][held_out]
     return fair_hits
 
@@ -347,14 +370,15 @@ def try_cures(images: curing.Images, examples: Examples, arch: str) -> curing.Tr
     candidates = candidates_for(examples, is_measured, arch)
     hits = {}
     for name in curing.progress(candidates):
-        hits[name] = cross_validate(candidates[name], examples)
+        hits[name] = cross_validate(candidates[name], examples, examples.features)
+    excused = excuse_masks(hits, examples)
 
     all_rows = torch.ones_like(examples.is_field)
     if is_measured:
-        chosen = choose_measured(hits, examples, all_rows)
-        chosen_hits = hits_of_the_choice(hits, examples)
+        chosen = choose_measured(excused, examples, all_rows)
+        chosen_hits = hits_of_the_choice(hits, excused, examples)
     else:
-        chosen = choose_unproven(hits, examples.labels)
+        chosen = choose_unproven(excused, examples.labels)
         chosen_hits = hits[chosen]
 
     def fitted(name: str) -> curing.Fitted:

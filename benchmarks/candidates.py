@@ -29,6 +29,7 @@ from support.training.inputs import load_options
 AS_IT_IS = "As it is"
 DROPPED = {  # by whether there are field images or groups
     True: {
+        "half cue offset": cure.EQUAL._replace(cue_offset=0.5),
         "whole cue offset": cure.EQUAL._replace(cue_offset=1.0),
         "equal weights, focused": cure.EQUAL._replace(focused=True),
     },
@@ -43,8 +44,15 @@ OTHER_CONSTANTS = {
         ("CLEAR_LEAD", 3.0),
         ("TOLERATED_LOSS", 3),
         ("TOLERATED_LOSS", 100),
+        ("EXCUSED", 0.0),
     ],
-    False: [("HARM", 1.0), ("HARM", 5.0), ("HARM_TO_A_CLASS", 5.0), ("HARM_TO_A_CLASS", 20.0)],
+    False: [
+        ("HARM", 1.0),
+        ("HARM", 5.0),
+        ("HARM_TO_A_CLASS", 5.0),
+        ("HARM_TO_A_CLASS", 20.0),
+        ("EXCUSED", 0.0),
+    ],
 }
 
 
@@ -65,6 +73,8 @@ def zoomed(case: Case) -> cure.Examples:
 
 
 def choose(hits: dict[str, Tensor], examples: cure.Examples, is_measured: bool) -> str:
+    if cure.MASKS in hits:
+        hits = cure.excuse_masks(hits, examples)
     if is_measured:
         return cure.choose_measured(hits, examples, torch.ones_like(examples.is_field))
     return cure.choose_unproven(hits, examples.labels)
@@ -81,7 +91,9 @@ def compare(name: str, draw: int | None) -> Comparison:
         trials["zoom"] = usual._replace(masked=True), zoomed(case)
     all_rows = torch.ones_like(examples.is_field)
     scores = {title: case.score(cure.fit(*trial, all_rows)) for title, trial in trials.items()}
-    hits = {title: cure.cross_validate(*trial) for title, trial in trials.items()}
+    hits = {
+        title: cure.cross_validate(*trial, examples.features) for title, trial in trials.items()
+    }
 
     def among(titles: list[str]) -> str:
         return choose({title: hits[title] for title in titles}, examples, is_measured)

@@ -53,7 +53,10 @@ def examples_with(shortcut_in_field, count=200, field=40):
 
 def choice(examples):
     candidates = cure.candidates_for(examples, is_measured=True, arch="any")
-    hits = {name: cure.cross_validate(each, examples) for name, each in candidates.items()}
+    hits = {
+        name: cure.cross_validate(each, examples, examples.features)
+        for name, each in candidates.items()
+    }
     return cure.choose_measured(hits, examples, torch.ones_like(examples.is_field)), hits
 
 
@@ -101,7 +104,7 @@ def test_the_figure_for_the_field_allows_for_the_choosing():
         hits = {name: (torch.rand(240) < 0.5) | ~examples.is_field for name in names}
         winner = cure.choose_measured(hits, examples, torch.ones(240, dtype=torch.bool))
         winners.append(hits[winner][examples.is_field])
-        allowed.append(cure.hits_of_the_choice(hits, examples)[examples.is_field])
+        allowed.append(cure.hits_of_the_choice(hits, hits, examples)[examples.is_field])
     assert torch.cat(winners).float().mean() > 0.58 > torch.cat(allowed).float().mean()
 
 
@@ -111,6 +114,24 @@ def test_an_unproven_cure_is_refused_if_it_harms_one_class():
     spoils_a_class = ~((labels == 3) & (torch.arange(200) < 30))
     assert cure.choose_unproven({"baseline": right, "cure": spoils_a_class}, labels) == "baseline"
     assert cure.choose_unproven({"baseline": right, "cure": right}, labels) == "cure"
+
+
+@pytest.mark.parametrize(
+    "hidden, chosen", [(slice(6, 15), "masks"), (slice(0, 15), "baseline")], ids=["scene", "object"]
+)
+def test_masks_may_cost_what_the_shortcut_gave_but_may_not_hide_the_object(hidden, chosen):
+    examples = examples_with(lambda labels: labels, count=600, field=0)
+    examples.features[:, :6] = torch.randn(600, 6) + 1.3 * examples.labels[:, None]
+    redrawn = examples.features.clone()
+    redrawn[:, hidden] = redrawn[torch.randperm(600), hidden]
+    examples = examples._replace(redrawn=redrawn)
+    candidates = cure.candidates_for(examples, is_measured=False, arch="any")
+    hits = {
+        name: cure.cross_validate(each, examples, examples.features)
+        for name, each in candidates.items()
+    }
+    assert cure.does_harm(hits["masks"], hits["baseline"], examples.labels)
+    assert cure.choose_unproven(cure.excuse_masks(hits, examples), examples.labels) == chosen
 
 
 def test_copies_and_subjects_stay_in_one_fold():

@@ -92,7 +92,15 @@ def groups_verdict(results: Results, check: Scores) -> list[str]:
 
 def unproven_verdict(results: Results) -> list[str]:
     tried = [name for name in results["candidates"] if name != "baseline"]
-    if not keeps_the_baseline(results):
+    before = results["candidates"]["baseline"]["own"]["accuracy"]
+    after = results["candidates"][results["chosen"]]["own"]["accuracy"]
+    if results["chosen"] == "masks":
+        first = (
+            f"**The cure is unproven.** We chose *masks*, which score {after:.0f}% on held-out "
+            f"images, where the baseline scores {before:.0f}%. Those images share any shortcut, so "
+            "a small loss on them is to be expected, and they cannot show that the masks help."
+        )
+    elif not keeps_the_baseline(results):
         first = (
             f"**The cure is unproven.** We chose *{results['chosen']}*, which does no harm to "
             "held-out images. But they share any shortcut, so they cannot show that it helps."
