@@ -171,23 +171,24 @@ class Candidate(NamedTuple):
 
     with_field: bool = False  # train on the field images too
     by_source: bool = False  # each pair of a class and a source counts equally; else each class
+    field_weight: float = 1.0  # and the field's images then count so many times as much
     cue_offset: float = 0.0  # the share of the cues' log-probabilities that is added to the logits
     focused: bool = False  # use the first of the readouts alone
     masked: bool = False
 
 
 BASELINE = "baseline"
-USUAL_CURE = "equal weights"
+USUAL_CURE = "reweighted"
 MASKS = "masks"
-EQUAL = Candidate(with_field=True, by_source=True)
+REWEIGHTED = Candidate(with_field=True, by_source=True, field_weight=3.0)
 # These are tried when there are field images or groups to measure them on.
 MEASURED = {
     BASELINE: Candidate(),
     "field images added": Candidate(with_field=True),
-    USUAL_CURE: EQUAL,
-    "quarter cue offset": EQUAL._replace(cue_offset=0.25),
-    "half cue offset, focused": EQUAL._replace(cue_offset=0.5, focused=True),
-    MASKS: EQUAL._replace(masked=True, focused=True),
+    USUAL_CURE: REWEIGHTED,
+    "quarter cue offset": REWEIGHTED._replace(cue_offset=0.25),
+    "half cue offset, focused": REWEIGHTED._replace(cue_offset=0.5, focused=True),
+    MASKS: REWEIGHTED._replace(masked=True, focused=True),
 }
 # These are tried when there are neither. The strongest cure comes last.
 UNPROVEN = {
@@ -210,6 +211,8 @@ def fit(candidate: Candidate, examples: Examples, rows: Tensor) -> nn.Linear:
     used = width // READOUTS if candidate.focused else width
     labels = examples.labels[rows]
     weights = equal_weights(labels, examples.sources[rows] if candidate.by_source else None)
+    weights[examples.is_field[rows]] *= candidate.field_weight
+    weights /= weights.sum()
     offsets = candidate.cue_offset * examples.cue_beliefs[rows]
     penalty = STRONG_PENALTY if candidate.by_source else PENALTY
 
@@ -231,7 +234,7 @@ def cross_validate(candidate: Candidate, examples: Examples, features: Tensor) -
 
 # The choice. `hits` has what `cross_validate` gave for each candidate. Accuracies are in percent.
 
-CLEAR_LEAD = 1.0  # points by which any other candidate must beat the baseline and equal weights
+CLEAR_LEAD = 1.0  # points by which any other candidate must beat the baseline and the usual cure
 TOLERATED_LOSS = 7.0  # points of accuracy on the training set's own images, for a gain in the field
 HARM = 2.0  # points that an unproven cure may cost on held-out images,
 HARM_TO_A_CLASS = 10.0  # and on those of any one class
@@ -276,7 +279,7 @@ def merit(hits: Tensor, baseline_hits: Tensor, examples: Examples, rows: Tensor)
     if not field.any():
         return own_accuracy
     field_accuracy = balanced(hits[field], labels[field])
-    loss = balanced(baseline_hits[own], labels[own], examples.sources[own]) - own_accuracy
+    loss = balanced(baseline_hits[own], labels[own]) - balanced(hits[own], labels[own])
     return (own_accuracy + field_accuracy) / 2 - max(loss - TOLERATED_LOSS, 0)
 
 

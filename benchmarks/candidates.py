@@ -29,9 +29,10 @@ from support.training.inputs import load_options
 AS_IT_IS = "As it is"
 DROPPED = {  # by whether there are field images or groups
     True: {
-        "half cue offset": cure.EQUAL._replace(cue_offset=0.5),
-        "whole cue offset": cure.EQUAL._replace(cue_offset=1.0),
-        "equal weights, focused": cure.EQUAL._replace(focused=True),
+        "half cue offset": cure.REWEIGHTED._replace(cue_offset=0.5),
+        "whole cue offset": cure.REWEIGHTED._replace(cue_offset=1.0),
+        "equal weights": cure.REWEIGHTED._replace(field_weight=1.0),
+        "reweighted, focused": cure.REWEIGHTED._replace(focused=True),
     },
     False: {
         "half cue offset": cure.Candidate(cue_offset=0.5),
@@ -87,7 +88,7 @@ def compare(name: str, draw: int | None) -> Comparison:
     kept = cure.candidates_for(examples, is_measured, case.args.arch)
     trials = {title: (each, examples) for title, each in (kept | DROPPED[is_measured]).items()}
     if name not in cures.WITHOUT_A_SHIFT:
-        usual = cure.EQUAL if is_measured else cure.Candidate()
+        usual = cure.REWEIGHTED if is_measured else cure.Candidate()
         trials["zoom"] = usual._replace(masked=True), zoomed(case)
     all_rows = torch.ones_like(examples.is_field)
     scores = {title: case.score(cure.fit(*trial, all_rows)) for title, trial in trials.items()}

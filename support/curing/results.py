@@ -127,7 +127,12 @@ def check_scores(trial: Trial) -> Scores | None:
     baseline = on_the_check(baseline_hits, images)
     if trial.chosen.name == trial.baseline.name:
         return Scores(baseline=baseline, chosen=baseline)
-    return Scores(baseline=baseline, chosen=on_the_check(trial.chosen_hits, images))
+    # The winner's own score is too high. The one that allows for the choosing tends to be too low,
+    # since each fold's winner was picked on fewer images. So the interval covers both of theirs.
+    chosen = on_the_check(trial.chosen_hits, images)
+    ends = chosen["interval"] + on_the_check(trial.hits[trial.chosen.name], images)["interval"]
+    chosen["interval"] = [min(ends), max(ends)]
+    return Scores(baseline=baseline, chosen=chosen)
 
 
 def scores_on_test(trial: Trial, features: Tensor) -> Scores | None:
