@@ -187,7 +187,6 @@ MEASURED = {
     "field images added": Candidate(with_field=True),
     USUAL_CURE: REWEIGHTED,
     "quarter cue offset": REWEIGHTED._replace(cue_offset=0.25),
-    "half cue offset, focused": REWEIGHTED._replace(cue_offset=0.5, focused=True),
     MASKS: REWEIGHTED._replace(masked=True, focused=True),
 }
 # These are tried when there are neither. The strongest cure comes last.

@@ -30,6 +30,7 @@ AS_IT_IS = "As it is"
 DROPPED = {  # by whether there are field images or groups
     True: {
         "half cue offset": cure.REWEIGHTED._replace(cue_offset=0.5),
+        "half cue offset, focused": cure.REWEIGHTED._replace(cue_offset=0.5, focused=True),
         "whole cue offset": cure.REWEIGHTED._replace(cue_offset=1.0),
         "equal weights": cure.REWEIGHTED._replace(field_weight=1.0),
         "reweighted, focused": cure.REWEIGHTED._replace(focused=True),
