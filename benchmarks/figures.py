@@ -122,6 +122,18 @@ def entropic_4() -> Figure:
     return figure
 
 
+def published_eps() -> Figure:
+    """The paper's method, with no additions, for as many steps as the paper has."""
+    curve = table.records(plans.LONG)[0]["test_accuracy_by_epoch"]
+    figure = new_figure(5, 3)
+    axes = figure.subplots()
+    axes.plot(range(1, len(curve) + 1), curve, color=COLOURS[0], label="eps 0.001")
+    axes.axhline(98.4, color="grey", linestyle=":", label="Published")
+    axes.set(xlabel="Thousands of steps", ylabel="Test accuracy (%)", ylim=(0, 102))
+    axes.legend(loc="lower right")
+    return figure
+
+
 def samples() -> Figure:
     """What a run draws as its samples.png, for a colour and for a patch."""
     names = PATCHES[:2]
@@ -141,6 +153,7 @@ FIGURES: dict[str, Callable[[], Figure | Path]] = {  # a figure to save, or a fi
     "inbiased-8": inbiased_8,
     "entropic-1": entropic_1,
     "entropic-4": entropic_4,
+    "published-eps": published_eps,
     "samples": samples,
     "tiny-imagenet-corruptions": partial(drawn_by, plans.tiny_imagenet("fast"), "corruptions"),
     "tiny-imagenet-gradcam": partial(drawn_by, plans.tiny_imagenet("fast"), "gradcam"),

@@ -76,8 +76,9 @@ def all_features(splits: list[Split], cues: list[Cue], marks: list[Mark], size: 
 
 
 def names_of(split: Split) -> list[str]:
-    assert split.names is not None
-    return [str(name) for name in split.names]
+    """Each image's path or, in a set without files, its number."""
+    names = range(len(split)) if split.names is None else split.names
+    return [str(name) for name in names]
 
 
 def ridge(rows: Tensor, truth: Tensor) -> Tensor:
