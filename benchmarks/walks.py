@@ -68,12 +68,15 @@ def entropic_walk(demo: Path) -> Figure:
     return figure
 
 
+FIGURES = {"inbiased-walk": inbiased_walk, "entropic-walk": entropic_walk}
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     with plain_errors(), torch.no_grad(), matplotlib.rc_context(STYLE):
-        for name, draw in (("inbiased", inbiased_walk), ("entropic", entropic_walk)):
+        for name, draw in FIGURES.items():
             figure = draw(Path("runs/demo"))
-            figure.savefig(OUT / f"{name}-walk.png", dpi=100, bbox_inches="tight")
+            figure.savefig(OUT / f"{name}.png", dpi=100, bbox_inches="tight")
 
 
 if __name__ == "__main__":

@@ -63,8 +63,10 @@ def scratch(folder: Path) -> Iterator[Path]:
     It is locked while in use. So one that can be locked was left by a killed job, and is deleted.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    for other in {file.parent for file in folder.glob(".partial-*/[!.]*")}:
-        with suppress(Timeout, OSError):
+    for other in folder.glob(".partial-*"):
+        with suppress(Timeout, OSError):  # another job may be using it, or may just have removed it
+            if all(name.startswith(".") for name in os.listdir(other)):
+                continue  # it is new, and may not have been locked yet
             with locked(other):
                 pass  # Windows could not delete the folder while we held its lock
             shutil.rmtree(other)

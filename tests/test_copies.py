@@ -263,7 +263,7 @@ def test_every_class_that_can_be_is_tested(sites, is_tested):
     assert data.test.labels.bincount()[:2].tolist() == [9, 9]
     result = run(inbiased, "run", "--dataset list.csv --method plain --limit 200")
     assert any("says nothing of lynx" in each for each in result["warnings"]) != is_tested
-    assert measure("run")["accuracy"]["chance"] == pytest.approx(100 / (2 + is_tested))
+    assert measure("run")["accuracy"]["chance"] == pytest.approx(100 * 9 / len(data.test))
 
 
 def test_one_flag_turns_the_search_off(monkeypatch):

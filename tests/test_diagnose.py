@@ -151,7 +151,7 @@ def test_a_part_of_an_object_in_a_fixed_pose_is_no_mark():
         image[:, 20:52, 28:48] = skin
         if has_thumb:
             top = int(torch.randint(22, 27, ()))
-            image[:, top : top + 9, 9:28] = skin
+            image[:, top : top + 9, 13:28] = skin
     sample = Sample(images, F.one_hot(LABELS).bool(), ["a", "b", "c"], [])
     assert pair_accuracies(sample).view(8, 8, 3, 3)[3, 1, 0, 1] > 0.95  # its cell does tell
     assert local_marks(sample, diagnose.MARK_BARS.local) == []

@@ -91,7 +91,12 @@ def test_a_comparison_needs_only_the_runs():
     figures = {f"{name}.png" for name in drawn.split()}
     assert set(re.findall(r"\((?!reliance)([\w-]+\.png)\)", report())) == figures
     figures |= set(re.findall(r"\((reliance-\w+\.png)\)", report()))
-    assert set(contents(Path("out"))) == figures | {"report.md", "results.json", ".written.json"}
+    assert set(contents(Path("out"))) == figures | {
+        "report.md",
+        "report.html",
+        "results.json",
+        ".written.json",
+    }
 
     own = {n: json.loads(Path("runs", n, "result.json").read_text()) for n in names}
     seeds = [own[name]["test_accuracy"] for name in names[:2]]
@@ -146,7 +151,8 @@ def test_ood_classes_match_by_name_with_and_without_masking():
     results = measure("--model mine:backwards --dataset pets --ood shifted", "accuracy ece")
     assert mean(results["accuracy"], "mine:backwards")["accuracy"] == 100
     ood = results["ood"]["shifted"]
-    assert mean(ood, "mine:backwards") == {"unmasked": 50, "masked": 100}
+    by_class = {"Dog": 0, "cat": 100}
+    assert mean(ood, "mine:backwards") == {"unmasked": 50, "masked": 100, "per_class": by_class}
     assert (ood["images"], ood["images_in_all"], ood["unknown_classes"]) == (10, 15, ["wolf"])
     assert set(results["ece"]) == {"test", "ood: shifted"}
 

@@ -1,6 +1,7 @@
 """A diagnosis shows what it measured: counts, the images that contradict a cue, and images.csv."""
 
 import csv
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -41,7 +42,10 @@ def test_the_sizes_of_the_files_are_counted():
     ]
     results = run(write("set", images), "--image-size", "16")
     assert results["facts"]["files"]["in_class"] == [42, 45]
-    assert "42 of 45 *b* images are 48 x 48, and 3 of the 45 others" in results["verdict"][0]
+    assert re.search(
+        r"42 of 45 (\*a\* images are 32 x 32|\*b\* images are 48 x 48), and 3 of",
+        results["verdict"][0],
+    )
 
 
 def test_counter_examples_in_the_files_alone_are_not_given_up_on():

@@ -99,7 +99,8 @@ def test_numbered_folders_get_a_warning_that_names_the_order(prefix, order, righ
 def test_an_imagenet_model_meets_wordnet_ids(monkeypatch):
     make_folders(Path("data/imagenet-r"), [""], ["n02012849", "n03126707"])  # both are "crane"
     flags = "--model mine.py:imagenet --ood imagenet-r"
-    assert mean(measure(flags, "ood")["ood"]["imagenet-r"]) == {"unmasked": 100, "masked": 100}
+    scores = mean(measure(flags, "ood")["ood"]["imagenet-r"])
+    assert scores["unmasked"] == scores["masked"] == 100
     monkeypatch.setitem(sys.modules, "timm.data", None)
     assert "pip install timm" in measure(flags, "ood")["failed"]["ood imagenet-r"]
 

@@ -37,12 +37,14 @@ def work(tmp_path, monkeypatch):
     Path("mine.py").write_text(THRESHOLD)
 
 
-def test_it_opens_with_the_best_model_and_shows_the_errors():
+def test_it_opens_with_the_top_score_and_shows_the_errors():
     Image.new("L", (16, 16), 200).save("pets/test/cat/white.png")
     models = "lazy=mine.py:Threshold=0 good=mine.py:Threshold=55 same=mine.py:Threshold=1"
     results = compare(f"--model {models} --dataset pets --tests accuracy")
     opening = report().partition("\n## ")[0]
-    assert "On 41 test images, **good** is best, with 97.6%. Guessing would score 50.0%" in opening
+    assert "cannot tell a cheat" in opening  # the classes differ in their brightness alone
+    assert "On 41 test images, **good** scores 97.6%." in opening
+    assert "Guessing the commonest class would score 51.2%" in opening
     assert "**good** is 48.8 points above lazy, which is more than chance" in opening
     assert "**same** is 0.0 points above lazy, which could be chance" in opening
     assert "| lazy | cat | dog | 21 |" in report() and "(errors.png)" in report()

@@ -16,6 +16,7 @@ import pytest
 import record
 import reproduce
 import table
+import walks
 import torch
 from layouts import Cell
 from plans import Run
@@ -188,7 +189,7 @@ def test_each_picture_has_a_generator():
     scripts = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py"))
     elsewhere = re.findall(r"figures\W+([\w-]+)\.png", scripts)
     pictures = {path.stem for path in ROOT.glob("docs/**/*.png")}
-    assert pictures == {*figures.FIGURES, *elsewhere}
+    assert pictures == {*figures.FIGURES, *elsewhere, *walks.FIGURES}
 
 
 def test_a_published_figure_finds_its_cell_by_name():

@@ -88,7 +88,7 @@ def test_a_network_far_below_its_peer_is_a_warning(tmp_path, monkeypatch, scores
     each = iter(scores)
     monkeypatch.setattr(training, "accuracy", lambda *_: next(each))
     found = run(inbiased, tmp_path)["warnings"]
-    assert ["--decision-weights" in warning for warning in found] == [True] * warned
+    assert ["below its peer" in warning for warning in found] == [True] * warned
 
 
 @SCRIPTS

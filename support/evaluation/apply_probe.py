@@ -34,22 +34,28 @@ def training_set(study: Study, model: Model) -> Data | None:
     return None
 
 
-def answers_by_cues(study: Study, test: TestSet) -> Tensor:
-    """As labels of the test set. With no training images, the test images are cross-validated."""
+def learn_from(data: Data, study: Study, test: TestSet) -> Tensor:
+    """What a cue model that is fitted to these training images says, as labels of the test set."""
     model = study.models()[0]
-    images = test.images[model.view]
-    data = training_set(study, model)
-    if data is None:
-        families = test.split.families
-        family = torch.arange(len(images)) if families is None else firsts_of(families)
-        return cue_model(images, test.split.labels, len(test.classes), family).argmax(1)
-
     train = data.train.at_most(MOST_IMAGES)
     source = f"training images of {study.args.dataset}"
     seen = decode_for([model], train, source, study.args.data_dir, data.grey_bits)[model.view]
     classifier = logistic(cue_features(seen), train.labels, len(data.classes))
     label_of_output = torch.tensor(match(data.classes, test.classes))
-    return label_of_output[classifier(cue_features(images)).argmax(1)]
+    return label_of_output[classifier(cue_features(test.images[model.view])).argmax(1)]
+
+
+def answers_by_cues(study: Study, test: TestSet) -> Tensor:
+    """If there are no training images that can be read, the test images are cross-validated."""
+    model = study.models()[0]
+    data = training_set(study, model)
+    if data is not None:
+        with suppress(ValueError, OSError):
+            return learn_from(data, study, test)
+    images = test.images[model.view]
+    families = test.split.families
+    family = torch.arange(len(images)) if families is None else firsts_of(families)
+    return cue_model(images, test.split.labels, len(test.classes), family).argmax(1)
 
 
 def cues_alone_test(study: Study) -> None:
