@@ -16,8 +16,8 @@ import pytest
 import record
 import reproduce
 import table
-import walks
 import torch
+import walks
 from layouts import Cell
 from plans import Run
 from tiny_runs import TINY, curve, picture, weights
