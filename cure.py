@@ -187,27 +187,25 @@ MEASURED = {
     "field images added": Candidate(with_field=True),
     USUAL_CURE: REWEIGHTED,
     "quarter cue offset": REWEIGHTED._replace(cue_offset=0.25),
-    MASKS: REWEIGHTED._replace(masked=True, focused=True),
+    MASKS: REWEIGHTED._replace(masked=True),
 }
 # These are tried when there are neither. The strongest cure comes last.
 UNPROVEN = {
     BASELINE: Candidate(),
     "focused": Candidate(focused=True),
     "half cue offset, focused": Candidate(cue_offset=0.5, focused=True),
-    MASKS: Candidate(masked=True, focused=True),
+    MASKS: Candidate(masked=True),
 }
 PENALTY = 0.01  # on the squared weights
 STRONG_PENALTY = 0.1  # where a few images weigh as much as all the rest, and could be memorised
+UNREDRAWN = 0.2  # of the weight, with masks. Real images have no seams, and masks can be wrong.
 
 
 def fit(candidate: Candidate, examples: Examples, rows: Tensor) -> nn.Linear:
     """The candidate's head, from the examples that the boolean `rows` pick."""
     if not candidate.with_field:
         rows = rows & ~examples.is_field
-    features = examples.redrawn if candidate.masked else examples.features
-    assert features is not None
-    width = features.shape[1]
-    used = width // READOUTS if candidate.focused else width
+    features = examples.features[rows]
     labels = examples.labels[rows]
     weights = equal_weights(labels, examples.sources[rows] if candidate.by_source else None)
     weights[examples.is_field[rows]] *= candidate.field_weight
@@ -215,7 +213,16 @@ def fit(candidate: Candidate, examples: Examples, rows: Tensor) -> nn.Linear:
     offsets = candidate.cue_offset * examples.cue_beliefs[rows]
     penalty = STRONG_PENALTY if candidate.by_source else PENALTY
 
-    head = fit_head(features[rows, :used], labels, weights, offsets, penalty)
+    if candidate.masked:  # each image comes twice: as it is, and redrawn
+        assert examples.redrawn is not None
+        features = torch.cat([features, examples.redrawn[rows]])
+        weights = torch.cat([UNREDRAWN * weights, (1 - UNREDRAWN) * weights])
+        labels = labels.repeat(2)
+        offsets = offsets.repeat(2, 1)
+
+    width = features.shape[1]
+    used = width // READOUTS if candidate.focused else width
+    head = fit_head(features[:, :used], labels, weights, offsets, penalty)
     head.weight = nn.Parameter(F.pad(head.weight, [0, width - used]), requires_grad=False)
     head.in_features = width
     return head
@@ -249,9 +256,8 @@ def balanced(hits: Tensor, labels: Tensor, sources: Tensor | None = None) -> flo
 def excuse_masks(hits: dict[str, Tensor], examples: Examples) -> dict[str, Tensor]:
     """The hits to choose by, in which the masks are let off some of their cost in each class.
 
-    Held-out images share the shortcut, so even perfect masks lose to the baseline on them. They
-    cost far less than the baseline loses when those images are redrawn. Masks that hide the object
-    cost nearly as much.
+    Held-out images share the shortcut, so even perfect masks lose to the baseline on them. But they
+    cost far less than the baseline loses when those images are redrawn.
     """
     if examples.redrawn is None:
         return hits

@@ -116,22 +116,30 @@ def test_an_unproven_cure_is_refused_if_it_harms_one_class():
     assert cure.choose_unproven({"baseline": right, "cure": right}, labels) == "cure"
 
 
-@pytest.mark.parametrize(
-    "hidden, chosen", [(slice(6, 15), "masks"), (slice(0, 15), "baseline")], ids=["scene", "object"]
-)
-def test_masks_may_cost_what_the_shortcut_gave_but_may_not_hide_the_object(hidden, chosen):
+def with_masks(hidden):
     examples = examples_with(lambda labels: labels, count=600, field=0)
-    examples.features[:, :6] = torch.randn(600, 6) + 1.3 * examples.labels[:, None]
     redrawn = examples.features.clone()
     redrawn[:, hidden] = redrawn[torch.randperm(600), hidden]
-    examples = examples._replace(redrawn=redrawn)
-    candidates = cure.candidates_for(examples, is_measured=False, arch="any")
-    hits = {
-        name: cure.cross_validate(each, examples, examples.features)
-        for name, each in candidates.items()
-    }
-    assert cure.does_harm(hits["masks"], hits["baseline"], examples.labels)
+    return examples._replace(redrawn=redrawn)
+
+
+@pytest.mark.parametrize(
+    "hidden, errors, chosen",
+    [(slice(5, 15), 50, "masks"), (slice(5, 15), 200, "baseline"), (slice(0, 0), 50, "baseline")],
+)
+def test_masks_may_cost_a_part_of_what_the_shortcut_gave(hidden, errors, chosen):
+    examples = with_masks(hidden)
+    hits = {"baseline": torch.ones(600, dtype=torch.bool), "masks": torch.arange(600) >= errors}
     assert cure.choose_unproven(cure.excuse_masks(hits, examples), examples.labels) == chosen
+
+
+@pytest.mark.parametrize("hidden, cures", [(slice(5, 15), True), (slice(0, 5), False)])
+def test_masks_cure_what_they_hide_and_wrong_ones_do_no_harm(hidden, cures):
+    examples = with_masks(hidden)
+    head = cure.fit(cure.Candidate(masked=True), examples, torch.ones(600, dtype=torch.bool))
+    field = examples_with(lambda labels: 1 - labels, count=0, field=200)
+    assert (head(examples.features).argmax(1) == examples.labels).float().mean() > 0.95
+    assert ((head(field.features).argmax(1) == field.labels).float().mean() > 0.8) == cures
 
 
 def test_copies_and_subjects_stay_in_one_fold():
