@@ -33,7 +33,7 @@ def inbiased_walk(demo: Path) -> Figure:
     logits = {
         "The ShapeNet\nsays": inbiased.load_model(demo / "inbiased", "shape")(x),
         "The RGB network\nsays": model(x),
-        "With no peer,\nit would say": inbiased.load_model(demo / "plain")(x),
+        "With no peer,\nit would say": inbiased.load_model(demo / "plain-for-inbiased")(x),
     }
 
     figure = new_figure(9, 4.8)
