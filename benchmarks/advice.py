@@ -268,8 +268,8 @@ def ranking() -> str:
             if first_is_better == first_relies_less:
                 ranked_rightly += 1
     return (
-        f"In {pairs} of these pairs, one model is at least {FAR_APART} points worse than the other "
-        f"on shifted images. In {ranked_rightly} of those, the worse one has the larger drop."
+        f"On {pairs} of these sets, one model is at least {FAR_APART} points worse than the other "
+        f"on shifted images. On {ranked_rightly} of those, the worse one has the larger drop."
     )
 
 

@@ -33,7 +33,7 @@ def inbiased_walk(demo: Path) -> Figure:
     logits = {
         "The ShapeNet\nsays": inbiased.load_model(demo / "inbiased", "shape")(x),
         "The RGB network\nsays": model(x),
-        "With no peer,\nit would say": inbiased.load_model(demo / "plain-for-inbiased")(x),
+        "With no peer,\nit would say": inbiased.load_model(demo / "plain")(x),
     }
 
     figure = new_figure(9, 4.8)
@@ -47,7 +47,7 @@ def inbiased_walk(demo: Path) -> Figure:
                 continue
             probabilities = logits[title][digit].softmax(0)
             said = int(probabilities.argmax())
-            axes.bar(range(10), probabilities, color=COLOURS[0 if said == digit else 1])
+            axes.bar(range(10), probabilities, color=COLOURS[1 if said == digit else 0])
             axes.set(ylim=(0, 1), xlabel=f"{said} ({probabilities[said]:.0%})")
     return figure
 

@@ -86,6 +86,8 @@ def test_a_comparison_needs_only_the_runs():
     assert before == [contents(Path("runs", name)) for name in names]
     assert results == json.loads(Path("out/results.json").read_text())
     assert not results["failed"] and set(results["skipped"]) == {"ood", "shape bias"}
+    assert report().count("Different scripts trained them") == 1  # of the entropic run
+    assert not any("entropic: differs" in warning for warning in results["warnings"])
     drawn = "training errors shortcuts fourier texture pgd calibration gradcam"
     drawn += " fourier-examples texture-examples"
     figures = {f"{name}.png" for name in drawn.split()}

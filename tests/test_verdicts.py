@@ -63,7 +63,7 @@ def test_a_model_relies_more_than_another_only_if_their_difference_shows_it():
 def test_a_class_that_collapses_is_in_the_opening():
     write("set", scenes())
     compare("--model fair=a:b=shape dull=a:b=first --dataset set --tests accuracy")
-    assert "**dull gets 0% of b right**" in opening()
+    assert "**dull gets 0% of the class b right**" in opening()
 
 
 def test_guessing_means_naming_the_commonest_class():
@@ -87,7 +87,7 @@ def test_a_shifted_set_gets_classes_confusions_and_pictures():
     shifted = next(iter(results["ood"].values()))
     by_class = shifted["models"]["cheat"]["mean"]["per_class"]
     assert by_class["a"] == 100 and 40 < by_class["b"] < 60 and shifted["errors"]["cheat"]
-    assert "% of b right**" in opening() and "(errors-ood-1.png)" in report()
+    assert "% of the class b right**" in opening() and "(errors-ood-1.png)" in report()
 
 
 @pytest.mark.parametrize("name", ["# 1", "- a", "1. b", "+ c", "2) d", "<i>x</i>", "&amp;", "*a*"])

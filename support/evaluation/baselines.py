@@ -65,7 +65,8 @@ def leads_over_baselines(study: Study, test: TestSet) -> dict[str, Lead]:
         baseline = choose_baseline(name, runs, study)
         if name == baseline:
             continue
-        if name in runs and baseline in runs:
+        # Two scripts always differ in their settings, which the line that compares them says.
+        if name in runs and baseline in runs and runs[name].script == runs[baseline].script:
             unfair = unfairness(runs[name], runs[baseline], study.methods)
             if unfair:
                 warnings.append((name, f"differs from {baseline} in {unfair}"))

@@ -68,12 +68,16 @@ def doubt(report: Report, result: Comparison, best: list[str], top: float) -> st
     return None
 
 
-def lead_line(name: str, lead: Lead) -> str:
+def lead_line(name: str, lead: Lead, results: Results) -> str:
     low, high = lead["interval"]
     side = "below" if lead["difference"] < 0 else "above"
     gap = f"{abs(lead['difference']):.1f} points {side} {escape(lead['baseline'])}"
     luck = "could be chance" if low <= 0 <= high else "is more than chance"
-    return f"- **{escape(name)}** is {gap}, which {luck} (95% interval {low:+.1f} to {high:+.1f})."
+    line = f"- **{escape(name)}** is {gap}, which {luck} (95% interval {low:+.1f} to {high:+.1f})."
+    runs = results["runs"][name] + results["runs"][lead["baseline"]]
+    if len({run["script"] for run in runs}) > 1:
+        line += " Different scripts trained them, so they differ in more than the method."
+    return line
 
 
 def verdict(report: Report, result: Comparison, scores: dict[str, float], where: str) -> str:
@@ -107,7 +111,7 @@ def verdict(report: Report, result: Comparison, scores: dict[str, float], where:
     text = " ".join(sentences)
 
     leads = result["against"]
-    lines = [lead_line(name, leads[name]) for name in report.rows if name in leads]
+    lines = [lead_line(name, leads[name], report.results) for name in report.rows if name in leads]
     if lines:
         text += "\n\n" + "\n".join(lines)
     return text
@@ -130,7 +134,7 @@ def worst_collapse(
         accuracy = by_class[label]
         if accuracy is None or round(count * (1 - accuracy / 100)) < FEWEST_ERRORS:
             continue
-        opening = f"**{escape(name)} gets {accuracy:.0f}% of {escape(label)} right**"
+        opening = f"**{escape(name)} gets {accuracy:.0f}% of the class {escape(label)} right**"
         opening += f" ({count:,} images)"
         theirs = before[label] or 0
         if accuracy <= theirs - COLLAPSE:

@@ -129,8 +129,8 @@ def describe_advice(results: Results, is_small: bool, masks_made: str | None) ->
     cure = Cure(results["cure"])
     count, total = results["contradictions"]
     paragraphs = [
-        f"Of {total:,} training images, {count:,} contradict what is suspected, which firmly "
-        f"takes them for another class. {CURES[cure]}"
+        f"The suspected cues point firmly to the wrong class in {count:,} of the {total:,} "
+        f"training images. {CURES[cure]}"
     ]
     if masks_made and masks_made != cure:
         paragraphs.append(f"These commands try the masks of your `--find {masks_made}` instead.")
@@ -260,7 +260,8 @@ def write_report(
     outputs: Outputs, results: Results, figures: list[str], images: list[Entry]
 ) -> None:
     """Write results.json and the report. `figures` are the sections that the drawing returned."""
-    paragraphs = [f"# Diagnosis of {escape(results['dataset'])}", *results["verdict"], *figures]
+    name = os.path.basename(results["dataset"])
+    paragraphs = [f"# Diagnosis of {escape(name)}", *results["verdict"], *figures]
     if results["cues"]:
         paragraphs += [
             "## What each cue tells",
