@@ -93,6 +93,9 @@ def compare(name: str, draw: int | None) -> Comparison:
         trials["zoom"] = usual._replace(masked=True), zoomed(case)
     all_rows = torch.ones_like(examples.is_field)
     scores = {title: case.score(cure.fit(*trial, all_rows)) for title, trial in trials.items()}
+    if cure.MASKS in trials:
+        with patch.object(cure, "UNREDRAWN", 0.0):
+            scores["masks, all redrawn"] = case.score(cure.fit(*trials[cure.MASKS], all_rows))
     hits = {
         title: cure.cross_validate(*trial, examples.features) for title, trial in trials.items()
     }

@@ -1,6 +1,7 @@
 import functools
 import os
 import socket
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,6 +59,12 @@ def seeded_and_offline(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a user's network adds its folder to the path, where a later test would find it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture

@@ -57,7 +57,6 @@ def downloads(tmp_path, monkeypatch):
             return create(name, **options)
 
     monkeypatch.setattr(timm, "create_model", offline)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(MINE)
     return asked

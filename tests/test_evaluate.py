@@ -73,7 +73,6 @@ def finished(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def work(finished, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     shutil.copytree(finished, "runs")
     make_folders(Path("pets"))
     Path("mine.py").write_text(NETWORKS)

@@ -54,7 +54,6 @@ def imagenet(): return Levels(levels=[999] * 134 + [30] + [999] * 382 + [90] + [
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     make_folders(Path("pets"))
     Path("mine.py").write_text(NETWORKS)
 

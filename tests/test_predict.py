@@ -22,7 +22,6 @@ import inbiased
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     make_folders(Path("pets"), classes=["=1+1", "猫"])
 
 
