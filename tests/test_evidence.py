@@ -1,7 +1,6 @@
 """A diagnosis shows what it measured: counts, the images that contradict a cue, and images.csv."""
 
 import csv
-import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -42,10 +41,9 @@ def test_the_sizes_of_the_files_are_counted():
     ]
     results = run(write("set", images), "--image-size", "16")
     assert results["facts"]["files"]["in_class"] == [42, 45]
-    assert re.search(
-        r"42 of 45 (\*a\* images are 32 x 32|\*b\* images are 48 x 48), and 3 of",
-        results["verdict"][0],
-    )
+    equally_plain = "*a* images are 32 x 32", "*b* images are 48 x 48"
+    sentences = [f"42 of 45 {fact}, and 3 of the 45 others" for fact in equally_plain]
+    assert any(sentence in results["verdict"][0] for sentence in sentences)
 
 
 def test_counter_examples_in_the_files_alone_are_not_given_up_on():

@@ -99,7 +99,8 @@ def test_an_imagenet_model_meets_wordnet_ids(monkeypatch):
     make_folders(Path("data/imagenet-r"), [""], ["n02012849", "n03126707"])  # both are "crane"
     flags = "--model mine.py:imagenet --ood imagenet-r"
     scores = mean(measure(flags, "ood")["ood"]["imagenet-r"])
-    assert scores["unmasked"] == scores["masked"] == 100
+    by_class = {"n02012849": 100, "n03126707": 100}
+    assert scores == {"unmasked": 100, "masked": 100, "per_class": by_class}
     monkeypatch.setitem(sys.modules, "timm.data", None)
     assert "pip install timm" in measure(flags, "ood")["failed"]["ood imagenet-r"]
 
