@@ -144,17 +144,39 @@ def test_a_mark_that_varies_or_that_classes_share_is_covered(marked):
     assert not keep[..., 57:62, 48:62].any() and keep.float().mean() > 0.8
 
 
-def test_a_part_of_an_object_in_a_fixed_pose_is_no_mark():
+@pytest.mark.parametrize("tip", [13, 9, 0])
+def test_a_part_of_an_object_in_a_fixed_pose_is_no_mark(tip):
     images = clouds(size=64)
     for image, has_thumb in zip(images, FIRST, strict=True):
         skin = torch.randint(200, 256, (3, 1, 1), dtype=torch.uint8)
         image[:, 20:52, 28:48] = skin
         if has_thumb:
             top = int(torch.randint(22, 27, ()))
-            image[:, top : top + 9, 13:28] = skin
+            image[:, top : top + 9, tip:28] = skin
     sample = Sample(images, F.one_hot(LABELS).bool(), ["a", "b", "c"], [])
     assert pair_accuracies(sample).view(8, 8, 3, 3)[3, 1, 0, 1] > 0.95  # its cell does tell
     assert local_marks(sample, diagnose.MARK_BARS.local) == []
+
+
+def test_a_mark_that_reaches_from_the_edge_to_the_middle_is_no_part():
+    images = clouds(size=64)
+    images[FIRST, :2, 44:62, 44:62] = 255 * torch.randint(2, (COUNT, 1, 18, 18)).byte()
+    sample = Sample(images, F.one_hot(LABELS).bool(), ["a", "b", "c"], [])
+    assert [mark.label for mark in local_marks(sample, diagnose.MARK_BARS.local)] == [0]
+
+
+@pytest.mark.real_data("sign-digits")
+@pytest.mark.parametrize("margin", [5, 10, 15])
+def test_in_closely_cropped_signs_a_date_is_a_mark_and_a_finger_is_not(data_dir, tmp_path, margin):
+    data = datasets.load(str(data_dir / "sign-digits"), tmp_path, 64 + 2 * margin)
+    images = data.train.images[..., margin:-margin, margin:-margin].clone()
+    truth = F.one_hot(data.train.labels).bool()
+    assert local_marks(Sample(images, truth, data.classes, []), diagnose.MARK_BARS.local) == []
+
+    dates = 255 * torch.randint(2, (int(truth[:, 3].sum()), 1, 5, 14)).byte()
+    images[truth[:, 3], :2, 57:62, 48:62] = dates
+    (mark,) = local_marks(Sample(images, truth, data.classes, []), diagnose.MARK_BARS.local)
+    assert mark.label == 3 and mark.region[57:62, 48:62].all()
 
 
 @pytest.mark.real_data("sign-digits")

@@ -65,6 +65,13 @@ def test_a_cure_is_set_against_the_plain_run_most_like_it():
     assert "| long | plain | convnet | random | 16 | 2 | 1 |" in report()
 
 
+def test_runs_of_two_scripts_are_named_if_they_saw_other_images():
+    make_folders(Path("more"), count=12)
+    run(inbiased, "plain", "--dataset pets --method plain")
+    run(entropic_aug, "cure", "--dataset more")
+    assert warned(measure("cure plain --dataset pets"), "in its training images (--dataset)")
+
+
 def test_what_the_decoder_does_to_every_class_is_not_called_a_shortcut():
     make_folders(Path("three"), classes=["a", "b", "c"])
     run(entropic_aug, "run", "--dataset three")

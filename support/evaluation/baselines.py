@@ -10,6 +10,8 @@ from .scores import paired_difference
 from .study import Study
 from .testsets import TestSet
 
+TRAINING_DATA = ["--dataset", "--limit", "--counter-examples"]
+
 
 def differences(a: Run, b: Run, methods: Methods) -> list[str]:
     """The flags in which two runs differ, of those that a fair comparison keeps the same."""
@@ -28,6 +30,9 @@ def differences(a: Run, b: Run, methods: Methods) -> list[str]:
 def unfairness(run: Run, baseline: Run, methods: Methods) -> str | None:
     """Two runs should differ in their method alone, or in one setting. If not, this says how."""
     flags = differences(run, baseline, methods)
+    if run.script != baseline.script:  # their other settings always differ, as the report says
+        flags = [flag for flag in flags if flag in TRAINING_DATA]
+        return f"its training images ({', '.join(flags)})" if flags else None
     same_method = run.config["method"] == baseline.config["method"]
     if not same_method and flags:
         return f"more than the method ({', '.join(flags)})"
@@ -65,8 +70,7 @@ def leads_over_baselines(study: Study, test: TestSet) -> dict[str, Lead]:
         baseline = choose_baseline(name, runs, study)
         if name == baseline:
             continue
-        # Two scripts always differ in their settings, which the line that compares them says.
-        if name in runs and baseline in runs and runs[name].script == runs[baseline].script:
+        if name in runs and baseline in runs:
             unfair = unfairness(runs[name], runs[baseline], study.methods)
             if unfair:
                 warnings.append((name, f"differs from {baseline} in {unfair}"))

@@ -203,6 +203,7 @@ def moving_mark(label: int, own: Tensor, others: Tensor) -> Mark | None:
 OUTER_RINGS = 2  # of cells are searched, since the object is likely to be in the rest
 ORDINARY_QUANTILE = 0.8  # of the cells' accuracies: what the image tells without a mark
 LEAD_OVER_ORDINARY = 0.05  # the best cell must surely tell this much more
+HINT = 0.25  # of the way from ordinary to best, for a cell to hint; set on crops of sign-digits
 TRIES_PER_PAIR = 16  # the choice of the best cell counts as this many tries, in its interval
 
 
@@ -242,6 +243,25 @@ def rings() -> Tensor:
     return torch.minimum(from_end, from_end[:, None]).flatten()
 
 
+def is_a_part(hinting: Tensor, best_cell: Tensor, beyond_doubt: Tensor) -> Tensor:
+    """For each of N pairs of classes, whether what tells them apart is a part of the object.
+
+    Where objects keep one pose, a thumb or an ear has its own place too. But it grows out of the
+    middle, so cells that hint at the class lead there from the best cell. Both are N x 64 bools.
+    """
+    from scipy import ndimage  # slow to import
+
+    grids = (-1, GRID, GRID)
+    neighbours = torch.ones(1, 3, 3)
+    joined = ndimage.binary_propagation(best_cell.view(grids), neighbours, hinting.view(grids))
+    joined = torch.from_numpy(joined).flatten(1)
+    reaches_the_edge = joined[:, rings() == 0].any(1)
+    reaches_the_middle = joined[:, rings() >= OUTER_RINGS].any(1)
+    reaches_the_centre = joined[:, rings() > OUTER_RINGS].any(1)
+    is_a_large_mark = beyond_doubt & reaches_the_edge & ~reaches_the_centre
+    return reaches_the_middle & ~is_a_large_mark
+
+
 def local_marks(sample: Sample, bar: float) -> list[Mark]:
     """A few outer cells that tell two classes apart, as the rest of the image does not.
 
@@ -250,29 +270,27 @@ def local_marks(sample: Sample, bar: float) -> list[Mark]:
     accuracy = pair_accuracies(sample)  # 64 x K x K
     rows = [row.quantile(ORDINARY_QUANTILE, dim=0) for row in accuracy.unbind(1)]
     ordinary = torch.stack(rows)  # K x K, as are `best` and `sure`
-    is_outer = rings() < OUTER_RINGS
-    in_the_middle = accuracy[~is_outer].amax(0)
-    at_the_edge = accuracy[rings() == 0].amax(0)
-    outer_accuracy = accuracy.mul_(is_outer.view(-1, 1, 1))
-    best = outer_accuracy.amax(0)
-    # Where objects keep one pose, a thumb or an ear has its own place too. But it grows out of the
-    # middle, which then tells as much, and it stops short of the edge.
-    nearly_best = best - LEAD_OVER_ORDINARY
-    is_a_part = (in_the_middle > nearly_best) & (at_the_edge < nearly_best)
+    is_outer = (rings() < OUTER_RINGS).view(-1, 1, 1)
+    best = accuracy[is_outer.flatten()].amax(0)
 
     counts = sample.truth.sum(0)
     image_variance = best * (1 - best) + 0.02  # even a perfect score has some doubt
     variance = image_variance * (1 / counts + 1 / counts[:, None]) / 4
     bars = (ordinary + LEAD_OVER_ORDINARY).clamp(min=bar)
     sure = Score(best, variance).surely_above(bars, tries=TRIES_PER_PAIR * best.numel())
-    sure &= ~is_a_part
+
+    hinting = accuracy > ordinary.lerp(best, HINT)  # 64 x K x K
+    best_cell = (accuracy == best) & is_outer
+    beyond_doubt = Score(best, variance).surely_above(FIXED_BEYOND_DOUBT)
+    pairs = sure.nonzero(as_tuple=True)
+    sure[pairs] = ~is_a_part(hinting[:, *pairs].T, best_cell[:, *pairs].T, beyond_doubt[pairs])
     if not sure.any():
         return []
 
     # A pair does not show which of the two has the mark. We take the classes in the most pairs.
     pair_counts = sure.sum(1)
     marked_classes = (pair_counts == pair_counts.max()).nonzero()[:, 0].tolist()
-    telling = (outer_accuracy > (best + ordinary) / 2) & sure  # 64 x K x K
+    telling = (accuracy > (best + ordinary) / 2) & is_outer & sure  # 64 x K x K
     marks = []
     for label in marked_classes:
         rival = (best[label] * sure[label]).argmax()  # the class that it is best told from
