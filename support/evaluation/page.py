@@ -22,13 +22,14 @@ th, td { padding: 0.3rem 0.7rem; text-align: left; border-bottom: 1px solid #d0d
 th { background: #f3f5f7; vertical-align: bottom }
 code { font-size: 0.875em }
 pre { padding: 0.8rem; background: #f3f5f7; white-space: pre-wrap }
-@media screen and (max-width: 40rem) { td { white-space: nowrap } }
+@media screen and (max-width: 40rem) { td + td { white-space: nowrap } }
 @media print {
   body { max-width: none; padding: 0; font-size: 10pt }
   table { display: table; font-size: 8pt }
   th, td { padding: 0.2rem 0.4rem }
-  h2, p:has(+ p > img) { break-after: avoid }
-  img, tr, pre { break-inside: avoid }
+  img { max-height: 10cm }
+  h2, p:not(:has(img)):has(+ p > img) { break-after: avoid }
+  p, tr, pre { break-inside: avoid }
 }
 """
 TEMPLATE = """<!doctype html>
