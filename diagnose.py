@@ -415,10 +415,10 @@ def choose_cure(
 
     if evidence.painted.groups is not None and groups_cross_classes(train):
         return Cure.BALANCE_GROUPS
+    if Cue.COLOUR in suspects:  # balancing alone fails where a tint only seems to be contradicted
+        return Cure.INBIASED_BALANCED if is_contradicted else Cure.INBIASED
     if is_contradicted:
         return Cure.BALANCE_CUES if telling & ENTANGLED else Cure.NAME_SOURCES
-    if Cue.COLOUR in suspects:
-        return Cure.INBIASED
     if Cue.BACKGROUND in suspects and border_tells_more_than_middle(evidence):
         return Cure.MASK_BORDER
     return Cure.COLLECT_IMAGES

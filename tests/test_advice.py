@@ -170,13 +170,21 @@ def test_scans_get_a_mask_for_their_border_and_then_cure_py(backbone, monkeypatc
     assert Path("my data").is_dir() and not Path("data").exists()
 
 
-@pytest.mark.parametrize("size, advice", [(32, "--balance-cues"), (104, "cure.py")])
+@pytest.mark.parametrize("size, advice", [(32, "--method inbiased --balance-cues"), (104, "cure.py")])
 def test_counter_examples_are_learned_from(size, advice):
     images = scenes(LABELS ^ (torch.arange(120) % 17 == 0), size=size)
     middle = slice(size // 4, -size // 4)
     images[..., middle, middle] = images[..., : size // 2, :1]  # stripes would be a cue themselves
     results = advise(write("set", images))
     assert results["cure"] == advice and advice in " ".join(results["commands"])
+
+
+def test_a_tint_that_some_images_contradict_gets_edges_as_well_as_balancing():
+    images = 0.6 * torch.rand(120, 3, 32, 32)
+    images[torch.arange(120), LABELS ^ (torch.arange(120) % 17 == 0)] += 0.3
+    results = advise(write("set", images))
+    assert results["suspects"] == ["colour"]
+    assert "--preset strong --method inbiased --balance-cues" in results["commands"][1]
 
 
 def test_what_no_training_can_fix_is_called_so():

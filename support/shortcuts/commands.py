@@ -14,6 +14,7 @@ TRAINING_FLAGS = {  # of the cures that need no masks
     Cure.BALANCE_GROUPS: [*PLAIN, "--balance-groups"],
     Cure.BALANCE_CUES: [*PLAIN, "--balance-cues"],
     Cure.INBIASED: ["--method", "inbiased"],
+    Cure.INBIASED_BALANCED: ["--method", "inbiased", "--balance-cues"],
 }
 
 
@@ -40,7 +41,7 @@ def data_flags(args: argparse.Namespace) -> list[str]:
 
 def choose_trainer(cure: Cure, image_count: int) -> tuple[str, list[str]]:
     """The script that trains both the baseline and the cure, and the flags that they share."""
-    if cure is Cure.INBIASED:
+    if cure in (Cure.INBIASED, Cure.INBIASED_BALANCED):
         return "inbiased", ["--preset", "strong"]
     if image_count <= MANY_IMAGES:
         return "inbiased", ["--preset", "gentle"]

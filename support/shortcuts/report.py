@@ -47,6 +47,10 @@ CURES = {
     ),
     Cure.BALANCE_CUES: "The cure to try makes the network learn from those.",
     Cure.INBIASED: "With so few to learn from, the cure to try is InBiaseD's edges.",
+    Cure.INBIASED_BALANCED: (
+        "The cure to try makes the network learn from those, and adds InBiaseD's edges, since "
+        "some of them may have their class's usual tint over unusual colours."
+    ),
     Cure.NAME_SOURCES: (
         "Training could learn from those, but it cannot see the files. Write a list that gives "
         "each image's source in a `group` column, and diagnose that."

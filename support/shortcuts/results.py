@@ -32,6 +32,7 @@ class Cure(StrEnum):
     BALANCE_GROUPS = "--balance-groups"
     BALANCE_CUES = "--balance-cues"
     INBIASED = "--method inbiased"
+    INBIASED_BALANCED = "--method inbiased --balance-cues"
     NAME_SOURCES = "list the sources"  # as groups, since training cannot see the files
     COLLECT_IMAGES = ""  # no training can fix it
 
