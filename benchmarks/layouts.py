@@ -381,14 +381,29 @@ def gate_on_a_tint() -> Table:
     }
 
 
-def patch_lengths() -> Table:
-    return {
-        f"{epochs} epochs": {
-            name: Cell(plans.tuned(name, f"epochs{epochs}", f"--epochs {epochs}"))
-            for name in PATCHES[1:]
-        }
-        for epochs in (8, 12)
+def at_full_length() -> Table:
+    """The additions that earn little in short runs, left out together for as long as `fast` is."""
+    digits, coloured, located = PATCHES
+    lean = "--overshoot 0 --no-transplant"
+    rows = {
+        "`fast`": [
+            plans.tuned(digits, "transplant8", "--epochs 8 --transplant"),
+            plans.tuned(coloured, "epochs12", "--epochs 12"),
+            plans.tuned(located, "epochs12", "--epochs 12", seeds=2),
+        ],
+        f"`{lean} --leak 0`": [
+            plans.tuned(digits, "lean", f"{lean} --leak 0"),
+            plans.tuned(coloured, "lean", lean),  # photographs have no leak
+            plans.tuned(located, "lean", lean, seeds=2),
+        ],
     }
+    return {row: dict(zip(PATCHES, map(Cell, runs), strict=True)) for row, runs in rows.items()}
+
+
+def patch_lengths() -> Table:
+    shorter = {name: Cell(plans.tuned(name, "epochs8", "--epochs 8")) for name in PATCHES[1:]}
+    full = at_full_length()["`fast`"]
+    return {"8 epochs": shorter, "12 epochs": {name: full[name] for name in shorter}}
 
 
 def digit_lengths() -> Table:
@@ -514,6 +529,7 @@ TUNING = {  # every run here is scored on held-out training images
     "digit-lengths": digit_lengths(),
     "patch-ablations": ablations(PATCHES[1:], ["gate", "decoys"]),
     "digit-ablations": ablations([PATCHES[0], "drawn-digits"], ["hybrids", "norm", "leak"]),
+    "full-length": at_full_length(),
     "tint": gate_on_a_tint(),
     "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},
 }
