@@ -170,7 +170,9 @@ def test_scans_get_a_mask_for_their_border_and_then_cure_py(backbone, monkeypatc
     assert Path("my data").is_dir() and not Path("data").exists()
 
 
-@pytest.mark.parametrize("size, advice", [(32, "--method inbiased --balance-cues"), (104, "cure.py")])
+@pytest.mark.parametrize(
+    "size, advice", [(32, "--method inbiased --balance-cues"), (104, "cure.py")]
+)
 def test_counter_examples_are_learned_from(size, advice):
     images = scenes(LABELS ^ (torch.arange(120) % 17 == 0), size=size)
     middle = slice(size // 4, -size // 4)
