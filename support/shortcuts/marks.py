@@ -282,8 +282,8 @@ def local_marks(sample: Sample, bar: float) -> list[Mark]:
     hinting = accuracy > ordinary.lerp(best, HINT)  # 64 x K x K
     best_cell = (accuracy == best) & is_outer
     beyond_doubt = Score(best, variance).surely_above(FIXED_BEYOND_DOUBT)
-    pairs = sure.nonzero(as_tuple=True)
-    sure[pairs] = ~is_a_part(hinting[:, *pairs].T, best_cell[:, *pairs].T, beyond_doubt[pairs])
+    parts = is_a_part(hinting[:, sure].T, best_cell[:, sure].T, beyond_doubt[sure])
+    sure = sure.masked_scatter(sure, ~parts)
     if not sure.any():
         return []
 
