@@ -252,7 +252,7 @@ def is_a_part(hinting: Tensor, best_cell: Tensor, beyond_doubt: Tensor) -> Tenso
     from scipy import ndimage  # slow to import
 
     grids = (-1, GRID, GRID)
-    neighbours = torch.ones(1, 3, 3)
+    neighbours = torch.ones(1, 3, 3)  # the cells around a cell, within one pair's grid
     joined = ndimage.binary_propagation(best_cell.view(grids), neighbours, hinting.view(grids))
     joined = torch.from_numpy(joined).flatten(1)
     reaches_the_edge = joined[:, rings() == 0].any(1)
@@ -277,13 +277,15 @@ def local_marks(sample: Sample, bar: float) -> list[Mark]:
     image_variance = best * (1 - best) + 0.02  # even a perfect score has some doubt
     variance = image_variance * (1 / counts + 1 / counts[:, None]) / 4
     bars = (ordinary + LEAD_OVER_ORDINARY).clamp(min=bar)
-    sure = Score(best, variance).surely_above(bars, tries=TRIES_PER_PAIR * best.numel())
+    best_score = Score(best, variance)
+    sure = best_score.surely_above(bars, tries=TRIES_PER_PAIR * best.numel())
 
     hinting = accuracy > ordinary.lerp(best, HINT)  # 64 x K x K
     best_cell = (accuracy == best) & is_outer
-    beyond_doubt = Score(best, variance).surely_above(FIXED_BEYOND_DOUBT)
-    parts = is_a_part(hinting[:, sure].T, best_cell[:, sure].T, beyond_doubt[sure])
-    sure = sure.masked_scatter(sure, ~parts)
+    beyond_doubt = best_score.surely_above(FIXED_BEYOND_DOUBT)
+    parts = torch.zeros_like(sure)
+    parts[sure] = is_a_part(hinting[:, sure].T, best_cell[:, sure].T, beyond_doubt[sure])
+    sure &= ~parts
     if not sure.any():
         return []
 
