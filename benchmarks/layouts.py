@@ -390,6 +390,16 @@ def lengths(datasets: list[str], choices: list[int]) -> Table:
     return table
 
 
+def small_set() -> Table:
+    """`gentle` on so few images that its 24 epochs have only 48 steps."""
+    rows = {"24 epochs": ("epochs24", "--epochs 24"), "150 steps": ("steps150", "")}
+    table = {}
+    for row, (tag, flags) in rows.items():
+        run = train(INBIASED, "stl10", "gentle", "inbiased", tag, f"--limit 100 {flags}")
+        table[row] = {"stl10": Cell(plans.held_out(run))}
+    return table
+
+
 def edge_functions() -> Table:
     name = "colored-mnist-both"
     runs = {
@@ -502,6 +512,7 @@ TUNING = {  # every run here is scored on held-out training images
     "digit-lengths": lengths(PATCHES[:1], [4, 6, 8]),
     "patch-ablations": ablations(PATCHES[1:], ["gate", "decoys"]),
     "digit-ablations": ablations([PATCHES[0], "drawn-digits"], ["hybrids", "norm"]),
+    "small-set": small_set(),
     "tint": gate_on_a_tint(),
     "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},
 }
