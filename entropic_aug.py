@@ -200,9 +200,10 @@ class Encoder(nn.ModuleList):
 class Decoder(nn.ModuleList):
     """D: E's codes and F_0's features -> the reconstruction D_R and the entropic image D_H."""
 
-    def __init__(self, stages: Stages, size: Size) -> None:
+    def __init__(self, stages: Stages, size: Size, gain: float = 1.0) -> None:
         super().__init__(stages)
         self.size = size
+        self.gain = gain  # 1 in the paper
 
     def forward(self, codes: Codes, features: Tensor) -> tuple[Tensor, ...]:
         x = features
@@ -211,7 +212,7 @@ class Decoder(nn.ModuleList):
             x = stage(torch.cat([x, code], dim=1))
         if x.shape[2:] != self.size:  # strides leave an odd size one pixel out
             x = F.pad(x, [0, self.size[1] - x.shape[3], 0, self.size[0] - x.shape[2]], "replicate")
-        images = (x.float() + 1) / 2  # from [-1, 1] back to [0, 1]
+        images = (self.gain * x.float() + 1) / 2  # from [-1, 1] back to [0, 1]
         return images.split(3, dim=1)
 
 
@@ -469,8 +470,7 @@ def shallow_unet(w: int, size: Size, channels: int, outputs: int = 6) -> tuple[S
 class LeakyTanh(nn.Module):
     """--leak. The values of a tanh, but some gradient passes even where it is flat.
 
-    A tanh never reaches black, so L1 pushes it on until its gradient dies, and the decoder goes
-    blank. With the leak it can recover.
+    So a decoder that has gone blank can recover.
     """
 
     def __init__(self, leak: float) -> None:
@@ -581,6 +581,15 @@ def with_decoys(images: Tensor, gate: Tensor, count: int) -> Tensor:
     return images
 
 
+def with_transplants(entropic: Tensor, removed: Tensor) -> Tensor:
+    """Add to each image a random share of what the decoder removed from another.
+
+    Any trace of an image's own shortcut then drowns in a stronger trace of a wrong one.
+    """
+    shares = torch.rand(len(entropic), 1, 1, 1, device=entropic.device)
+    return entropic + shares * neighbours(removed)
+
+
 class EntropicAugmentation(nn.Module):
     """The method around any `classifier` from RGB in [0, 1] to logits. See examples/.
 
@@ -610,8 +619,10 @@ class EntropicAugmentation(nn.Module):
         # Our additions
         decoder_batch: int = 16,
         decoder_size: int = 0,
+        transplant: bool = True,
         train_on_hybrids: bool = True,
         instance_norm: bool = True,
+        overshoot: float = 0.01,
         leak: float = 0.01,
         gate: float = 0.0,
         decoys: int = 0,
@@ -626,6 +637,7 @@ class EntropicAugmentation(nn.Module):
         self.running_statistics = running_statistics
         self.disentangle = disentangle
         self.decoder_batch = decoder_batch
+        self.transplant = transplant
         self.train_on_hybrids = train_on_hybrids
         self.gate = gate
         self.decoys = decoys
@@ -642,11 +654,12 @@ class EntropicAugmentation(nn.Module):
             encoder[0].append(nn.GroupNorm(last.out_channels, last.out_channels, affine=False))
         if leak and isinstance(decoder[-1][-1], nn.Tanh):
             decoder[-1][-1] = LeakyTanh(leak)
+        gain = 1 + overshoot  # a tanh never reaches black, so L1 would push it until it died
 
         self.final = classifier
         self.first = own_classifier(arch, width, size, class_count, weights)
         self.encoder = CoarseEncoder(encoder, size) if decoder_size else Encoder(encoder)
-        self.decoder = (CoarseDecoder if decoder_size else Decoder)(decoder, size)
+        self.decoder = (CoarseDecoder if decoder_size else Decoder)(decoder, size, gain)
         if decoder_size:
             self.first.normalise = nn.Sequential(Shrink(size), self.first.normalise)
         if entropy_weight == "auto":  # as a buffer, it is saved with the weights
@@ -659,7 +672,7 @@ class EntropicAugmentation(nn.Module):
         class: `whole_image_step` on digits, and `gated_step` on photographs.
         """
         eps = self.entropy_weight
-        has_additions = self.gate or self.decoder_batch or self.train_on_hybrids
+        has_additions = self.gate or self.decoder_batch or self.transplant or self.train_on_hybrids
         if has_additions or eps == "auto" or offsets is not None:
             if not self.disentangle:
                 return step_without_hybrids(self, x, y, offsets)
@@ -804,7 +817,7 @@ def gated_step(
     eps, watched = choose_eps(m, drawn, x[:n], hybrids, highest)
     weights_2 = eps, m.mu, m.nu
     eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, m.running_statistics)
-    eq_2["gate"] = m.gate * gate.mean()  # the open area
+    eq_2["gate"] = m.gate * gate.abs().mean()  # the open area; --overshoot lets a gate dip below 0
     eq_2["drawn"] = image_distance(drawn, hybrids)  # the drawing learns even behind a shut gate
 
     shown = [x[:n], erase_with_decoys(m, x, f)]
@@ -855,18 +868,19 @@ def decoder_share(m: EntropicAugmentation, x: Tensor) -> int:
 def redraw_the_rest(m: EntropicAugmentation, x: Tensor, f: Tensor, entropic: Tensor) -> Tensor:
     """An entropic image for each of x, given those of the first few."""
     n = len(entropic)
-    if n == len(x):
-        return entropic
-    return torch.cat([entropic, m.redraw(x[n:], f[n:])])
+    if n < len(x):
+        entropic = torch.cat([entropic, m.redraw(x[n:], f[n:])])
+    return with_transplants(entropic, x - entropic) if m.transplant else entropic
 
 
 @torch.no_grad()
 def erase_with_decoys(m: EntropicAugmentation, x: Tensor, f: Tensor) -> Tensor:
     """An entropic image for each of x, through the gate."""
     entropic, _, gate = through_gate(m.decoder, x, m.encoder(x), f)
-    if not m.decoys:
-        return entropic
-    return m.redraw(with_decoys(x, gate, m.decoys), f)
+    removed = x - entropic  # mostly the shortcut
+    if m.decoys:
+        entropic = m.redraw(with_decoys(x, gate, m.decoys), f)
+    return with_transplants(entropic, removed) if m.transplant else entropic
 
 
 def final_loss(Cf: nn.Module, shown: list[Tensor], y: Tensor, offsets: Tensor | None) -> Tensor:
@@ -958,8 +972,10 @@ def build_method(
         disentangle=args.method != "no-disentanglement",
         decoder_batch=args.decoder_batch,
         decoder_size=args.decoder_size,
+        transplant=args.transplant,
         train_on_hybrids=args.train_on_hybrids,
         instance_norm=args.instance_norm,
+        overshoot=args.overshoot,
         leak=args.leak,
         gate=args.gate,
         decoys=args.decoys,
@@ -1163,8 +1179,10 @@ PAPER: Preset = {  # supplement, sections C and D. Every other preset is a chang
     "decoder_momentum": 0.9,
     "decoder_batch": 0,
     "decoder_size": 0,
+    "transplant": False,
     "train_on_hybrids": False,
     "instance_norm": False,
+    "overshoot": 0.0,
     "leak": 0.0,
     "gate": 0.0,
     "decoys": 0,
@@ -1196,9 +1214,16 @@ FOR_ALL: Preset = {
     "first_steps": 100,
     "decoder_batch": 16,
     "decoder_momentum": 0.5,
-    "leak": 0.01,
+    "overshoot": 0.03,
 }
-FOR_DIGITS: Preset = {"instance_norm": True, "train_on_hybrids": True}
+FOR_DIGITS: Preset = {
+    "transplant": True,
+    "overshoot": 0.01,
+    "leak": 0.01,
+    "instance_norm": True,
+    "train_on_hybrids": True,
+}
+FOR_PHOTOS: Preset = {"transplant": True}
 GATED: Preset = {"gate": 0.15, "decoys": 8}
 COARSE: Preset = {"decoder_size": 32, "decoder_lr": 2e-3}
 
@@ -1208,7 +1233,7 @@ def additions(args: argparse.Namespace, row: str) -> Preset:
     if row == "digits":
         values = FOR_ALL | FOR_DIGITS
     elif row == "photos":
-        values = FOR_ALL.copy()
+        values = FOR_ALL | FOR_PHOTOS
         has_the_papers_decoder = args.arch in ("lenet", "resnet18", "resnet18-cifar")
         if not has_the_papers_decoder and not args.decoder_size:  # as by default
             values |= GATED
@@ -1272,9 +1297,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--gate", type=number, help="redraw only through a gate, whose area costs this; 0 is off")
     add("--decoys", type=count, help="with --gate: paste in and erase this many more shortcuts")
     add("--train-on-hybrids", action=switch, help="show the final classifier the hybrids too")
+    add("--transplant", action=switch, help="add to an entropic image what another one lost")
     add("--instance-norm", action=switch, help="normalise the encoder's first stage per image")
     add("--decoder-momentum", type=number, help="Adam's beta_1 for encoder and decoder")
     add("--decoder-lr", type=number, help="Adam's for all but the final classifier (default: --lr)")
+    add("--overshoot", type=number, help="let the decoder reach past black and white")
     add("--leak", type=number, help="the slope that leads a saturated decoder back to grey")
     add(
         "--decoder-batch",

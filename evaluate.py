@@ -645,10 +645,12 @@ def methods(arch: str | None) -> Methods:
         additions=[*cures, "balance_classes", "shuffle_channels"],
         method_additions=[
             "clip",
+            "transplant",
             "train_on_hybrids",
             "instance_norm",
             "gate",
             "decoys",
+            "overshoot",
             "leak",
             "edges",
         ],

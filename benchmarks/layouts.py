@@ -351,13 +351,15 @@ WITHOUT = {  # each addition of `fast` -> the flags that leave it out
     "first": "--first-steps 0",
     "batch": "--decoder-batch 0",
     "momentum": "--decoder-momentum 0.9",
-    "leak": "--leak 0",
+    "overshoot": "--overshoot 0",
+    "transplant": "--no-transplant",
     "gate": "--gate 0",
     "decoys": "--decoys 0",
     "hybrids": "--no-train-on-hybrids",
     "norm": "--no-instance-norm",
+    "leak": "--leak 0",
 }
-ALWAYS = ["short", "auto", "first", "batch", "momentum", "leak"]
+ALWAYS = ["short", "auto", "first", "batch", "momentum", "overshoot", "transplant"]
 
 
 def ablations(datasets: list[str], own_additions: list[str]) -> Table:
@@ -370,24 +372,52 @@ def ablations(datasets: list[str], own_additions: list[str]) -> Table:
     return table
 
 
-def gate_on_a_tint() -> Table:
+def on_a_tint() -> Table:
     name = "tinted-stl10"
     size = "--image-size 32 --epochs 10"
     return {
         "`fast`": {name: Cell(plans.tuned(name, "short", size))},
         "`--gate 0`": {name: Cell(plans.tuned(name, "gate", f"{size} --gate 0"))},
+        "`--no-transplant`": {
+            name: Cell(plans.tuned(name, "transplant", f"{size} --no-transplant"))
+        },
     }
 
 
-def lengths(datasets: list[str], choices: list[int]) -> Table:
-    """The entropic method's `fast`, for each of these numbers of epochs."""
-    table = {}
-    for epochs in choices:
-        runs = {
-            name: plans.tuned(name, f"epochs{epochs}", f"--epochs {epochs}") for name in datasets
-        }
-        table[f"{epochs} epochs"] = {name: Cell(runs[name]) for name in runs}
-    return table
+def at_full_length() -> Table:
+    """The additions that earn little in short runs, left out together for as long as `fast` is."""
+    digits, coloured, located = PATCHES
+    lean = "--overshoot 0 --no-transplant"
+    rows = {
+        "`fast`": [
+            plans.tuned(digits, "transplant8", "--epochs 8 --transplant"),
+            plans.tuned(coloured, "epochs12", "--epochs 12"),
+            plans.tuned(located, "epochs12", "--epochs 12", seeds=2),
+        ],
+        f"`{lean} --leak 0`": [
+            plans.tuned(digits, "lean", f"{lean} --leak 0"),
+            plans.tuned(coloured, "lean", lean),  # photographs have no leak
+            plans.tuned(located, "lean", lean, seeds=2),
+        ],
+    }
+    return {row: dict(zip(PATCHES, map(Cell, runs), strict=True)) for row, runs in rows.items()}
+
+
+def patch_lengths() -> Table:
+    shorter = {name: Cell(plans.tuned(name, "epochs8", "--epochs 8")) for name in PATCHES[1:]}
+    full = at_full_length()["`fast`"]
+    return {"8 epochs": shorter, "12 epochs": {name: full[name] for name in shorter}}
+
+
+def digit_lengths() -> Table:
+    name = PATCHES[0]
+    runs = {
+        "4 epochs": plans.tuned(name, "transplant4", "--epochs 4 --transplant"),
+        "6 epochs": plans.tuned(name, "transplant6", "--epochs 6 --transplant", seeds=2),
+        "8 epochs": plans.tuned(name, "transplant8", "--epochs 8 --transplant"),
+        "8 epochs, `--no-transplant`": plans.tuned(name, "epochs8", "--epochs 8 --no-transplant"),
+    }
+    return {row: {name: Cell(run)} for row, run in runs.items()}
 
 
 def small_set() -> Table:
@@ -508,12 +538,13 @@ CPU = {
 TUNING = {  # every run here is scored on held-out training images
     "pretrained": pretrained_defaults(),
     "atypical": atypical(),
-    "patch-lengths": lengths(PATCHES[1:], [8, 12]),
-    "digit-lengths": lengths(PATCHES[:1], [4, 6, 8]),
+    "patch-lengths": patch_lengths(),
+    "digit-lengths": digit_lengths(),
     "patch-ablations": ablations(PATCHES[1:], ["gate", "decoys"]),
-    "digit-ablations": ablations([PATCHES[0], "drawn-digits"], ["hybrids", "norm"]),
+    "digit-ablations": ablations([PATCHES[0], "drawn-digits"], ["hybrids", "norm", "leak"]),
+    "full-length": at_full_length(),
     "small-set": small_set(),
-    "tint": gate_on_a_tint(),
+    "tint": on_a_tint(),
     "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},
 }
 PAPER = {

@@ -221,6 +221,16 @@ def test_a_smaller_decoder_batch_and_training_on_hybrids():
     assert loss == F.cross_entropy(step.final(seen), torch.cat([LABELS[:3], LABELS, LABELS[:3]]))
 
 
+def test_a_transplant_is_a_share_of_what_the_neighbour_lost():
+    step, x = build(f"{SMALL} --arch lenet --transplant")
+    entropic = step.eval().figure_3(x)["entropic x1"]
+    added = (seen_by_final(step, x)[0][6:] - entropic).flatten(1)
+    lost = (x - entropic).roll(1, 0).flatten(1)
+    shares = added.norm(dim=1) / lost.norm(dim=1)
+    torch.testing.assert_close(added, shares[:, None] * lost)
+    assert shares.max() < 1 and shares.std() > 0.1
+
+
 @pytest.mark.parametrize(
     "flag, normalised", [("--instance-norm", True), ("--no-instance-norm", False)]
 )
@@ -229,12 +239,19 @@ def test_instance_norm_takes_each_channels_mean_from_the_codes(flag, normalised)
     assert (step.encoder(x)[0].mean(dim=(2, 3)).abs().max() < 1e-4) == normalised
 
 
+@pytest.mark.parametrize("overshoot, darkest", [(0, 0), (0.1, -0.05)])
+def test_overshoot_lets_the_decoder_reach_past_black(overshoot, darkest):
+    step, x = build(f"--overshoot {overshoot}")
+    step.decoder[-1][-2].bias.data.fill_(-100)
+    assert step.eval().figure_3(x)["entropic x1"].min() == pytest.approx(darkest)
+
+
 GATED = "--dataset cifar10"
 
 
 @pytest.mark.parametrize("bias, opening", [(-100, 0), (100, 1)])
 def test_the_gate_chooses_between_the_original_and_the_drawing_at_a_cost(bias, opening):
-    step, x = build(f"{GATED} --gate 0.2")
+    step, x = build(f"{GATED} --overshoot 0 --gate 0.2")
     step.decoder[-1][-2].bias.data[3:] = torch.tensor([100, 100, 100, bias])  # it draws white
     expected = torch.ones_like(x) if opening else x
     torch.testing.assert_close(step.eval().figure_3(x)["entropic x1"], expected)
@@ -317,13 +334,13 @@ def test_a_coarse_decoder_keeps_the_fine_detail():
         ("--dataset colored-mnist-mean", "arch=lenet optimiser=adam lr=0.0001 epochs=100"),
         ("--dataset located-patch-cifar10", "alpha=1.0 beta=0.1 gamma=0.1 mu=1.0 nu=0.1"),
         ("--dataset bar", "arch=resnet18 weights=imagenet entropy_weight=0.001 batch_size=128"),
-        ("--dataset bar", "leak=0.0 train_on_hybrids=False decoder_batch=0"),
+        ("--dataset bar", "transplant=False train_on_hybrids=False decoder_batch=0"),
         ("--dataset bar", "instance_norm=False decoder_momentum=0.9"),
         ("--dataset bar --weights none", "weights=None flip=False epoch_steps=None"),
         ("--dataset bar --method plain", "optimiser=sgd lr=0.001"),
         ("--dataset bar --method no-entropy", "beta=1.0 gamma=1.0 entropy_weight=0.0 nu=0.0"),
         ("--dataset cifar10 --method plain", "arch=stridenet gate=0.0 first_steps=0"),
-        ("--dataset cifar10 --decoys 0", "preset=fast gate=0.15 decoys=0"),
+        ("--dataset cifar10 --no-transplant", "preset=fast transplant=False"),
     ],
 )
 def test_presets(flags, expected):
@@ -337,11 +354,11 @@ def test_a_blank_decoder_still_learns_through_the_leak(leak):
     last = step.decoder[-1][-2]
     last.bias.data.fill_(-100)
     drawn = step.decoder(step.encoder(x), step.first.features(x))[0]
-    assert drawn.max().item() == pytest.approx(0, abs=1e-6)  # the leak changes no value
+    assert drawn.max().item() == pytest.approx(-0.005, abs=1e-6)  # the leak changes no value
     (darker,) = torch.autograd.grad(drawn.mean(), last.bias, retain_graph=True)
     (lighter,) = torch.autograd.grad(-drawn.mean(), last.bias)
     assert darker.abs().sum().item() == 0  # it is black already
-    assert lighter.sum().item() == pytest.approx(-leak / 2, rel=1e-3)
+    assert lighter.sum().item() == pytest.approx(-leak * 1.01 / 2, rel=1e-3)
 
 
 def test_the_frozen_first_classifier_is_the_one_that_was_trained():

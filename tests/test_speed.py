@@ -179,7 +179,7 @@ class OneDevice(TorchDispatchMode):
     [
         (inbiased, "--edges paper --crop-padding 2 --shuffle-channels --clip 1"),
         (inbiased, "--arch mlp --adversarial trades --no-on-device"),
-        (entropic_aug, "--flip --entropy-weight auto"),
+        (entropic_aug, "--transplant --flip --entropy-weight auto"),
         (entropic_aug, "--preset paper --arch lenet --width 0.1 --first-steps 0"),
     ],
 )

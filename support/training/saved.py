@@ -165,7 +165,7 @@ ABSENT_IN_ENTROPIC: dict[str, object] = {
     "decoder_lr": None,
     "running_statistics": False,
 }
-RETIRED = "noise", "entropic_encoder", "transplant", "overshoot"
+RETIRED = "noise", "entropic_encoder"
 
 
 def epochs_of_1750_steps(image_count: int, config: dict[str, int]) -> int:
