@@ -374,14 +374,12 @@ def ablations(datasets: list[str], own_additions: list[str]) -> Table:
 
 def on_a_tint() -> Table:
     name = "tinted-stl10"
-    size = "--image-size 32 --epochs 10"
-    return {
-        "`fast`": {name: Cell(plans.tuned(name, "short", size))},
-        "`--gate 0`": {name: Cell(plans.tuned(name, "gate", f"{size} --gate 0"))},
-        "`--no-transplant`": {
-            name: Cell(plans.tuned(name, "transplant", f"{size} --no-transplant"))
-        },
-    }
+    table = {}
+    for tag in ("short", "gate", "transplant"):
+        flags = WITHOUT[tag]
+        run = plans.tuned(name, tag, f"--image-size 32 --epochs 10 {flags}")
+        table[f"`{flags}`" if flags else "`fast`"] = {name: Cell(run)}
+    return table
 
 
 def at_full_length() -> Table:
@@ -414,7 +412,7 @@ def digit_lengths() -> Table:
     runs = {
         "4 epochs": plans.tuned(name, "transplant4", "--epochs 4 --transplant"),
         "6 epochs": plans.tuned(name, "transplant6", "--epochs 6 --transplant", seeds=2),
-        "8 epochs": plans.tuned(name, "transplant8", "--epochs 8 --transplant"),
+        "8 epochs": at_full_length()["`fast`"][name].run,
         "8 epochs, `--no-transplant`": plans.tuned(name, "epochs8", "--epochs 8 --no-transplant"),
     }
     return {row: {name: Cell(run)} for row, run in runs.items()}
