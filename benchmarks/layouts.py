@@ -208,6 +208,35 @@ def eleven_rows(size: str, tag: str = "", flags: str = "") -> Table:
     }
 
 
+def on_lenet(figures: published.Figures, tag: str = "", flags: str = "") -> Table:
+    """The comparison methods that `fast` does not suit, once more with the paper's network."""
+    table = {}
+    for row in ("Jigsaw", "Spectral Decoupling", "RSC"):
+        runs = {name: plans.on_lenet(name, ELEVEN_ROWS[row], tag, flags) for name in PATCHES}
+        table[row] = {name: Cell(runs[name], published=figures[row][name]) for name in runs}
+    return table
+
+
+def lenet_changes() -> Table:
+    """Two comparison methods, with the paper's settings and with `plans.CHANGES`."""
+    digits, coloured, _ = PATCHES
+    decoupling = "spectral-decoupling"
+    rows = {
+        "RSC, on the digits": [
+            train(BASELINES, digits, "small", "rsc", "sgd", f"{plans.QUARTER} --epochs 6"),
+            plans.on_lenet(digits, "rsc"),
+        ],
+        "Spectral Decoupling, on the coloured patch": [
+            train(BASELINES, coloured, "small", decoupling, "epochs20", plans.QUARTER),
+            plans.on_lenet(coloured, decoupling),
+        ],
+    }
+    return {
+        row: {"Before": Cell(plans.held_out(before)), "After": Cell(plans.held_out(after))}
+        for row, (before, after) in rows.items()
+    }
+
+
 def ceiling(size: str, tag: str = "", flags: str = "") -> Table:
     """The best that a cure could do: the same network on the images with no shortcut."""
     mnist = Cell(train(ENTROPIC, "mnist", size, "plain", tag, f"{flags} --image-size 32"))
@@ -382,6 +411,19 @@ def on_a_tint() -> Table:
     return table
 
 
+def on_black() -> Table:
+    """The additions of photographs, on images with a black ground. Some seeds go blank there."""
+    name = PATCHES[0]
+    short = "--limit 8000 --epochs 2 --epoch-steps 200 --batch-size 64 --lr 2e-3"
+    gated = "--gate 0.15 --decoys 8 --no-instance-norm --no-train-on-hybrids --leak 0"
+    table = {}
+    for overshoot in (0.03, 0):
+        flags = f"--overshoot {overshoot}"
+        run = plans.tuned(name, f"black{overshoot}", f"{short} {gated} {flags}", seeds=3)
+        table[f"`{flags}`"] = {name: Cell(run)}
+    return table
+
+
 def at_full_length() -> Table:
     """The additions that earn little in short runs, left out together for as long as `fast` is."""
     digits, coloured, located = PATCHES
@@ -520,7 +562,9 @@ CPU = {
     "entropic-2": entropic_2("fast"),
     "entropic-3": entropic_3("fast"),
     "entropic-5": entropic_5("fast"),
+    "entropic-5-lenet": on_lenet(published.ENTROPIC_5),
     "entropic-6": entropic_6("fast"),
+    "entropic-6-lenet": on_lenet(published.ENTROPIC_6, "counter", "--counter-examples 0.01"),
     "bar": bar(),
     "crossed": crossed(),
     "tiny-imagenet": tiny_imagenet("fast", OVERVIEW),
@@ -541,6 +585,8 @@ TUNING = {  # every run here is scored on held-out training images
     "patch-ablations": ablations(PATCHES[1:], ["gate", "decoys"]),
     "digit-ablations": ablations([PATCHES[0], "drawn-digits"], ["hybrids", "norm", "leak"]),
     "full-length": at_full_length(),
+    "overshoot": on_black(),
+    "lenet-changes": lenet_changes(),
     "small-set": small_set(),
     "tint": on_a_tint(),
     "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},

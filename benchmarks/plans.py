@@ -126,7 +126,20 @@ def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "
     return train(script, dataset, size, method, tag, flags)
 
 
-NARROW = "--preset paper --width 0.25 --batch-size 32 --lr 5e-4 --schedule linear"
+QUARTER = "--preset paper --width 0.25"
+CHANGES = {  # to the paper's settings, chosen on held-out images
+    "spectral-decoupling": "--epochs 8",  # after that, it learns the coloured patch too
+    "rsc": "--epochs 4 --optimiser adam --lr 3e-4",  # with SGD, it starts too slowly for a CPU
+}
+
+
+def on_lenet(dataset: str, method: str, tag: str = "", flags: str = "") -> Run:
+    """A comparison method with the paper's network and settings, at a quarter of the width."""
+    own = CHANGES.get(method, "")
+    return train(BASELINES, dataset, "small", method, tag, f"{QUARTER} {own} {flags}")
+
+
+NARROW = f"{QUARTER} --batch-size 32 --lr 5e-4 --schedule linear"
 
 
 def unaided(dataset: str, method: str, eps: float | None = None) -> Run:
