@@ -218,7 +218,7 @@ def on_lenet(figures: published.Figures, tag: str = "", flags: str = "") -> Tabl
 
 
 def lenet_changes() -> Table:
-    """Two comparison methods, with the paper's settings and with `plans.CHANGES`."""
+    """Two comparison methods, before and after `plans.CHANGES`. RSC's SGD run is cut short."""
     digits, coloured, _ = PATCHES
     decoupling = "spectral-decoupling"
     rows = {
