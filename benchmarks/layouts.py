@@ -532,9 +532,10 @@ def planted(name: str) -> dict[str, Run]:
     return {
         "Plain": as_a_user(INBIASED, path, "plain", plain),
         "InBiaseD": as_a_user(INBIASED, path, "inbiased", "--preset fast"),
-        "Entropic": as_a_user(ENTROPIC, path, "entropic"),
         "Masks (ours)": plans.masked(as_a_user(INBIASED, path, "plain", plain, seeds), found),
         "No shortcut": as_a_user(INBIASED, f"{path}-unbiased", "plain", plain),
+        "Plain (entropic_aug.py)": as_a_user(ENTROPIC, path, "stridenet-plain", "--method plain"),
+        "Entropic": as_a_user(ENTROPIC, path, "entropic"),
     }
 
 
