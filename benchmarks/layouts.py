@@ -431,7 +431,7 @@ def at_full_length() -> Table:
     rows = {
         "`fast`": [
             plans.tuned(digits, "transplant8", "--epochs 8 --transplant"),
-            plans.tuned(coloured, "epochs12", "--epochs 12"),
+            plans.tuned(coloured, "epochs12", "--epochs 12", seeds=2),
             plans.tuned(located, "epochs12", "--epochs 12", seeds=2),
         ],
         f"`{lean} --leak 0`": [
