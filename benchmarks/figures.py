@@ -69,10 +69,8 @@ def rows(figure: FigureBase, strips: dict[str, Tensor], title: str = "") -> None
 
 
 def mean(cell: Cell) -> float:
-    found = table.scores(cell)
-    if not found:
-        raise FileNotFoundError(f"python benchmarks/reproduce.py cpu  # for {cell.run.name}")
-    return statistics.mean(found)
+    first_record(cell)
+    return statistics.mean(table.scores(cell))
 
 
 def overview() -> Figure:
@@ -81,10 +79,12 @@ def overview() -> Figure:
     for (left, right), name in zip(panels, PATCHES[::2], strict=True):
         cells = CPU["crossed"][f"`{name}`"]
         images, *_, entropic = redrawn(cells["Entropic"].run).values()
-        strips = {"Biased images": images, "InBiaseD's peer sees": inbiased.invariant_sobel(images)}
-        rows(left, strips | {"Entropic images": entropic}, name)
+        edges = inbiased.invariant_sobel(images)
+        strips = {"Biased images": images, "Our edges": edges, "Our entropic images": entropic}
+        rows(left, strips, name)
         axes = right.subplots()
-        bars = axes.barh([*cells], [*map(mean, cells.values())], color=COLOURS[:3])
+        labels = ["Plain", "InBiaseD,\nour variant", "Entropic,\nour variant"]
+        bars = axes.barh(labels, [*map(mean, cells.values())], color=COLOURS[:3])
         axes.bar_label(bars, fmt="%.0f", padding=2)
         axes.set(xlim=(0, 108), ylim=(2.6, -0.6), xlabel="Test accuracy without the shortcut (%)")
     return figure
@@ -107,30 +107,55 @@ def entropic_1() -> Figure:
     return figure
 
 
+def first_record(cell: Cell) -> record.Record:
+    found = table.records(cell.run).get(0)
+    if not found:
+        raise FileNotFoundError(f"python benchmarks/reproduce.py cpu  # for {cell.run.name}")
+    return found
+
+
 def entropic_4() -> Figure:
-    figure = new_figure(5, 3)
+    """The runs of Table III, epoch by epoch."""
+    figure = new_figure(5.5, 3)
     axes = figure.subplots()
-    for i, (name, run) in enumerate(plans.NOISE_CURVES.items()):
-        found = table.records(run).get(0)
-        if not found:
-            raise FileNotFoundError("python benchmarks/reproduce.py cpu --tables others")
-        curve = found["test_accuracy_by_epoch"]
-        steps = np.arange(1, len(curve) + 1) * int(str(found["config"]["epoch_steps"]))
-        axes.plot(steps, curve, color=COLOURS[i], marker=MARKERS[i], label=name)
-    axes.set(xlabel="Step", ylabel="Test accuracy (%)", ylim=(0, 102))
+    for i, name in enumerate(["Standard training", "LfF", "LDD"]):
+        curve = first_record(CPU["entropic-3"][name][PATCHES[0]])["test_accuracy_by_epoch"]
+        axes.plot(range(1, len(curve) + 1), curve, color=COLOURS[i], marker=MARKERS[i], label=name)
+    axes.set(xlabel="Epoch", ylabel="Test accuracy (%)", ylim=(0, 104), xticks=[1, 2, 3, 4])
     axes.legend()
     return figure
 
 
-def published_eps() -> Figure:
-    """The paper's method, with no additions, for as many steps as the paper has."""
-    curve = table.records(plans.LONG)[0]["test_accuracy_by_epoch"]
-    figure = new_figure(5, 3)
-    axes = figure.subplots()
-    axes.plot(range(1, len(curve) + 1), curve, color=COLOURS[0], label="eps 0.001")
-    axes.axhline(98.4, color="grey", linestyle=":", label="Published")
-    axes.set(xlabel="Thousands of steps", ylabel="Test accuracy (%)", ylim=(0, 102))
-    axes.legend(loc="lower right")
+def narrow_curves() -> Figure:
+    """The paper's method with no additions, and the curve by which the paper sets eps."""
+    figure = new_figure(9, 4.6)
+    grid = figure.subplots(2, len(PATCHES), sharex=True, sharey="row", squeeze=False)
+    for (above, below), name in zip(grid.T, PATCHES, strict=True):
+        for i, row in enumerate(CPU["narrow"]):
+            cell = CPU["narrow"][row][name]
+            curve = first_record(cell)["test_accuracy_by_epoch"]
+            above.plot(range(1, len(curve) + 1), curve, color=COLOURS[i], label=row)
+            above.axhline(cell.published, color=COLOURS[i], linestyle=":")
+        found = first_record(CPU["narrow"]["Entropic"][name])
+        term = np.array(found["uniform_ce_by_epoch"]) / found["config"]["entropy_weight"]
+        below.plot(range(1, len(term) + 1), term, color=COLOURS[2])
+        above.set(title=name, ylim=(0, 102))
+        below.set(xlabel="Thousands of steps")
+    grid[0, 0].set_ylabel("Test accuracy (%)")
+    grid[1, 0].set_ylabel("Eq. 2's first term,\nwithout eps")
+    grid[0, -1].legend(loc="upper left")
+    return figure
+
+
+def narrow_samples() -> Figure:
+    """What the same runs' decoders draw at the end."""
+    figure = new_figure(6.5, 2.3 * len(PATCHES))
+    panels = figure.subfigures(len(PATCHES), 1, squeeze=False)[:, 0]
+    for panel, name in zip(panels, PATCHES, strict=True):
+        images, _, hybrids, _, entropic = redrawn(plans.narrow(name, "entropic")).values()
+        *_, ablated = redrawn(plans.narrow(name, "no-entropy")).values()
+        strips = {"Originals": images, "Hybrids": hybrids, "Entropic images": entropic}
+        rows(panel, strips | {"With no entropy": ablated}, name)
     return figure
 
 
@@ -153,7 +178,8 @@ FIGURES: dict[str, Callable[[], Figure | Path]] = {  # a figure to save, or a fi
     "inbiased-8": inbiased_8,
     "entropic-1": entropic_1,
     "entropic-4": entropic_4,
-    "published-eps": published_eps,
+    "narrow-curves": narrow_curves,
+    "narrow-samples": narrow_samples,
     "samples": samples,
     "tiny-imagenet-corruptions": partial(drawn_by, plans.tiny_imagenet("fast"), "corruptions"),
     "tiny-imagenet-gradcam": partial(drawn_by, plans.tiny_imagenet("fast"), "gradcam"),

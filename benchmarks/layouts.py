@@ -32,6 +32,7 @@ class Cell:
     run: Run
     keys: Keys = ("test_accuracy",)
     published: float | None = None
+    theirs: Run | None = None  # the run with the settings that gave the published figure
 
 
 Table = dict[str, dict[str, Cell]]  # row -> column -> cell
@@ -41,6 +42,10 @@ GROUPS: Measures = {  # of `evaluate.py --tests accuracy`
     "Accuracy": (("accuracy",), ("accuracy",)),
     "Worst group": (("accuracy",), ("worst_group",)),
 }
+
+
+def runs_of(table: Table) -> list[Run]:
+    return [cell.run for row in table.values() for cell in row.values()]
 
 
 def measured(evaluation: Run, models: dict[str, Run | str], measures: Measures) -> Table:
@@ -56,10 +61,34 @@ def measured(evaluation: Run, models: dict[str, Run | str], measures: Measures) 
 
 
 def with_published(table: Table, figures: published.Figures) -> Table:
+    """For a table whose runs have the paper's own settings."""
     for row, columns in figures.items():
         for column, figure in columns.items():
-            table[row][column] = replace(table[row][column], published=figure)
+            cell = table[row][column]
+            table[row][column] = replace(cell, published=figure, theirs=cell.run)
     return table
+
+
+def beside(table: Table, papers: Table) -> Table:
+    """For any other table: each cell is compared with the paper's of the same row and column."""
+    for row, cells in table.items():
+        for column in cells.keys() & papers.get(row, {}).keys():
+            theirs = papers[row][column]
+            cells[column] = replace(cells[column], published=theirs.published, theirs=theirs.theirs)
+    return table
+
+
+def with_validation(table: Table, figures: published.Figures) -> Table:
+    """Before each column, the accuracy on the same images with the training set's shortcut."""
+    wider: Table = {}
+    for row, cells in table.items():
+        wider[row] = {}
+        for name, cell in cells.items():
+            if row in figures:
+                biased = Cell(cell.run, ("val_accuracy",), figures[row][name])
+                wider[row][f"{name}, validation"] = biased
+            wider[row][name] = cell
+    return wider
 
 
 # Gowda et al., 2022
@@ -172,8 +201,10 @@ def inbiased_9() -> Table:
     return seven_evaluations("tiny-imagenet", f"--tests ood --ood {' '.join(names)}", measures)
 
 
-def inbiased_10(size: str) -> Table:
-    return with_published(seven_rows(SHORTCUTS, size), published.INBIASED_10)
+def inbiased_10_digits() -> list[Run]:
+    """What a CPU can do of the paper's own Table 10: one seed, but three of InBiaseD."""
+    runs = runs_of(seven_rows(SHORTCUTS[1:], "paper"))
+    return [run if run.name.endswith("-inbiased") else replace(run, seeds=1) for run in runs]
 
 
 def inbiased_10_celeba() -> Table:
@@ -208,12 +239,12 @@ def eleven_rows(size: str, tag: str = "", flags: str = "") -> Table:
     }
 
 
-def on_lenet(figures: published.Figures, tag: str = "", flags: str = "") -> Table:
+def on_lenet(tag: str = "", flags: str = "") -> Table:
     """The comparison methods that `fast` does not suit, once more with the paper's network."""
     table = {}
     for row in ("Jigsaw", "Spectral Decoupling", "RSC"):
         runs = {name: plans.on_lenet(name, ELEVEN_ROWS[row], tag, flags) for name in PATCHES}
-        table[row] = {name: Cell(runs[name], published=figures[row][name]) for name in runs}
+        table[row] = {name: Cell(runs[name]) for name in runs}
     return table
 
 
@@ -261,8 +292,10 @@ def entropic_2(size: str) -> Table:
     for eps in (0.0001, 0.001, 0.01, 0.1, 1):
         flags = f"--entropy-weight {eps}"
         table[f"No disentanglement, eps {eps}"] = row("no-disentanglement", f"eps{eps}", flags)
-    table |= {"No entropy": row("no-entropy"), "Entropic": row("entropic")}
-    return with_published(table, published.ENTROPIC_2)
+    if size == "paper":  # with our additions, this row would not test the paper's claim
+        table["No entropy"] = row("no-entropy")
+    table["Entropic"] = row("entropic")
+    return table
 
 
 def entropic_3(size: str) -> Table:
@@ -270,44 +303,38 @@ def entropic_3(size: str) -> Table:
     flags = "--label-noise 0.01"
     if size == "paper":
         flags += " --arch resnet18-cifar"
-    table = {
+    return {
         row: {name: Cell(plans.compared(name, size, ELEVEN_ROWS[row], "noise", flags))}
         for row in ("Standard training", "LfF", "JTT", "LDD", "Entropic")
     }
-    return with_published(table, published.ENTROPIC_3)
 
 
 def entropic_5(size: str) -> Table:
     unbiased = ceiling(size, "lenet", "--arch lenet") if size == "paper" else ceiling(size)
-    return with_published(eleven_rows(size) | unbiased, published.ENTROPIC_5)
+    return eleven_rows(size) | unbiased
 
 
-def entropic_6(size: str) -> Table:
-    table = eleven_rows(size, "counter", "--counter-examples 0.01")
-    return with_published(table, published.ENTROPIC_6)
+COUNTER = "counter", "--counter-examples 0.01"  # the tag and the flags of Table VI
+
+
+def narrow() -> Table:
+    """The entropic method with no addition, for as many steps as the paper has."""
+    methods = {"Standard training": "standard", "No entropy": "no-entropy", "Entropic": "entropic"}
+    return {
+        row: {name: Cell(plans.narrow(name, method)) for name in PATCHES}
+        for row, method in methods.items()
+    }
 
 
 def unaided() -> Table:
-    """The entropic method as published, beside plain training of the same LeNet."""
-    figures = published.ENTROPIC_5["Entropic"]
+    """The same networks in short runs, by eps."""
+    digits = PATCHES[0]
     return {
         "Plain": {name: Cell(plans.unaided(name, "plain")) for name in PATCHES},
-        "Entropic, eps 0.02": {
-            name: Cell(plans.unaided(name, "entropic", 0.02), published=figures[name])
-            for name in PATCHES
-        },
+        "eps 0.001": {digits: Cell(plans.unaided(digits, "entropic"))},
+        "eps 0.005": {digits: Cell(plans.unaided(digits, "entropic", 0.005))},
+        "eps 0.02": {name: Cell(plans.unaided(name, "entropic", 0.02)) for name in PATCHES},
     }
-
-
-def unaided_digits() -> Table:
-    """The same on the digits, by eps and by length."""
-    name = PATCHES[0]
-    runs = {
-        "eps 0.005, for 5,625 steps": plans.unaided(name, "entropic", 0.005),
-        "eps 0.001, for 5,625 steps": plans.unaided(name, "entropic"),
-        "eps 0.001, for 39,000 steps": plans.LONG,
-    }
-    return {row: {name: Cell(run)} for row, run in runs.items()}
 
 
 # Ours
@@ -324,9 +351,9 @@ def bar() -> Table:
     }
     table = {}
     for row, (theirs, script, tag, flags, seeds) in runs.items():
-        figure = published.ENTROPIC_1[theirs]["bar"] if theirs else None
         run = as_a_user(script, "bar", tag, flags, seeds)
-        table[row] = {"bar": Cell(run, published=figure)}
+        cell = replace(entropic_1()[theirs]["bar"], run=run) if theirs else Cell(run)
+        table[row] = {"bar": cell}
     plain = replace(table["Plain"]["bar"].run, seeds=1)
     masked = plans.masked(plain, plans.diagnosis("bar", "backgrounds"))
     table["Plain, with object masks"] = {"bar": Cell(masked)}
@@ -539,15 +566,21 @@ def planted(name: str) -> dict[str, Run]:
     }
 
 
-def headline(table: Table, baseline: str, method: str) -> Table:
-    """Two rows of a table as columns, with a row for each data set."""
-    return {
-        f"{method}, on `{name}`": {
-            "Plain training": table[baseline][name],
-            "The method, with our additions": table[method][name],
-        }
-        for name in table[method]
-    }
+def headline() -> Table:
+    """A row for each of the papers' sets. Only the paper's own method is compared with it."""
+    table = {}
+    methods = [  # the name, the name of its baseline, the paper's method, and our variant
+        ("InBiaseD", "Baseline", PAPER["inbiased-10"], CPU["inbiased-10"]),
+        ("Entropic", "Standard training", CPU["narrow"], CPU["entropic-5"]),
+    ]
+    for method, baseline, as_published, fast in methods:
+        for name in SHORTCUTS if method == "InBiaseD" else PATCHES:
+            table[f"{method}, on `{name}`"] = {
+                "The paper's method": as_published[method][name],
+                "`fast`, plain training": Cell(fast[baseline][name].run),
+                "`fast`, with our additions": Cell(fast[method][name].run),
+            }
+    return table
 
 
 # The tiers
@@ -555,23 +588,48 @@ def headline(table: Table, baseline: str, method: str) -> Table:
 CROPS = train(
     INBIASED, SHORTCUTS[1], "paper", "inbiased", "crops", "--epochs 30 --crop-padding 4 --flip", 1
 )
+PAPER = {
+    "inbiased-1": with_published(inbiased_1("paper"), published.INBIASED_1),
+    "inbiased-5": with_published(tiny_imagenet("paper", HAMMING), published.INBIASED_5),
+    "inbiased-6": tiny_imagenet("paper", RESTYLED),
+    "inbiased-7": with_published(tiny_imagenet("paper", PGD), published.INBIASED_7),
+    "inbiased-8": with_published(inbiased_8(), published.INBIASED_8),
+    "inbiased-9": with_published(inbiased_9(), published.INBIASED_9),
+    "inbiased-10": with_published(seven_rows(SHORTCUTS, "paper"), published.INBIASED_10),
+    "inbiased-10-celeba": with_published(inbiased_10_celeba(), published.INBIASED_10_CELEBA),
+    "entropic-1": entropic_1(),
+    "entropic-2": with_published(entropic_2("paper"), published.ENTROPIC_2),
+    "entropic-3": with_published(entropic_3("paper"), published.ENTROPIC_3),
+    "entropic-5": with_published(entropic_5("paper"), published.ENTROPIC_5),
+    "entropic-6": with_published(eleven_rows("paper", *COUNTER), published.ENTROPIC_6),
+}
+
+
+def table_5(table: Table) -> Table:
+    return with_validation(beside(table, PAPER["entropic-5"]), published.ENTROPIC_5_VALIDATION)
+
+
+def table_6(table: Table) -> Table:
+    return with_validation(beside(table, PAPER["entropic-6"]), published.ENTROPIC_6_VALIDATION)
+
+
 CPU = {
-    "inbiased-10": inbiased_10("fast"),
+    "inbiased-10": beside(seven_rows(SHORTCUTS, "fast"), PAPER["inbiased-10"]),
     "inbiased-8": ordinary(),
     "robustness": tiny_imagenet("gentle", OVERVIEW),
     "inbiased-1": inbiased_1("small"),
-    "entropic-2": entropic_2("fast"),
-    "entropic-3": entropic_3("fast"),
-    "entropic-5": entropic_5("fast"),
-    "entropic-5-lenet": on_lenet(published.ENTROPIC_5),
-    "entropic-6": entropic_6("fast"),
-    "entropic-6-lenet": on_lenet(published.ENTROPIC_6, "counter", "--counter-examples 0.01"),
+    "narrow": table_5(beside(narrow(), PAPER["entropic-2"])),
+    "entropic-2": beside(entropic_2("fast"), PAPER["entropic-2"]),
+    "entropic-3": beside(entropic_3("fast"), PAPER["entropic-3"]),
+    "entropic-5": table_5(entropic_5("fast")),
+    "entropic-5-lenet": table_5(on_lenet()),
+    "entropic-6": table_6(eleven_rows("fast", *COUNTER)),
+    "entropic-6-lenet": table_6(on_lenet(*COUNTER)),
     "bar": bar(),
     "crossed": crossed(),
     "tiny-imagenet": tiny_imagenet("fast", OVERVIEW),
     "edges": edge_functions(),
     "unaided": unaided(),
-    "unaided-digits": unaided_digits(),
     "no-shortcut": no_shortcut(),
     "planted": {
         name.capitalize(): {column: Cell(run) for column, run in planted(name).items()}
@@ -592,21 +650,6 @@ TUNING = {  # every run here is scored on held-out training images
     "tint": on_a_tint(),
     "crops": {"InBiaseD, with crops and flips": {SHORTCUTS[1]: Cell(plans.held_out(CROPS))}},
 }
-PAPER = {
-    "inbiased-1": with_published(inbiased_1("paper"), published.INBIASED_1),
-    "inbiased-5": with_published(tiny_imagenet("paper", HAMMING), published.INBIASED_5),
-    "inbiased-6": tiny_imagenet("paper", RESTYLED),
-    "inbiased-7": with_published(tiny_imagenet("paper", PGD), published.INBIASED_7),
-    "inbiased-8": with_published(inbiased_8(), published.INBIASED_8),
-    "inbiased-9": with_published(inbiased_9(), published.INBIASED_9),
-    "inbiased-10": inbiased_10("paper"),
-    "inbiased-10-celeba": with_published(inbiased_10_celeba(), published.INBIASED_10_CELEBA),
-    "entropic-1": entropic_1(),
-    "entropic-2": entropic_2("paper"),
-    "entropic-3": entropic_3("paper"),
-    "entropic-5": entropic_5("paper"),
-    "entropic-6": entropic_6("paper"),
-}
 CAPTIONS = {  # of the paper tier's tables, each of which appears once part of it has run
     "inbiased-1": "InBiaseD's Table 1, adversarial training on Tiny ImageNet",
     "inbiased-5": "InBiaseD's Table 5, under the Hamming filter",
@@ -622,22 +665,16 @@ CAPTIONS = {  # of the paper tier's tables, each of which appears once part of i
     "entropic-5": "The entropic paper's Table V, with LeNet",
     "entropic-6": "The entropic paper's Table VI, counter-examples",
 }
-HEADLINE = {
-    **headline(CPU["inbiased-10"], "Baseline", "InBiaseD"),
-    **headline(CPU["entropic-5"], "Standard training", "Entropic"),
-}
+HEADLINE = headline()
 
 
 def runs_in(tables: dict[str, Table]) -> dict[str, list[Run]]:
-    return {
-        name: [cell.run for row in table.values() for cell in row.values()]
-        for name, table in tables.items()
-    }
+    return {name: runs_of(table) for name, table in tables.items()}
 
 
+OTHERS = {"inbiased-10-digits": inbiased_10_digits(), "shape-bias": [plans.SHAPE_BIAS]}
 TIERS = {  # tier -> a name for reproduce.py's --tables -> runs
-    "cpu": runs_in(CPU) | {"others": plans.OTHERS},
+    "cpu": runs_in(CPU) | OTHERS,
     "tuning": runs_in(TUNING),
-    "gpu-short": {"headlines": plans.GPU_SHORT},
     "paper": runs_in(PAPER),
 }

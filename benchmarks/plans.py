@@ -1,7 +1,7 @@
 """The commands behind the manual's figures. layouts.py arranges them into tables.
 
 A run's `size` is its preset: "paper" has the paper's settings, and "fast" is what a CPU can do.
-"small" is a run cut down by flags of its own, which name the preset.
+"small" and "narrow" are runs cut down by flags of their own, which name the preset.
 """
 
 from dataclasses import dataclass, replace
@@ -139,29 +139,27 @@ def on_lenet(dataset: str, method: str, tag: str = "", flags: str = "") -> Run:
     return train(BASELINES, dataset, "small", method, tag, f"{QUARTER} {own} {flags}")
 
 
-NARROW = f"{QUARTER} --batch-size 32 --lr 5e-4 --schedule linear"
+# The paper's 39,000 steps, in half an hour or so. Only the width and the batch are smaller.
+NARROW = f"{QUARTER} --batch-size 16 --epochs 39 --epoch-steps 1000"
+
+
+def narrow(dataset: str, method: str) -> Run:
+    """A method of the paper, with its rate, schedule and weights, and none of our additions."""
+    script = BASELINES if method == "standard" else ENTROPIC
+    return train(script, dataset, "narrow", method, "", NARROW)
+
+
+HURRIED = f"{QUARTER} --batch-size 32 --lr 5e-4 --schedule linear"
 
 
 def unaided(dataset: str, method: str, eps: float | None = None) -> Run:
-    """The paper's method with no addition, at a width and a length that a CPU can do."""
-    flags = f"{NARROW} --epochs {3 if 'mnist' in dataset else 7}"
+    """The paper's method with no addition, in a short run at a higher rate."""
+    flags = f"{HURRIED} --epochs {3 if 'mnist' in dataset else 7}"
     if method == "plain":
         flags += " --optimiser adam"
     if eps:
         flags += f" --entropy-weight {eps}"
     return train(ENTROPIC, dataset, "small", method, f"eps{eps}" if eps else "", flags)
-
-
-# The published eps, for the paper's 39,000 steps. Smaller batches bring that within two hours.
-LONG_FLAGS = NARROW.replace("--batch-size 32", "--batch-size 16")
-LONG = train(
-    ENTROPIC,
-    PATCHES[0],
-    "small",
-    "entropic",
-    "long",
-    f"{LONG_FLAGS} --epochs 39 --epoch-steps 1000",
-)
 
 
 def tuned(dataset: str, tag: str, flags: str, seeds: int = 1) -> Run:
@@ -183,22 +181,8 @@ def as_a_user(script: str, dataset: str, tag: str, flags: str = "", seeds: int =
     return Run(f"{record.short_name(dataset)}-{tag}", command, seeds)
 
 
-# The runs behind a picture or a sentence, which are in no table
+# The run behind a sentence, which is in no table
 
-SHORT_EPOCHS = "--label-noise 0.01 --limit 10000 --epochs 16 --epoch-steps 30"
-NOISE_CURVES = {
-    "Standard training": compared(PATCHES[0], "fast", "standard", "curve", SHORT_EPOCHS),
-    "LfF": compared(PATCHES[0], "fast", "lff", "curve", SHORT_EPOCHS),
-}
 SHAPE_BIAS = Run(
     "resnet50-shape-bias", "evaluate.py --model benchmarks/models.py:resnet50 --tests texture"
 )
-OTHERS = [*NOISE_CURVES.values(), SHAPE_BIAS]
-
-GPU_SHORT = [  # the most telling first
-    train(INBIASED, "tinted-stl10", "paper", "inbiased", seeds=1),
-    train(ENTROPIC, "located-patch-cifar10", "paper", "entropic", seeds=1),
-    train(ENTROPIC, "colored-patch-cifar10", "paper", "entropic", seeds=1),
-    train(ENTROPIC, "bar", "paper", "entropic", seeds=1),
-    train(INBIASED, "tinted-stl10", "paper", "plain", seeds=1),
-]

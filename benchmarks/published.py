@@ -202,3 +202,33 @@ ENTROPIC_6: Figures = {
     "LDD": {MEAN: 98.2, COLORED: 67.6, LOCATED: 69.4},
     "Entropic": {MEAN: 97.6, COLORED: 68.9, LOCATED: 64.7},
 }
+
+# The validation images are the test images with the training set's shortcut.
+
+ENTROPIC_5_VALIDATION: Figures = {
+    "Standard training": {MEAN: 100.0, COLORED: 100.0, LOCATED: 100.0},
+    "Dropout": {MEAN: 100.0, COLORED: 100.0, LOCATED: 100.0},
+    "Dropout, orthogonality": {MEAN: 100.0, COLORED: 100.0, LOCATED: 100.0},
+    "Dropout, covariance": {MEAN: 100.0, COLORED: 100.0, LOCATED: 100.0},
+    "Jigsaw": {MEAN: 98.3, COLORED: 97.7, LOCATED: 99.7},
+    "Spectral Decoupling": {MEAN: 99.6, COLORED: 95.4, LOCATED: 96.9},
+    "RSC": {MEAN: 99.7, COLORED: 95.8, LOCATED: 100.0},
+    "LfF": {MEAN: 100.0, COLORED: 100.0, LOCATED: 100.0},
+    "JTT": {MEAN: 100.0, COLORED: 100.0, LOCATED: 100.0},
+    "LDD": {MEAN: 100.0, COLORED: 100.0, LOCATED: 100.0},
+    "Entropic": {MEAN: 99.9, COLORED: 94.3, LOCATED: 97.9},
+}
+
+ENTROPIC_6_VALIDATION: Figures = {
+    "Standard training": {MEAN: 99.4, COLORED: 99.1, LOCATED: 99.2},
+    "Dropout": {MEAN: 99.4, COLORED: 99.2, LOCATED: 99.3},
+    "Dropout, orthogonality": {MEAN: 99.4, COLORED: 99.0, LOCATED: 99.1},
+    "Dropout, covariance": {MEAN: 99.4, COLORED: 99.14, LOCATED: 99.2},
+    "Jigsaw": {MEAN: 98.0, COLORED: 95.8, LOCATED: 98.5},
+    "Spectral Decoupling": {MEAN: 98.8, COLORED: 95.3, LOCATED: 96.9},
+    "RSC": {MEAN: 98.6, COLORED: 96.3, LOCATED: 99.2},
+    "LfF": {MEAN: 98.7, COLORED: 89.8, LOCATED: 87.3},
+    "JTT": {MEAN: 99.8, COLORED: 98.6, LOCATED: 98.7},
+    "LDD": {MEAN: 99.5, COLORED: 86.1, LOCATED: 86.5},
+    "Entropic": {MEAN: 99.8, COLORED: 88.0, LOCATED: 95.9},
+}

@@ -13,7 +13,6 @@ import os
 import platform
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import time
@@ -24,16 +23,25 @@ from typing import TypedDict
 RESULTS = Path(__file__).parent / "results"
 
 
+class DataRecord(TypedDict):
+    source: str
+    train: int  # the number of images
+    test: int
+
+
 class Record(TypedDict, total=False):
     """What the tables read of a record by name. All else that the command wrote is there too."""
 
     command: str
+    commit: str | None  # of the code that ran, with "-dirty" if it had changes. Older ones lack it.
     seconds: float
     config: dict[str, object]
+    data: DataRecord
     hardware: dict[str, object]
     versions: dict[str, str]
     test_accuracy: float
     test_accuracy_by_epoch: list[float]
+    uniform_ce_by_epoch: list[float]
 
 
 def trains(script: str) -> bool:
@@ -60,6 +68,27 @@ def find(name: str) -> Path | None:
     return next(RESULTS.glob(f"*/{name}.json"), None)
 
 
+def read(path: Path) -> Record:
+    return json.loads(path.read_text())
+
+
+def of_seeds(name: str, seeds: int) -> dict[int, Record]:
+    """A run's records by seed, for the seeds that have run."""
+    paths = {seed: find(f"{name}-{seed}") for seed in range(seeds)}
+    return {seed: read(path) for seed, path in paths.items() if path}
+
+
+def commit() -> str | None:
+    """The checkout's, or None in a copy that has no history. Records and pages are no change."""
+    git = ["git", "-C", str(Path(__file__).parents[1])]
+    try:
+        name = subprocess.check_output([*git, "rev-parse", "--short", "HEAD"], text=True).strip()
+        changes = subprocess.check_output([*git, "status", "--porcelain", "--", "*.py"])
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return f"{name}-dirty" if changes else name
+
+
 def finished(name: str) -> bool:
     """Whether the run itself is here. A record may come from another machine."""
     return any(Path("runs", name, file).exists() for file in ("result.json", "results.json"))
@@ -76,7 +105,7 @@ def training(out: Path) -> Record:
     """result.json with the curves of the run."""
     result = json.loads((out / "result.json").read_text())
     epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    for key in ("test_accuracy", "entropy", "eps"):
+    for key in ("test_accuracy", "entropy", "uniform_ce", "eps"):
         if key in epochs[0]:
             result[f"{key}_by_epoch"] = [epoch[key] for epoch in epochs]
     return result
@@ -91,15 +120,22 @@ def evaluation(out: Path) -> Record:
     return result
 
 
+def of_folder(out: Path, command: list[str], code: str | None, seconds: float = 0) -> Record:
+    """The record of a command that has finished in `out`, at the commit `code`."""
+    result = Record(command=shlex.join(["python", *command]), commit=code, seconds=seconds)
+    result.update(training(out) if trains(command[0]) else evaluation(out))  # with its own seconds
+    result["hardware"] = result.get("hardware", {}) | machine()
+    return json.loads(json.dumps(result).replace(f'"{Path.cwd()}/', '"'))  # paths in the checkout
+
+
 def keep(name: str, result: Record) -> None:
     """Write a record, in place of any earlier one of that name."""
-    text = json.dumps(result, indent=2).replace(f'"{Path.cwd()}/', '"')  # paths within the checkout
-    temporary = Path("runs", name, "record.tmp")
-    temporary.write_text(text + "\n")
     earlier = find(name)
     path = folder_for(result) / f"{name}.json"
     path.parent.mkdir(exist_ok=True)
-    shutil.move(temporary, path)
+    temporary = path.with_suffix(".tmp")
+    temporary.write_text(json.dumps(result, indent=2) + "\n")
+    os.replace(temporary, path)
     if earlier and earlier != path:  # the name was last used on another data set
         earlier.unlink()
 
@@ -113,14 +149,12 @@ def record(name: str, command: list[str], time_limit: float | None = None) -> bo
         flags.append("--resume")
         if time_limit is not None:
             flags += ["--time-limit", str(time_limit)]
+    code = commit()  # now, since the checkout may move on while the command runs
     started = time.monotonic()
-    subprocess.run([sys.executable, *command, *flags], check=True)
+    subprocess.check_call([sys.executable, *command, *flags])
     if is_training and not (out / "result.json").exists():
         return False
-    result = Record(command=shlex.join(["python", *command]), seconds=time.monotonic() - started)
-    result.update(training(out) if is_training else evaluation(out))  # a run knows its own seconds
-    result["hardware"] = result.get("hardware", {}) | machine()
-    keep(name, result)
+    keep(name, of_folder(out, command, code, time.monotonic() - started))
     return True
 
 

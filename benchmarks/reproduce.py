@@ -16,12 +16,10 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import layouts
 import plans
 import record
-import speed
 import table
 from plans import Run
 
@@ -110,27 +108,6 @@ def work(jobs: list[Job], args: argparse.Namespace, deadline: float, outcome: Ou
                 break
 
 
-def succeeds(*arguments: str) -> bool:
-    return subprocess.call([sys.executable, *arguments]) == 0
-
-
-def check_the_gpu(deadline: float, outcome: Outcome) -> None:
-    """The GPU tests, until they have passed once, and then the timings that have no record."""
-    passed = Path("runs", "gpu-tests-passed")
-    if not passed.exists():
-        if succeeds("-m", "pytest", "-m", "gpu", "-k", "not compiled and not times_every_loop"):
-            passed.mkdir(parents=True)
-        else:
-            outcome.failed.append("the GPU tests")
-    for case in speed.CASES:
-        if (record.RESULTS / "speed" / f"cuda-{case}.json").exists():
-            continue
-        if time.monotonic() > deadline:
-            outcome.left += 1
-        elif not succeeds(speed.__file__, "--rounds", "2", "--cases", case):
-            outcome.failed.append(f"speed: {case}")
-
-
 def print_commands(jobs: list[Job], args: argparse.Namespace) -> None:
     still_to_run = [step for job in unrecorded(jobs) for step in steps(*job)]
     for run, seed in dict.fromkeys(still_to_run):
@@ -160,8 +137,6 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         device = choose_device(args.device)
     except ValueError as error:
         parser.error(str(error))
-    if args.tier == "gpu-short" and not device.startswith("cuda") and not args.dry_run:
-        parser.error("gpu-short needs a CUDA device")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process names its own GPU to its runs
         args.device = device
     return args
@@ -182,8 +157,6 @@ def main(argv: list[str] | None = None) -> None:
 
     outcome = Outcome()
     try:
-        if args.tier == "gpu-short" and rank == 0:
-            check_the_gpu(deadline, outcome)
         work(jobs, args, deadline, outcome)
     except KeyboardInterrupt:
         sys.exit("Interrupted. To go on, run the same command.")

@@ -17,6 +17,7 @@ import advice
 import candidates
 import copies
 import cures
+import departures
 import diagnoses
 import layouts
 import many_classes
@@ -32,14 +33,8 @@ if TYPE_CHECKING:
 ROOT = Path(__file__).parents[1]
 
 
-def read(path: Path) -> Record:
-    return json.loads(path.read_text())
-
-
 def records(run: Run) -> dict[int, Record]:
-    """By seed, for the seeds that have run."""
-    paths = {seed: record.find(f"{run.name}-{seed}") for seed in range(run.seeds)}
-    return {seed: read(path) for seed, path in paths.items() if path}
+    return record.of_seeds(run.name, run.seeds)
 
 
 def scores(cell: Cell) -> list[float]:
@@ -89,13 +84,18 @@ def results(table: Table) -> str:
     return markdown("", rows)
 
 
+def with_settings(table: Table) -> str:
+    """The results and, if any is beside a published figure, how its run differs from the paper."""
+    return f"{results(table)}\n\n{departures.of_table(table)}".strip()
+
+
 def cells_to_run(table: Table) -> int:
     return sum(not records(cell.run) for row in table.values() for cell in row.values())
 
 
 def of_tier(tier: str, name: str, table: Table) -> str:
     command = f"`python benchmarks/reproduce.py {tier} --tables {name}`"
-    text = results(table)
+    text = with_settings(table)
     if not text:
         return f"This table has not been run: {command} makes it."
     if cells_to_run(table):
@@ -107,7 +107,7 @@ def at_the_papers_size() -> str:
     """Each table of the paper tier that has any record, and a line on the rest."""
     parts = []
     for name, table in layouts.PAPER.items():
-        text = results(table)
+        text = with_settings(table)
         if text:
             parts.append(f"{layouts.CAPTIONS[name]}:\n\n{text}")
     left = sum(cells_to_run(table) for table in layouts.PAPER.values())
@@ -139,7 +139,7 @@ def machines(found: list[Record]) -> str:
 
 def hardware() -> str:
     """Of the training runs."""
-    found = [read(path) for path in record.RESULTS.glob("*/*.json")]
+    found = [record.read(path) for path in record.RESULTS.glob("*/*.json")]
     found = [each for each in found if "test_accuracy" in each]
     minutes = statistics.median(each["seconds"] for each in found) / 60
     in_bf16 = sum(bool(each["config"].get("bf16")) for each in found)
@@ -191,7 +191,7 @@ def switches(device: str) -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "headline": partial(results, layouts.HEADLINE),
+    "headline": partial(with_settings, layouts.HEADLINE),
     **{f"cpu {name}": partial(of_tier, "cpu", name, t) for name, t in layouts.CPU.items()},
     **{f"tuning {name}": partial(of_tier, "tuning", name, t) for name, t in layouts.TUNING.items()},
     "paper": at_the_papers_size,
@@ -210,7 +210,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "candidates unproven": lambda: markdown("The choice", candidates.rows(is_measured=False)),
     "advice": lambda: markdown("Set", advice.advice_rows()),
     "reliance": lambda: f"{markdown('Model', advice.reliance_rows())}\n\n{advice.ranking()}",
-    "speed hardware": lambda: machines([read(path) for path in speed_files("*")]),
+    "speed hardware": lambda: machines([record.read(path) for path in speed_files("*")]),
 }
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import baselines
+import departures
 import figures
 import layouts
 import plans
@@ -52,7 +53,7 @@ def planned(run, seed=0):
 def results(tmp_path, monkeypatch):
     """An empty checkout, whose commands run in this process."""
 
-    def call(command, check):
+    def call(command):
         script = SCRIPTS[command[1]]
         monkeypatch.setattr("sys.argv", command[1:])
         try:
@@ -66,7 +67,7 @@ def results(tmp_path, monkeypatch):
     (tmp_path / "README.md").write_text("<!-- table: tiny -->\n<!-- end -->\nText stays.")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(record, "RESULTS", tmp_path / "results")
-    monkeypatch.setattr(record.subprocess, "run", call)
+    monkeypatch.setattr(record.subprocess, "check_call", call)
     monkeypatch.setattr(record.platform, "processor", lambda: "a CPU")
     monkeypatch.setattr(table, "ROOT", tmp_path)
     monkeypatch.setattr("torch.set_flush_denormal", lambda on: None)
@@ -110,7 +111,7 @@ def test_each_record_belongs_to_a_tier_and_is_in_its_data_sets_folder():
             "cures",
         ):
             assert path.stem in names, "plan it in layouts.py or plans.py, or delete it"
-            assert path.parent == record.folder_for(table.read(path))
+            assert path.parent == record.folder_for(record.read(path))
 
 
 def test_the_tuning_tier_alone_is_scored_on_held_out_images():
@@ -204,9 +205,11 @@ def test_a_published_figure_finds_its_cell_by_name():
 # The tables
 
 
-def keep(results, name, accuracy):
+def keep(results, name, accuracy, **config):
     (results / "set").mkdir(exist_ok=True)
     result = {"test_accuracy": accuracy, "test_accuracy_by_network": {"rgb": accuracy}}
+    result["config"] = {"dataset": "set", "method": "plain", "arch": "resnet18-cifar"} | config
+    result["data"] = {"source": "official files"}
     (results / "set" / f"{name}.json").write_text(json.dumps(result))
 
 
@@ -239,9 +242,52 @@ def test_a_papers_table_appears_once_it_has_a_record(results):
     assert layouts.CAPTIONS.keys() == layouts.PAPER.keys()
     assert "|" not in table.at_the_papers_size()
     keep(results, "stl10-paper-plain-0", 80)
-    caption, rows, rest = table.at_the_papers_size().split("\n\n")
+    caption, rows, settings, rest = table.at_the_papers_size().split("\n\n")
     assert "Table 8" in caption and "reproduce.py paper" in rest
     assert rows == "|  | stl10 |\n| --- | --- |\n| Baseline | 80.0 *[81.0]* |"
+    assert settings == "These runs have the paper's settings."
+
+
+def test_a_table_lists_every_setting_that_differs_from_the_papers(results):
+    """Even one that no code here has heard of, and even if only one seed has it."""
+    cells = layouts.seven_rows(["colored-mnist-fg", "colored-mnist-bg"], "fast")
+    cells = layouts.beside(cells, layouts.PAPER["inbiased-10"])
+    same = {"arch": "mlp", "lr": 0.01, "clip": 0.0, "seed": 2, "flip": False}
+    keep(results, "colored-mnist-fg-fast-plain-0", 10, **same | {"epochs": 3})
+    keep(results, "colored-mnist-fg-fast-plain-1", 10, **same | {"epochs": 3, "novel": True})
+    keep(results, "colored-mnist-bg-fast-plain-0", 10, **same | {"epochs": 3, "clip": 2.0})
+    assert departures.of_table(cells).splitlines()[2:] == [
+        "- All: `--epochs 3` *[100]*",
+        "- colored-mnist-fg: `--novel`",
+        "- colored-mnist-bg: `--clip 2`",  # our preset has it, but the paper has not
+    ]
+
+
+def test_no_published_figure_stands_without_the_papers_settings():
+    for cells in [*layouts.CPU.values(), *layouts.PAPER.values(), layouts.HEADLINE]:
+        every = [cell for row in cells.values() for cell in row.values()]
+        compared = {cell.run for cell in every if cell.theirs}
+        assert {cell.run for cell in every if cell.published is not None} == compared
+
+
+def test_the_narrow_runs_change_only_the_width_and_the_batch():
+    for row in layouts.CPU["narrow"].values():
+        for name in plans.PATCHES:
+            cell = row[name]
+            ours = vars(SCRIPTS[cell.run.script].parse_args(planned(cell.run)[1:]))
+            theirs = departures.papers_settings(cell.theirs)
+            keys = ours.keys() - departures.NO_DIFFERENCE - {"left_open", "bf16"}
+            changed = {key for key in keys if ours[key] != theirs[key]}
+            assert changed == {"width", "batch_size", "epochs", "epoch_steps"}
+            assert ours["epochs"] * ours["epoch_steps"] == 100 * (50_000 // 128)
+
+
+def test_the_curve_beside_the_authors_code_is_our_records():
+    found = record.read(record.find("colored-mnist-fg-paper-inbiased-0"))
+    figures = [found["test_accuracy_by_epoch"][epoch - 1] for epoch in (1, 10, 20, 30, 40, 100)]
+    figures.append(found["test_accuracy_by_network"]["shape"])
+    row = " | ".join(f"{figure:.1f}" for figure in figures)
+    assert f"| Ours | {row} |" in (ROOT / "docs/results.md").read_text(encoding="utf-8")
 
 
 # Running them
@@ -298,7 +344,7 @@ def test_it_stops_in_time_goes_on_skips_and_writes_the_page(results, monkeypatch
     with pytest.raises(SystemExit, match="these failed.*: bad-0$"):
         reproduce.main(["cpu"])
     assert Path("runs/good-0/metrics.jsonl").read_text().startswith(first_epoch)
-    a, b = (table.read(results / f"drawn-digits/good-{s}.json")["test_accuracy"] for s in "01")
+    a, b = (record.read(results / f"drawn-digits/good-{s}.json")["test_accuracy"] for s in "01")
     row = f"| Row | {(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f} (2) *[12.3]* |"
     assert Path("README.md").read_text().endswith("<!-- end -->\nText stays.")
     assert row in Path("README.md").read_text().splitlines()
@@ -316,21 +362,22 @@ def test_a_finished_run_is_only_recorded(results, faces):
     assert record.record("mine", command)
     assert Path("runs/mine/checkpoint.pt").stat().st_mtime_ns == written
     assert [*results.glob("*/*")] == [results / "faces/mine.json"]
-    found = table.read(results / "faces/mine.json")
+    found = record.read(results / "faces/mine.json")
     assert found["test_accuracy_by_epoch"][3:] == [result["test_accuracy"]]
     assert found["config"]["dataset"] == faces
+    assert found["commit"] == record.commit()
 
 
 def test_a_diagnosis_gets_no_flag_but_its_folder(results, monkeypatch):
-    def diagnose(command, check):
+    def diagnose(command):
         assert command[1:] == [*planned(run), "--out", "runs/found"]
         Path("runs/found").mkdir(parents=True)
         Path("runs/found/results.json").write_text('{"suspects": ["marks"]}')
 
     run = plans.diagnosis("data/planted/stamp", "marks")
-    monkeypatch.setattr(record.subprocess, "run", diagnose)
+    monkeypatch.setattr(record.subprocess, "check_call", diagnose)
     assert record.record("found", planned(run), time_limit=10)
-    assert table.read(results / "stamp/found.json")["suspects"] == ["marks"]
+    assert record.read(results / "stamp/found.json")["suspects"] == ["marks"]
 
 
 def test_the_cells_of_an_evaluation_find_their_figures(faces, monkeypatch):

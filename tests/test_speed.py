@@ -21,7 +21,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SCRIPTS = pytest.mark.parametrize("script", [inbiased, entropic_aug], ids=["inbiased", "entropic"])
 STEADY = {  # nothing random in a step, and no Adam to blow up a rounding error
     inbiased: "--decision-weights 1 1 --feature-weights 1 1",
-    entropic_aug: "--optimiser sgd --first-steps 0 --entropy-weight auto",
+    entropic_aug: "--optimiser sgd --first-steps 0 --entropy-weight auto --no-transplant",
 }
 
 
@@ -48,6 +48,7 @@ def test_each_switch_can_be_turned_off(script, device, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     "script, flags",
     [
@@ -149,6 +150,7 @@ def test_a_gpu_that_is_listed_but_does_not_work_gives_way_to_the_cpu(monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.compiles
 @SCRIPTS
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_compiled_step_is_one_graph_and_agrees(script, device, tmp_path, monkeypatch):
