@@ -26,7 +26,7 @@ test-slow: .venv/installed-test
 lint: .venv/installed-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	$(RUN) -m mypy *.py support benchmarks examples
+	$(RUN) -m mypy *.py toolkit benchmarks examples
 
 # torchattacks pins an old `requests`, which it does not need for PGD.
 .venv/installed-%: .venv/installed

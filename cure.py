@@ -36,18 +36,19 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
     import datasets
-    from support import curing
-    from support.training import backbones
+    from toolkit import curing
+    from toolkit.networks import backbones
+    from toolkit.networks.fine_tuning import DINOV2_SIZE
 else:
     from . import datasets
-    from .support import curing
-    from .support.training import backbones
+    from .toolkit import curing
+    from .toolkit.networks import backbones
+    from .toolkit.networks.fine_tuning import DINOV2_SIZE
 
 __all__ = ["fit_head", "equal_weights", "cure", "parse_args", "load_model"]
 
 # Features
 
-DINOV2_SIZE = 182  # pixels a side. Its own 518 are too many for a laptop.
 READOUTS = 3
 
 
@@ -403,7 +404,7 @@ def cure(args: argparse.Namespace) -> curing.Results:
     """Write both models and the report, and return the content of results.json."""
     started = time.monotonic()
     outputs = curing.open_outputs(args)
-    images = curing.read_images(args, datasets.load)
+    images = curing.read_images(args)
     encoder = build_encoder(args.arch, args.image_size, download=True)
     store = open_store(encoder, args)
     trial = try_cures(images, make_examples(images, store, args.seed), args.arch)
@@ -421,12 +422,13 @@ def cure(args: argparse.Namespace) -> curing.Results:
 
 def load_model(run_or_file: str | Path) -> Classifier:
     """A saved model on the CPU, in eval mode."""
-    saved = curing.read_saved(Path(run_or_file), "cure")
+    saved = datasets.read_saved(Path(run_or_file), "cure")
     size = saved["data"]["image_size"]
     encoder = build_encoder(saved["config"]["arch"], size, download=False)
     class_count, width = saved["networks"]["head.weight"].shape
     model = Classifier(encoder, nn.Linear(width, class_count))
-    curing.restore(model, saved["networks"])
+    with datasets.blaming("the saved weights are another network's"):
+        model.load_state_dict(saved["networks"])
     model.classes = saved["data"]["classes"]
     model.image_size = size
     model.whole = bool(saved["config"]["whole"])
@@ -436,13 +438,13 @@ def load_model(run_or_file: str | Path) -> Classifier:
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    curing.add_data_flags(add, datasets.DATASETS)
+    datasets.add_source_flags(add)
     add("--field", help="a folder or list of a few labelled images from where the model is used")
     add("--masks", metavar="PATH", help="white on what to keep of each training image")
     add("--arch", default=curing.VIT, metavar="timm/NAME", help="default: DINOv2-small")
     add(
         "--image-size",
-        type=curing.at_least(16, int),
+        type=datasets.at_least(16, int),
         help=f"pixels a side (default: {DINOV2_SIZE} for DINOv2, and else the network's own)",
     )
     add("--seed", type=int, default=0, help="for the folds (default: 0)")
@@ -466,7 +468,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main() -> None:
-    with curing.command_line("To go on, run the same command.", to_lower="--image-size"):
+    with datasets.command_line("To go on, run the same command.", to_lower="--image-size"):
         cure(parse_args())
 
 

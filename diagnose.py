@@ -10,7 +10,7 @@ With --find, the script also writes masks, with which training redraws the marks
 backgrounds or the border. All of this is our own, and is in neither paper.
 
 This file has the thresholds, the evidence that is measured, the rules that name a suspect and
-choose a cure, and the command. The detectors and the report are in support/shortcuts/.
+choose a cure, and the command. The detectors and the report are in toolkit/shortcuts/.
 """
 
 import argparse
@@ -28,21 +28,20 @@ from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
     import datasets
-    from support.data.copies import joined_by_subject, relate
-    from support.data.images import native_size, read_image
-    from support.data.masks import proportions, save_masks
-    from support.data.splits import Data, Split
-    from support.evaluation.page import PAGES
-    from support.files import FORMAT_VERSION, Outputs
-    from support.messages import some
-    from support.shortcuts import features, report
-    from support.shortcuts.commands import recipe
-    from support.shortcuts.cues import groups_cross_classes
-    from support.shortcuts.facts import plainest_fact
-    from support.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
-    from support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
-    from support.shortcuts.objects import object_masks
-    from support.shortcuts.results import (
+    from datasets import Data, Split
+    from toolkit.data.copies import joined_by_subject, relate
+    from toolkit.data.masks import proportions, save_masks
+    from toolkit.data.own import native_size
+    from toolkit.outputs import Outputs
+    from toolkit.reports.page import PAGES
+    from toolkit.shortcuts import features, report
+    from toolkit.shortcuts.commands import recipe
+    from toolkit.shortcuts.cues import groups_cross_classes
+    from toolkit.shortcuts.facts import plainest_fact
+    from toolkit.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
+    from toolkit.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
+    from toolkit.shortcuts.objects import object_masks
+    from toolkit.shortcuts.results import (
         MASK_CURES,
         Cue,
         CueResult,
@@ -53,28 +52,24 @@ if TYPE_CHECKING or not __package__:
         percent,
         summarise,
     )
-    from support.shortcuts.sample import Sample, choose_images, take_sample
-    from support.shortcuts.scores import Score, probe
-    from support.training.command import command_line
-    from support.training.devices import choose_device
-    from support.training.flags import add_data_flags, at_least
+    from toolkit.shortcuts.sample import Sample, choose_images, take_sample
+    from toolkit.shortcuts.scores import Score, probe
 else:
     from . import datasets
-    from .support.data.copies import joined_by_subject, relate
-    from .support.data.images import native_size, read_image
-    from .support.data.masks import proportions, save_masks
-    from .support.data.splits import Data, Split
-    from .support.evaluation.page import PAGES
-    from .support.files import FORMAT_VERSION, Outputs
-    from .support.messages import some
-    from .support.shortcuts import features, report
-    from .support.shortcuts.commands import recipe
-    from .support.shortcuts.cues import groups_cross_classes
-    from .support.shortcuts.facts import plainest_fact
-    from .support.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
-    from .support.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
-    from .support.shortcuts.objects import object_masks
-    from .support.shortcuts.results import (
+    from .datasets import Data, Split
+    from .toolkit.data.copies import joined_by_subject, relate
+    from .toolkit.data.masks import proportions, save_masks
+    from .toolkit.data.own import native_size
+    from .toolkit.outputs import Outputs
+    from .toolkit.reports.page import PAGES
+    from .toolkit.shortcuts import features, report
+    from .toolkit.shortcuts.commands import recipe
+    from .toolkit.shortcuts.cues import groups_cross_classes
+    from .toolkit.shortcuts.facts import plainest_fact
+    from .toolkit.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
+    from .toolkit.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
+    from .toolkit.shortcuts.objects import object_masks
+    from .toolkit.shortcuts.results import (
         MASK_CURES,
         Cue,
         CueResult,
@@ -85,11 +80,8 @@ else:
         percent,
         summarise,
     )
-    from .support.shortcuts.sample import Sample, choose_images, take_sample
-    from .support.shortcuts.scores import Score, probe
-    from .support.training.command import command_line
-    from .support.training.devices import choose_device
-    from .support.training.flags import add_data_flags, at_least
+    from .toolkit.shortcuts.sample import Sample, choose_images, take_sample
+    from .toolkit.shortcuts.scores import Score, probe
 
 __all__ = ["diagnose", "parse_args"]
 
@@ -186,7 +178,10 @@ def is_cropped(sample: Sample) -> bool:
 
 def marks_beyond_the_crop(sample: Sample) -> tuple[list[Mark], Score]:
     """Look for marks in the whole pictures. The nearest that training sees of one is the border."""
-    whole = [read_image(name, sample.size, sample.grey_bits, whole=True) for name in sample.names]
+    whole = [
+        datasets.read_image(name, sample.size, sample.grey_bits, whole=True)
+        for name in sample.names
+    ]
     found = find_marks(replace(sample, images=torch.stack(whole)), MARK_BARS)
     border = ~features.inner_part(sample.size)
     return [Mark(mark.label, mark.score, border) for mark in found.marks], found.scores
@@ -415,10 +410,10 @@ def choose_cure(
 
     if evidence.painted.groups is not None and groups_cross_classes(train):
         return Cure.BALANCE_GROUPS
-    if Cue.COLOUR in suspects:  # balancing alone fails where a tint only seems to be contradicted
-        return Cure.INBIASED_BALANCED if is_contradicted else Cure.INBIASED
+    if Cue.COLOUR in suspects:  # even if contradicted: a photograph's own colours may hide its tint
+        return Cure.INBIASED
     if is_contradicted:
-        return Cure.BALANCE_CUES if telling & ENTANGLED else Cure.NAME_SOURCES
+        return Cure.MEASURE if telling & ENTANGLED else Cure.NAME_SOURCES
     if Cue.BACKGROUND in suspects and border_tells_more_than_middle(evidence):
         return Cure.MASK_BORDER
     return Cure.COLLECT_IMAGES
@@ -475,18 +470,18 @@ def data_warnings(data: Data, images: list[Entry], not_judged: list[str]) -> lis
     if copies:
         warnings.append(
             f"{len(copies)} of the {len(images)} files are copies of others, "
-            f"such as {some(copies, 3)}"
+            f"such as {datasets.some(copies, 3)}"
         )
     conflicts = [image.path for image in images if image.conflict]
     if conflicts:
         warnings.append(
             f"{len(conflicts)} files show a picture that is also in another class: "
-            f"{some(conflicts, 4)}"
+            f"{datasets.some(conflicts, 4)}"
         )
     if not_judged:
         warnings.append(
             f"not judged, with fewer than {FEWEST_IMAGES} distinct training images: "
-            f"{some(not_judged)}"
+            f"{datasets.some(not_judged)}"
         )
     return warnings
 
@@ -498,7 +493,7 @@ def blank_results(
     judged = [data.classes[label] for label in data.train.labels[chosen].unique()]
     not_judged = [name for name in data.classes if name not in judged]
     return Results(
-        format_version=FORMAT_VERSION,
+        format_version=datasets.FORMAT_VERSION,
         cues={},
         dataset=args.dataset,
         images=len(chosen),
@@ -519,7 +514,7 @@ def blank_results(
 def make_masks(args: argparse.Namespace, images: Tensor, marks: list[Mark], size: int) -> Tensor:
     """What --find asks for: true on what to keep of each image, or one mask for them all."""
     if args.find == Cure.MASK_BACKGROUNDS:
-        return object_masks(images, choose_device(args.device))
+        return object_masks(images, datasets.choose_device(args.device))
     if args.find == Cure.MASK_BORDER:
         return features.inner_part(USUAL_SIZE)[None, None]
     return mark_masks(marks, images, size)
@@ -620,13 +615,13 @@ def diagnose(args: argparse.Namespace) -> Results:
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_data_flags(parser.add_argument, datasets.DATASETS)
+    datasets.add_source_flags(parser.add_argument)
     parser.add_argument(
         "--find", choices=[cure.value for cure in MASK_CURES], help="also write masks, for --masks"
     )
     parser.add_argument(
         "--image-size",
-        type=at_least(16, int),
+        type=datasets.at_least(16, int),
         help="pixels a side (default: 64 at most); up to 128 shows smaller marks",
     )
     parser.add_argument(
@@ -635,12 +630,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--out", type=os.path.expanduser, help="default: runs/<data set>-diagnosis")
     args = parser.parse_args(argv)
     args.dataset = datasets.locate(args.dataset, to_train=True)
-    args.find_copies = args.find_copies is not False
     return args
 
 
 def main() -> None:
-    with command_line(to_lower="--image-size"):
+    with datasets.command_line(to_lower="--image-size"):
         diagnose(parse_args())
 
 

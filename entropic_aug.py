@@ -9,34 +9,38 @@ well as the originals, so it must learn the rest too. Only it is needed afterwar
 Duboudin, Dellandréa, Abgrall, Hénaff and Chen, "Look Beyond Bias with Entropic Adversarial Data
 Augmentation", 2022. Equation, figure and table numbers are theirs.
 
-    python entropic_aug.py --dataset colored-patch-cifar10 --preset fast
+    python entropic_aug.py --dataset colored-patch-cifar10 --preset paper  # theirs, for a GPU
+    python entropic_aug.py --dataset colored-patch-cifar10 --preset fast  # ours, for a laptop
 
 Then look at samples.png in the run folder: the shortcut should be gone from the entropic images.
-To use the method in a loop of your own, take `EntropicAugmentation`.
+For a loop of your own, take `AsPublished`, or `EntropicAugmentation` for our variant.
 
-The file has the paper first, then our additions, the training loop, and the presets and flags.
+The file has the paper's networks, equations and step, then the loop, saving and the flags. If you
+want only the paper, stop at the heading "Our additions". It trains with datasets.py beside it.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import os
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
-__all__ = ["EntropicAugmentation", "figure_2", "entropy", "uniform_cross_entropy"]
+__all__ = ["AsPublished", "EntropicAugmentation", "figure_2", "entropy", "uniform_cross_entropy"]
 __all__ += ["parse_args", "train", "build_classifier", "load_model", "load_networks"]
 
 # Classifiers. Every network's numbers of channels are multiples of `w`, which is 32 in the paper
@@ -200,10 +204,9 @@ class Encoder(nn.ModuleList):
 class Decoder(nn.ModuleList):
     """D: E's codes and F_0's features -> the reconstruction D_R and the entropic image D_H."""
 
-    def __init__(self, stages: Stages, size: Size, gain: float = 1.0) -> None:
+    def __init__(self, stages: Stages, size: Size) -> None:
         super().__init__(stages)
         self.size = size
-        self.gain = gain  # 1 in the paper
 
     def forward(self, codes: Codes, features: Tensor) -> tuple[Tensor, ...]:
         x = features
@@ -212,8 +215,27 @@ class Decoder(nn.ModuleList):
             x = stage(torch.cat([x, code], dim=1))
         if x.shape[2:] != self.size:  # strides leave an odd size one pixel out
             x = F.pad(x, [0, self.size[1] - x.shape[3], 0, self.size[0] - x.shape[2]], "replicate")
-        images = (self.gain * x.float() + 1) / 2  # from [-1, 1] back to [0, 1]
+        images = (x.float() + 1) / 2  # from [-1, 1] back to [0, 1]
         return images.split(3, dim=1)
+
+
+class Arch(NamedTuple):
+    classifier: Callable[[int, Size, int], Parts]
+    stages: Callable[[int, Size, int], tuple[Stages, Stages]]  # of the encoder and the decoder
+
+
+ARCHS = {
+    "lenet": Arch(lenet, table_4),
+    "resnet18": Arch(resnet18, unet),
+    "resnet18-cifar": Arch(partial(resnet18, cifar=True), unet),
+}
+
+
+def own_classifier(settings: argparse.Namespace, size: Size, class_count: int) -> Classifier:
+    """One of ARCHS. Pretrained weights come in one width, and with ImageNet's normalisation."""
+    w = 32 if settings.weights else round(32 * settings.width)
+    parts = ARCHS[settings.arch].classifier(w, size, class_count)
+    return Classifier(parts, Normalise(imagenet=bool(settings.weights)))
 
 
 # Losses. The classifiers' logits go to float32, in case the networks run in bfloat16.
@@ -246,29 +268,9 @@ def detached(codes: Codes) -> Codes:
     return [code.detach() for code in codes]
 
 
-def process_count() -> int:
-    """Under torchrun, each process has only a share of the batch. Otherwise this is 1."""
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def whole_batch(share: Tensor) -> Tensor:
-    """All the processes' shares, in the batch's order. No gradient passes."""
-    if process_count() == 1:
-        return share
-    shares = [share.new_empty(share.shape) for _ in range(process_count())]
-    dist.all_gather(shares, share.contiguous())
-    return torch.stack(shares, dim=1).flatten(0, 1)
-
-
-def neighbours(share: Tensor) -> Tensor:
-    """From x_1 to x_2: for each image, the one before it in the batch, which comes shuffled.
-
-    In one process, this is just `roll(1, 0)`.
-    """
-    rolled = whole_batch(share.detach()).roll(1, 0)
-    if process_count() == 1:
-        return rolled
-    return rolled[dist.get_rank() :: process_count()]
+def neighbours(batch: Tensor) -> Tensor:
+    """From x_1 to x_2: for each image, the one before it in the batch, which comes shuffled."""
+    return batch.detach().roll(1, 0)
 
 
 def fixed(network: nn.Module) -> Callable[[Tensor], Tensor]:
@@ -348,6 +350,16 @@ def equation_2(
     return losses, entropy(logits.detach())
 
 
+def no_disentanglement(
+    Cf: nn.Module, entropic: Tensor, x1: Tensor, alpha: float, eps: float, running_statistics: bool
+) -> tuple[Terms, Tensor]:
+    """Table II's first ablation, in place of both equations: stay near the original instead."""
+    identity = alpha * image_distance(entropic, x1)
+    logits = judge(Cf, entropic, running_statistics)
+    losses = {"identity": identity, "uniform_ce": eps * uniform_cross_entropy(logits)}
+    return losses, entropy(logits.detach())
+
+
 # The training step. It returns every weighted loss, and the values to watch. Each loss reaches
 # only its own networks, so one backward pass through their sum trains all four.
 
@@ -362,57 +374,828 @@ def figure_2(
     weights_1: Sequence[float] = (1.0, 0.1, 0.1),  # alpha, beta, gamma
     weights_2: Sequence[float] = (0.001, 1.0, 0.1),  # eps, mu, nu
     running_statistics: bool = True,
+    disentangle: bool = True,  # False is Table II's first ablation. Its second has eps = nu = 0.
 ) -> tuple[Terms, Terms]:
-    """One step, as published.
-
-    Table II's second ablation, "no entropy", is this with eps = nu = 0 and the other weights at 1.
-    """
+    """One step, as published."""
     # The first classifier learns as any classifier would, and so learns the shortcut.
     features = C0.features(x1)
     first_logits = C0.head(features).float()
     first_ce = F.cross_entropy(first_logits, y)
 
-    # Eq. 1 trains the encoder and the decoder.
     codes = E(x1)
     f1 = features.detach()
-    eq_1, hybrids = equation_1(C0, E, D, x1, codes, f1, first_logits, weights_1, running_statistics)
-
-    # Eq. 2 trains the decoder alone.
-    entropic = D(detached(codes), f1)[1]
-    eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, running_statistics)
+    if disentangle:
+        # Eq. 1 trains the encoder and the decoder.
+        eq_1, hybrids = equation_1(
+            C0, E, D, x1, codes, f1, first_logits, weights_1, running_statistics
+        )
+        # Eq. 2 trains the decoder alone, so the codes are detached.
+        entropic = D(detached(codes), f1)[1]
+        eq_2, doubt = equation_2(E, Cf, entropic, hybrids, codes, weights_2, running_statistics)
+        drawing = eq_1 | eq_2
+    else:
+        entropic = D(codes, f1)[1]
+        alpha = weights_1[0]
+        eps = weights_2[0]
+        drawing, doubt = no_disentanglement(Cf, entropic, x1, alpha, eps, running_statistics)
 
     # The final classifier learns from the originals and the entropic images.
     final_logits = Cf(torch.cat([x1, entropic.detach()]).contiguous()).float()
     final_ce = F.cross_entropy(final_logits, torch.cat([y, y]))
-    return {"first_ce": first_ce, **eq_1, **eq_2, "final_ce": final_ce}, {"entropy": unsureness}
+    return {"first_ce": first_ce, **drawing, "final_ce": final_ce}, {"entropy": doubt}
 
 
-def no_disentanglement(
-    C0: Classifier,
-    E: Encoder,
-    D: Decoder,
-    Cf: nn.Module,
-    x1: Tensor,
-    y: Tensor,
-    alpha: float,
-    eps: float,
-    running_statistics: bool = True,
-) -> tuple[Terms, Terms]:
-    """Table II's first ablation. With no hybrids, the entropic image is held near the original."""
-    features = C0.features(x1)
-    losses = {"first_ce": F.cross_entropy(C0.head(features).float(), y)}
+class AsPublished(nn.Module):
+    """The paper's method around any `classifier` from RGB in [0, 1] to logits. See examples/.
 
-    entropic = D(E(x1), features.detach())[1]
-    losses["identity"] = alpha * image_distance(entropic, x1)
-    logits = judge(Cf, entropic, running_statistics)
-    losses["uniform_ce"] = eps * uniform_cross_entropy(logits)
+    It brings its own first classifier, encoder and decoder: Table IV's, unless you name an `arch`.
+    The keywords, and their defaults, are the flags in `add_method_flags`.
+    """
 
-    final_logits = Cf(torch.cat([x1, entropic.detach()]).contiguous()).float()
-    losses["final_ce"] = F.cross_entropy(final_logits, torch.cat([y, y]))
-    return losses, {"entropy": entropy(logits.detach())}
+    def __init__(
+        self,
+        classifier: nn.Module,
+        class_count: int,
+        image_size: int | Size,
+        stages: Callable[[int, Size, int], tuple[Stages, Stages]] | None = None,  # if not arch's
+        **keywords: object,
+    ) -> None:
+        super().__init__()
+        settings = self.settings = with_defaults(add_method_flags, keywords)
+        settings.arch = settings.arch or "lenet"
+        size = (image_size, image_size) if isinstance(image_size, int) else image_size
+        with torch.device("meta"):  # a network with no weights, only to count F_0's channels
+            channels = own_classifier(settings, size, class_count).channels
+        stages = stages or ARCHS[settings.arch].stages
+        encoder, decoder = stages(round(32 * settings.width), size, channels)
+
+        self.final = classifier
+        self.first = own_classifier(settings, size, class_count)
+        self.encoder = Encoder(encoder)
+        self.decoder = Decoder(decoder, size)
+
+    def forward(self, x: Tensor, y: Tensor) -> tuple[Terms, Terms]:
+        """Every weighted loss, and what to watch."""
+        settings = self.settings
+        return figure_2(
+            self.first,
+            self.encoder,
+            self.decoder,
+            self.final,
+            x,
+            y,
+            weights_1=(settings.alpha, settings.beta, settings.gamma),
+            weights_2=(settings.entropy_weight, settings.mu, settings.nu),
+            running_statistics=settings.running_statistics,
+            disentangle=settings.method != "no-disentanglement",
+        )
+
+    def parameter_groups(self, lr: float) -> list[dict[str, object]]:
+        """The optimiser's groups for all but the final classifier."""
+        networks = self.first, self.encoder, self.decoder
+        return [{"params": network.parameters(), "lr": lr} for network in networks]
+
+    def optimiser(self, lr: float = 1e-4) -> torch.optim.Adam:
+        """For a loop of your own. The paper has Adam, with one rate for all four networks."""
+        return torch.optim.Adam(self.parameters(), lr)
+
+    def train_first(self, batches: Iterable[Sequence[Tensor]], lr: float = 3e-3) -> None:
+        """Train C_0 beforehand on batches of images and labels, and freeze it (section IV-A).
+
+        The hybrids swap only what it has learned by then.
+        """
+        optimiser = torch.optim.Adam(self.first.parameters(), lr)
+        device = next(self.first.parameters()).device
+        images = None
+        for images, labels in batches:
+            optimiser.zero_grad()
+            F.cross_entropy(self.first(images.to(device)), labels.to(device)).backward()
+            optimiser.step()
+        if images is not None and self.settings.running_statistics:
+            # BatchNorm's averages lag behind the weights, so take them from the last batch alone.
+            for layer in self.first.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.momentum = 1.0
+            self.first.train()
+            self.first(images.to(device))
+        self.first.requires_grad_(False)
+        self.first.eval()
+        self.first.zero_grad()
+
+    def train(self, mode: bool = True) -> Self:
+        """As any module's, but a frozen first classifier stays in eval mode."""
+        super().train(mode)
+        self.first.train(mode and next(self.first.parameters()).requires_grad)
+        return self
+
+    def redraw(self, x: Tensor, f: Tensor) -> Tensor:
+        """The entropic images of x, whose features under F_0 are f."""
+        return self.decoder(self.encoder(x), f)[1]
+
+    @torch.no_grad()
+    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
+        """Images, their hybrids and their entropic images, to look at. Call `eval()` first."""
+        f1 = self.first.features(x1)
+        rows = {"x1": x1}
+        if self.settings.method != "no-disentanglement":
+            x2 = rows["x2"] = x1.roll(1, 0)
+            rows["x1 with x2's shortcut"] = self.decoder(self.encoder(x1), f1.roll(1, 0))[0]
+            rows["x2 with x1's shortcut"] = self.decoder(self.encoder(x2), f1)[0]
+        rows["entropic x1"] = self.redraw(x1, f1)
+        return rows
 
 
-# Our additions. First, networks for a laptop.
+class Plain(nn.Module):
+    """--method plain: the final classifier alone, on the originals."""
+
+    def __init__(self, final: Classifier) -> None:
+        super().__init__()
+        self.final = final
+
+    def forward(self, x: Tensor, y: Tensor) -> tuple[Terms, Terms]:
+        return {"final_ce": F.cross_entropy(self.final(x.contiguous()).float(), y)}, {}
+
+    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
+        return {"x1": x1}
+
+
+# The training loop. All that is above needs torch alone, so this file can be imported by itself.
+# To train, it needs our datasets.py beside it, which is not Hugging Face's library of that name.
+
+BESIDE = Path(__file__).with_name("datasets.py")
+HAS_DATASETS = BESIDE.is_file() and b"def add_data_flags" in BESIDE.read_bytes()
+NEEDS_DATASETS = "to train or to open a run, copy noshortcuts' datasets.py beside this script"
+if TYPE_CHECKING or (HAS_DATASETS and not __package__):
+    import datasets
+elif HAS_DATASETS:  # installed, or copied into a package
+    from . import datasets
+elif __name__ == "__main__":
+    raise SystemExit(f"error: {NEEDS_DATASETS}")
+
+# The run's progress, from 0 to 1 -> the share of its highest learning rate that each group gets
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: min(1, 2 * (1 - progress)),  # constant, then to 0 in the second half
+    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
+}
+SAVE_EVERY = 30  # seconds. On a GPU, writing a checkpoint can take longer than an epoch.
+
+
+def build_classifier(
+    args: argparse.Namespace, size: int, class_count: int, arch: str | nn.Module, download: bool
+) -> Classifier:
+    """The final classifier. Without `download`, a pretrained one waits for a checkpoint."""
+    if args.arch in ARCHS:
+        model = own_classifier(args, (size, size), class_count)
+        if download and args.weights:
+            load_weights(args.weights, model.extractor)
+        return model
+    # One of timm's, or the user's own. Its features are taken as a map of one place.
+    backbone = datasets.toolkit("networks", f"--arch {args.arch}").backbone
+    encoder, last = backbone(args, arch, size, class_count, download)
+    extractor = nn.Sequential(encoder, nn.Unflatten(1, (-1, 1, 1)))
+    head = nn.Sequential(nn.Flatten(), last)
+    return Classifier(Parts(extractor, last.in_features, head), nn.Identity())
+
+
+def load_weights(source: str, resnet: nn.Module) -> None:
+    """On BAR, the paper starts both classifiers from ImageNet's. The toolkit reads other files."""
+    if source == "imagenet":
+        resnet.load_state_dict(datasets.imagenet_resnet18())
+    else:
+        datasets.toolkit("networks", "a file of --weights").load_weights(source, resnet)
+
+
+def build_method(
+    args: argparse.Namespace, final: Classifier, size: int, class_count: int
+) -> AsPublished | Plain:
+    """All the networks, as one module whose `forward` is the training step."""
+    if args.method not in WITH_A_DECODER:
+        return Plain(final)
+    settings = {key: getattr(args, key) for key in defaults_of(add_method_flags)}
+    if args.arch not in ARCHS:  # beside a network from elsewhere, the other three are small ones
+        settings |= {"arch": "stridenet", "weights": None}
+    if has_additions(args):
+        settings |= {key: getattr(args, key) for key in defaults_of(add_our_flags)}
+        return EntropicAugmentation(final, class_count, size, **settings)
+    return AsPublished(final, class_count, size, **settings)
+
+
+def build_optimiser(
+    final: Classifier, method: nn.Module, args: argparse.Namespace
+) -> torch.optim.Optimizer:
+    groups: list[dict[str, object]] = [
+        {"params": final.extractor.parameters(), "lr": args.lr},
+        {"params": final.head.parameters(), "lr": args.head_boost * args.lr},
+    ]
+    if isinstance(method, AsPublished):
+        groups += method.parameter_groups(args.lr)
+    if args.optimiser == "sgd":
+        return torch.optim.SGD(groups, momentum=0.9, fused=True)
+    return torch.optim.Adam(groups, fused=True)
+
+
+def start_first_classifier(
+    method: AsPublished, split: datasets.Split, args: argparse.Namespace, is_new: bool
+) -> None:
+    """Give C_0 any pretrained weights. With --first-steps, train it now and freeze it."""
+    if is_new and method.settings.weights:
+        load_weights(args.weights, method.first.extractor)
+    if args.first_steps:
+        steps = args.first_steps if is_new else 0  # a resumed run has had them, and only freezes it
+        indices = (datasets.random_batch(split, args.batch_size) for _ in range(steps))
+        batches = (datasets.take_batch(split, index, args.device) for index in indices)
+        method.train_first(batches, args.decoder_lr or args.lr)
+
+
+def train(
+    args: argparse.Namespace,
+    *,
+    arch: nn.Module | None = None,
+    data: datasets.Data | None = None,
+    on_epoch: Callable[[datasets.Metrics], object] | None = None,
+) -> datasets.Saved | None:
+    """Train as `parse_args` describes, but with any final classifier or data that you pass.
+
+    `on_epoch` gets each epoch's metrics. Returns result.json's content, or None if time ran out.
+    """
+    args = datasets.with_own(args, arch=arch, dataset=data)
+    datasets.join_processes(args.device)
+    earlier = find_run(args)
+    if earlier and "test_accuracy" in earlier:  # it has finished
+        datasets.check_moved_images(args, data, earlier)
+        return earlier
+    with datasets.one_job_in(Path(args.out)):
+        return fit(args, args.arch if arch is None else arch, data, earlier, on_epoch)
+
+
+def fit(  # noqa: C901 (the loop stays in one piece)
+    args: argparse.Namespace,
+    arch: str | nn.Module,
+    data: datasets.Data | None,
+    checkpoint: datasets.Saved | None,
+    on_epoch: Callable[[datasets.Metrics], object] | None,
+) -> datasets.Saved | None:
+    started = time.monotonic()
+
+    # The data
+    data, record = datasets.load_for_run(args, data, checkpoint)
+    size = record["data"]["image_size"]
+    split = datasets.move(data.train, args.device)
+    examples, _ = datasets.take_batch(split, datasets.one_of_each_class(split), args.device)
+    steps = datasets.step_count(len(split), args.batch_size)  # of an epoch
+    steps = min(steps, args.epoch_steps or steps)
+    args.epochs = args.epochs or datasets.epoch_count(steps, args.least_epochs, args.least_steps)
+
+    # The networks
+    torch.manual_seed(args.seed)
+    final = build_classifier(args, size, len(data.classes), arch, download=not checkpoint)
+    method = build_method(args, final, size, len(data.classes))
+    layout = datasets.place(method, args.device, args.arch)
+    frozen = []
+    if args.freeze or not args.head_boost:  # a pretrained start
+        frozen = datasets.toolkit("networks").fine_tune([final.extractor], data.train, args)
+
+    # The optimiser
+    optimiser = build_optimiser(final, method, args)
+    highest_rates = [group["lr"] for group in optimiser.param_groups]
+    history = restore(checkpoint, method, optimiser) if checkpoint else []
+    earlier_seconds = history[-1]["seconds"] if history else 0
+
+    datasets.introduce(data, args)
+    if isinstance(method, AsPublished):
+        print(f"Each step is {'our_step' if has_additions(args) else 'figure_2'}() in this script.")
+        start_first_classifier(method, split, args, is_new=not checkpoint)
+    losses_of = accelerate(method, args)
+
+    saved_at = -math.inf
+    for epoch in range(len(history), args.epochs):
+        # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
+        torch.manual_seed(100_003 * args.seed + epoch + 1)
+        method.train()
+        for layer in frozen:
+            layer.eval()  # or BatchNorm's statistics would move
+        totals = torch.zeros((), device=args.device)
+
+        batches = datasets.shuffled_batches(split, args.batch_size)[:steps]
+        for step, index in enumerate(datasets.progress_bar(batches, epoch, args.epochs)):
+            share = SCHEDULES[args.schedule]((epoch + step / steps) / args.epochs)
+            for group, highest in zip(optimiser.param_groups, highest_rates, strict=True):
+                group["lr"] = share * highest
+
+            x, y = datasets.take_batch(split, index, args.device, args.crop_padding, args.flip)
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=args.bf16):
+                losses, watched = losses_of(x.contiguous(memory_format=layout), y)
+            optimiser.zero_grad()
+            torch.stack([*losses.values()]).sum().backward()
+            optimiser.step()
+            logged = losses | watched
+            totals = totals + torch.stack([*logged.values()]).detach()  # reading would stall a GPU
+
+        # The test accuracy is only for the curve. The model that is kept is the last epoch's.
+        metrics: datasets.Metrics = {"epoch": epoch + 1}
+        for name, total in zip(logged, totals.tolist(), strict=True):
+            metrics[name] = total / steps
+        datasets.check_finite(metrics, method)
+        metrics["test_accuracy"] = datasets.accuracy(final, data.test, args.batch_size)
+        metrics["seconds"] = earlier_seconds + time.monotonic() - started
+        history.append(metrics)
+        datasets.report(metrics, on_epoch)
+
+        if datasets.is_time_up(started, args.time_limit):
+            break
+        if time.monotonic() > saved_at + SAVE_EVERY:
+            save(args, record, method, optimiser, history, method.eval().figure_3(examples))
+            saved_at = time.monotonic()
+
+    save(args, record, method, optimiser, history, method.eval().figure_3(examples))
+    if len(history) < args.epochs:
+        return None
+    advice = ""
+    if isinstance(method, AsPublished):
+        save_shortcuts(method, split, args, record)
+        advice = "Raise --entropy-weight if samples.png ends with the shortcut."
+    scores = datasets.Saved(
+        test_accuracy=history[-1]["test_accuracy"],
+        val_accuracy=datasets.accuracy(final, data.val, args.batch_size),
+        seconds=earlier_seconds + time.monotonic() - started,
+    )
+    return finish(args, record, data, scores, advice)
+
+
+def accelerate(method: nn.Module, args: argparse.Namespace) -> Callable[..., tuple[Terms, Terms]]:
+    """`method` itself, unless torchrun or --compile wraps it."""
+    step = method
+    if datasets.process_count() > 1:  # each has a share of the batch, and gradients are averaged
+        may_be_unused = args.arch not in ARCHS
+        step = nn.parallel.DistributedDataParallel(method, find_unused_parameters=may_be_unused)
+    if args.compile:
+        mode = "reduce-overhead" if args.compile == "cuda-graph" else "default"
+        return torch.compile(step, dynamic=False, mode=mode)
+    return step
+
+
+# Saving and resuming. inbiased.py has its own, so that each script stands alone.
+
+MAY_CHANGE = {  # when a run is resumed. The images may move, since their checksum is compared.
+    *("dataset", "data_dir", "images_dir", "columns", "masks"),
+    *("out", "device", "resume", "time_limit", "bf16", "compile"),
+}
+RETIRED = "zoom", "balance_cues", "attend", "noise", "entropic_encoder"  # see CHANGELOG.md
+
+
+def save(
+    args: argparse.Namespace,
+    record: datasets.Saved,
+    method: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    history: list[datasets.Metrics],
+    samples: dict[str, Tensor],
+    kept: dict[str, Tensor] | None = None,  # benchmarks/baselines.py may keep an earlier epoch
+) -> None:
+    """Each file is written whole or not at all. The checkpoint alone is enough to go on from."""
+    if datasets.rank() > 0:
+        return
+    out = Path(args.out)
+    weights = {name: tensor.cpu() for name, tensor in method.state_dict().items()}
+    model = {**record, "script": "entropic_aug", "config": vars(args), "networks": weights}
+    checkpoint = {**model, "optimiser": optimiser.state_dict(), "history": history}
+    if kept:
+        model["networks"] = {name: tensor.cpu() for name, tensor in kept.items()}
+        checkpoint |= {"networks": model["networks"], "method": weights}
+    with datasets.replacing(out / "checkpoint.pt") as file:
+        torch.save(checkpoint, file)
+    with datasets.replacing(out / "model.pt") as file:
+        torch.save(model, file)
+    with datasets.replacing(out / "metrics.jsonl") as file:
+        file.write("".join(f"{json.dumps(metrics)}\n" for metrics in history).encode())
+    datasets.draw_samples(samples, out / "samples.png")
+
+
+def finish(
+    args: argparse.Namespace,
+    record: datasets.Saved,
+    data: datasets.Data,
+    scores: datasets.Saved,
+    advice: str = "",  # what to try if the model is near chance
+) -> datasets.Saved:
+    """Write result.json, which marks the run as finished."""
+    datasets.warn_if_near_chance(data, scores["test_accuracy"], args.flip, advice)
+    result = datasets.Saved(
+        format_version=record["format_version"],
+        script="entropic_aug",
+        config=vars(args),
+        data=record["data"],
+        warnings=data.warnings,
+    )
+    result |= scores | datasets.environment(args.device)
+    if datasets.rank() == 0:
+        with datasets.replacing(Path(args.out, "result.json")) as file:
+            file.write(f"{json.dumps(result, indent=2)}\n".encode())
+    return result
+
+
+def read_run(out: str) -> datasets.Saved | None:
+    """The result of a finished run in this folder, or else its checkpoint, if it has one."""
+    for path in (Path(out, "result.json"), Path(out, "checkpoint.pt")):
+        if path.exists():
+            return datasets.read_saved(path, "entropic_aug")
+    return None
+
+
+def settings_of(saved: datasets.Saved) -> argparse.Namespace:
+    """A setting that a run lacks takes its default, so a new flag leaves old runs readable."""
+    args = make_parser().parse_args([])
+    args.running_statistics = False  # as it was before there was a flag for it
+    vars(args).update(saved["config"])
+    if args.epochs is None:  # release 6cbc4a3 had this many steps, and did not record the epochs
+        args.least_steps = 1750
+    if ":" in args.arch:  # a saved file must never make us run the code that it names
+        args.arch = datasets.CUSTOM
+    return args
+
+
+def check_nothing_is_lost(out: Path) -> None:
+    """A new run replaces neither another run, nor a file of the user's."""
+    for name in ("result.json", *datasets.RUN_FILES):
+        if (out / name).exists():
+            can_go_on = name in ("result.json", "checkpoint.pt")
+            remedy = (
+                "add --resume, or choose another --out" if can_go_on else "choose another --out"
+            )
+            raise datasets.Refusal(f"{out / name} would be lost: {remedy}")
+
+
+def find_run(args: argparse.Namespace) -> datasets.Saved | None:
+    """The run to resume, which must have had these settings, or None for a new run."""
+    is_asked = args.resume and datasets.rank() == 0
+    earlier = datasets.from_rank_0(read_run(args.out) if is_asked else None)
+    if not earlier:
+        check_nothing_is_lost(Path(args.out))
+        return None
+
+    config = vars(settings_of(earlier)) | earlier["config"]
+    for key in RETIRED:
+        if config.get(key) and "test_accuracy" not in earlier:
+            cause = f"{args.out} used {datasets.flag_of(key)}, which is retired"
+            raise datasets.Refusal(f"{cause}: release 4854639 can finish it")
+    for key, now in vars(args).items():
+        if key in MAY_CHANGE or key not in config:
+            continue
+        if now not in (None, config[key]) and datasets.rank() == 0:
+            raise datasets.Refusal(f"cannot resume {args.out}: {key} was {config[key]}, not {now}")
+        setattr(args, key, config[key])
+    return earlier
+
+
+def restore(
+    checkpoint: datasets.Saved, method: nn.Module, optimiser: torch.optim.Optimizer
+) -> list[datasets.Metrics]:
+    """Load the weights and the optimiser's state. Returns the metrics of the epochs done."""
+    with datasets.blaming("the saved weights are another network's"):
+        method.load_state_dict(checkpoint.get("method") or checkpoint["networks"])
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": checkpoint["optimiser"]["state"]})
+    for weight, state in optimiser.state.items():
+        for name, tensor in state.items():
+            if tensor.dim() == 4:  # a fused update needs it in the weight's memory layout
+                state[name] = torch.empty_like(weight).copy_(tensor)
+    return checkpoint["history"]
+
+
+def load_networks(
+    run_or_file: str | Path, arch: str | nn.Module | None = None
+) -> AsPublished | Plain:
+    """All of a run's networks, on the CPU and in eval mode."""
+    if not HAS_DATASETS:
+        raise ImportError(NEEDS_DATASETS)
+    saved = datasets.read_saved(Path(run_or_file), "entropic_aug")
+    args = settings_of(saved)
+    if args.method == "ldd":  # a run of benchmarks/baselines.py
+        flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
+        raise datasets.Refusal(f"only LDD's own script can build its two encoders: give {flag}")
+    classes = saved["data"]["classes"]
+    size = saved["data"]["image_size"]
+    if arch is None or args.arch != datasets.CUSTOM:
+        arch = args.arch
+    final = build_classifier(args, size, len(classes), arch, download=False)
+    final.classes = classes
+    final.image_size = size
+    final.whole = args.whole
+    method = build_method(args, final, size, len(classes))
+    with datasets.blaming("the saved weights are another network's"):
+        method.load_state_dict(saved["networks"])
+    return method.eval()
+
+
+def load_model(run_or_file: str | Path, arch: str | nn.Module | None = None) -> nn.Module:
+    """A run's final classifier. If that was a network of your own, pass it again as `arch`."""
+    return load_networks(run_or_file, arch).final
+
+
+# Flags and presets. A setting is declared once, as a flag whose default is the paper's (supplement,
+# sections C and D). A preset changes some defaults, and the command line has the last word.
+
+Preset = dict[str, object]
+METHODS: dict[str, Preset] = {  # and what the paper changes for each
+    "entropic": {},
+    "plain": {"optimiser": "sgd", "lr": 1e-3},
+    "no-disentanglement": {},
+    "no-entropy": {"beta": 1.0, "gamma": 1.0, "entropy_weight": 0.0, "nu": 0.0},
+}
+WITH_A_DECODER = METHODS.keys() - {"plain"}
+PAPER_DATASETS: dict[str, Preset] = {  # LeNet is Table V's. For Table I, give --arch resnet18-cifar
+    "colored-mnist-mean": {"arch": "lenet"},
+    "colored-patch-cifar10": {"arch": "lenet"},
+    "located-patch-cifar10": {"arch": "lenet"},
+    "bar": {"arch": "resnet18", "weights": "imagenet"},
+}
+HELP = """example:
+  python entropic_aug.py --dataset located-patch-cifar10 --preset fast
+
+presets:
+  paper       The paper's settings, and the default on its data sets. It needs a GPU.
+  fast        Our variant, with small networks and our additions. It takes minutes on a CPU,
+              and is the default on other data.
+  pretrained  Our variant around a pretrained --arch, and the default for one. It needs the toolkit.
+"""
+
+
+def number_or_auto(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
+def add_method_flags(parser: argparse.ArgumentParser) -> None:
+    """These are the keywords of `AsPublished` too."""
+    add = parser.add_argument_group("the method").add_argument
+    about = "train the method, the final classifier alone, or an ablation of Table II"
+    add("--method", choices=METHODS, default="entropic", help=about)
+    add("--alpha", type=float, default=1.0, help="in Eq. 1, the weight of the reconstruction")
+    add("--beta", type=float, default=0.1, help="in Eq. 1, the weight of the hybrid's code")
+    add("--gamma", type=float, default=0.1, help="in Eq. 1, the weight of C_0's consistency")
+    about = "eps, the weight of the entropy term in Eq. 2; `auto` is our addition, and steers it"
+    add("--entropy-weight", type=number_or_auto, default=0.001, metavar="EPS", help=about)
+    add("--mu", type=float, default=1.0, help="in Eq. 2, the weight of the expected image")
+    add("--nu", type=float, default=0.1, help="in Eq. 2, the weight of the entropic image's code")
+    about = "attack the classifiers under their own BatchNorm statistics, and not the batch's"
+    add("--running-statistics", action=argparse.BooleanOptionalAction, default=True, help=about)
+    add("--arch", help=f"the networks: {', '.join(ARCHS)}, timm/NAME or FILE.py:FUNCTION")
+    add("--weights", help="start resnet18 from `imagenet` or a file; `none` starts from scratch")
+    add("--width", type=float, default=1.0, help="scale the channels of all but pretrained layers")
+
+
+def defaults_of(add_flags: Callable[[argparse.ArgumentParser], None]) -> dict[str, object]:
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    return vars(parser.parse_args([]))
+
+
+def with_defaults(
+    add_flags: Callable[[argparse.ArgumentParser], None], keywords: Mapping[str, object]
+) -> argparse.Namespace:
+    """Keywords -> settings, as if they had been given as these flags."""
+    defaults = defaults_of(add_flags)
+    unknown = keywords.keys() - defaults.keys()
+    if unknown:
+        raise TypeError(f"there is no keyword {min(unknown)!r}, only {', '.join(defaults)}")
+    return argparse.Namespace(**defaults | dict(keywords))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    if not HAS_DATASETS:
+        raise ImportError(NEEDS_DATASETS)
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [--dataset SOURCE] [--preset NAME] [--method NAME] [other flags]",
+        description=__doc__.splitlines()[0],
+        epilog=HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        conflict_handler="resolve",  # benchmarks/baselines.py brings another --method
+    )
+    number = datasets.at_least(0)
+    switch = argparse.BooleanOptionalAction
+    add_method_flags(parser)
+    add_our_flags(parser)
+    datasets.add_data_flags(parser)
+
+    add = parser.add_argument_group("training").add_argument
+    add("--preset", choices=["paper", "fast", "pretrained"], help="a set of defaults: see below")
+    about = "train only the head of a pretrained network, or freeze this share of its layers"
+    add("--freeze", type=number, nargs="?", const=1.0, metavar="SHARE", help=about)
+    about = "train the first classifier for N steps and then freeze it; with 0, it trains alongside"
+    add("--first-steps", type=datasets.at_least(0, int), default=0, metavar="N", help=about)
+    about = "how many passes to make over the training images"
+    add("--epochs", type=datasets.at_least(1, int), default=100, help=about)
+    add("--epoch-steps", type=datasets.at_least(1, int), metavar="N", help="end each after N steps")
+    about = "how many images a step has, over all processes"
+    add("--batch-size", type=datasets.at_least(2, int), default=128, help=about)
+    add("--optimiser", choices=["sgd", "adam"], default="adam", help="SGD with momentum, or Adam")
+    add("--lr", type=number, default=1e-4, help="the highest learning rate")
+    add("--schedule", choices=SCHEDULES, default="constant", help="how the learning rate falls")
+    # With no flag: a preset may leave --epochs to the size of the set, and speed up a new head.
+    parser.set_defaults(least_epochs=1, least_steps=0, head_boost=1)
+
+    add = parser.add_argument_group("the run").add_argument
+    about = "the seed of the weights, the order and the augmentation (default: 0)"
+    add("--seed", type=datasets.at_least(0, int), default=0, help=about)
+    add("--out", metavar="DIR", help="the run's folder (default: runs/<data set>-<method>-<seed>)")
+    add("--resume", action="store_true", help="go on from that folder's checkpoint, if it has one")
+    about = "stop at the end of the first epoch after this time"
+    add("--time-limit", type=number, metavar="SECONDS", help=about)
+    add("--device", help="where to train (default: cuda, else mps, else cpu)")
+    about = "run the networks in bfloat16 (default: on a GPU that has it)"
+    add("--bf16", action=switch, help=about)
+    about = "compile the step, which is slow to start; cuda-graph also replays it as a CUDA graph"
+    add("--compile", nargs="?", const="default", choices=["default", "cuda-graph"], help=about)
+    return parser
+
+
+def preset(args: argparse.Namespace) -> Preset:
+    """The defaults that --preset changes. If none is named, the network and the data choose it."""
+    name = args.preset
+    if not name and datasets.starts_pretrained(args):
+        name = "pretrained"
+    elif not name:
+        name = "paper" if args.dataset in PAPER_DATASETS else "fast"
+
+    values: Preset = {"preset": name, "arch": "resnet18-cifar", "freeze": 0.0}
+    if name != "paper":
+        return values | our_preset(args, name)
+    values |= PAPER_DATASETS.get(args.dataset, {})
+    values |= METHODS.get(args.method, METHODS["plain"])  # a comparison method starts from `plain`
+    if args.arch and args.arch not in ARCHS:  # it brings its own weights
+        values["weights"] = None
+    return values
+
+
+def read_flags(
+    parser: argparse.ArgumentParser,
+    preset: Callable[[argparse.Namespace], Preset],
+    argv: list[str] | None,
+) -> argparse.Namespace:
+    """What the command line leaves open comes from a resumed run, or else from the preset."""
+    args = datasets.read_flags(parser, argv)
+    earlier = read_run(args.out) if args.resume else None
+    if earlier:
+        then = vars(settings_of(earlier))
+        open_keys = vars(args).keys() & then.keys() - MAY_CHANGE - {"method", "seed"}
+        parser.set_defaults(**{key: then[key] for key in open_keys})
+    else:
+        parser.set_defaults(**preset(args))
+    args = datasets.read_flags(parser, argv)
+
+    datasets.check_network_flags(parser, args, ARCHS)
+    for key in defaults_of(add_method_flags) | defaults_of(add_our_flags):
+        value = getattr(args, key)
+        if isinstance(value, int | float) and not 0 <= value < 1e12:
+            parser.error(f"{datasets.flag_of(key)} must be 0 or more, and not huge: not {value}")
+    if args.width < 1 / 32:
+        parser.error("--width must be 1/32 or more")
+    if args.arch == "lenet" and args.image_size and args.image_size < 16:
+        parser.error("--arch lenet needs an --image-size of 16 or more")
+    return args
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    """Flags -> settings, for `train`."""
+    parser = make_parser()
+    args = read_flags(parser, preset, argv)
+    if args.method == "no-entropy" and args.entropy_weight:
+        parser.error("--method no-entropy has no --entropy-weight")
+    if args.method in WITH_A_DECODER:
+        check_additions(parser, args)
+    return args
+
+
+def main() -> None:
+    with datasets.command_line("To go on, run the same command with --resume.", tf32=True):
+        args = parse_args()
+        datasets.print_result(train(args), args)
+
+
+# Our additions. Nothing from here on is in the paper, and `--preset paper` has none of it on.
+#
+# The final classifier finds the faintest trace of a shortcut, and most of these work against that.
+# The rest make a run short enough for a laptop. docs/results.md says what each is worth.
+
+
+def add_our_flags(parser: argparse.ArgumentParser) -> None:
+    """These are keywords of `EntropicAugmentation` too. By default, each is off."""
+    add = parser.add_argument_group("our additions").add_argument
+    switch = argparse.BooleanOptionalAction
+    about = "redraw an image only through a gate, whose open area costs this much; 0 is off"
+    add("--gate", type=float, default=0.0, help=about)
+    about = "with --gate, paste in the shortcuts of N other images, and erase them too"
+    add("--decoys", type=int, default=0, metavar="N", help=about)
+    about = "show the final classifier the hybrids too"
+    add("--train-on-hybrids", action=switch, default=False, help=about)
+    about = "add to each entropic image a share of what another one lost"
+    add("--transplant", action=switch, default=False, help=about)
+    about = "normalise the encoder's first stage within each image"
+    add("--instance-norm", action=switch, default=False, help=about)
+    about = "let the decoder reach this far past black and white"
+    add("--overshoot", type=float, default=0.0, help=about)
+    about = "let this share of the gradient lead a saturated decoder back to grey"
+    add("--leak", type=float, default=0.0, help=about)
+    about = "send only N images a step through Eq. 1 and Eq. 2; 0 sends them all"
+    add("--decoder-batch", type=int, default=0, metavar="N", help=about)
+    about = (
+        "redraw a copy of N pixels a side, and keep the finer detail; 0 redraws the image itself"
+    )
+    add("--decoder-size", type=int, default=0, metavar="N", help=about)
+    about = "Adam's beta_1 for the encoder and the decoder"
+    add("--decoder-momentum", type=float, default=0.9, help=about)
+    about = "the learning rate of all but the final classifier (default: --lr)"
+    add("--decoder-lr", type=float, help=about)
+
+
+def has_additions(args: argparse.Namespace) -> bool:
+    off = defaults_of(add_our_flags)
+    return args.entropy_weight == "auto" or any(getattr(args, key) != off[key] for key in off)
+
+
+def has_our_decoder(args: argparse.Namespace) -> bool:
+    return args.arch not in ("lenet", "resnet18", "resnet18-cifar")
+
+
+def check_additions(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Refuse what cannot work, and any flag that was given but would do nothing."""
+    needs_hybrids = args.train_on_hybrids or args.entropy_weight == "auto"
+    if args.method == "no-disentanglement" and needs_hybrids:
+        parser.error("--method no-disentanglement has no hybrids to train on, or to steer eps by")
+    if args.gate and (args.decoder_size or not has_our_decoder(args)):
+        parser.error("--gate needs --arch stridenet's decoder, and no --decoder-size")
+    if 0 < args.decoder_size < 16:
+        parser.error("--decoder-size must be 0, or 16 or more")
+    if args.decoder_momentum >= 1:
+        parser.error("--decoder-momentum must be below 1")
+    if args.decoder_batch == 1:
+        parser.error("--decoder-batch must be 0, or 2 or more: a hybrid needs two images")
+
+    needs = [  # some settings, whether they can act, and what they need for that
+        (["leak"], has_our_decoder(args), "--arch stridenet's decoder"),
+        (["decoys"], args.gate, "a --gate"),
+        (["decoder_momentum"], args.optimiser == "adam", "--optimiser adam"),
+        (["beta", "gamma", "mu", "nu"], args.method != "no-disentanglement", "hybrids"),
+    ]
+    for keys, can_act, need in needs:
+        for key in keys:
+            was_given = getattr(args, key) not in (0, parser.get_default(key))
+            if was_given and not can_act:
+                parser.error(f"{datasets.flag_of(key)} does nothing without {need}")
+
+
+# The presets `fast` and `pretrained`. First the network and the length, which `plain` has too.
+FAST: Preset = {"arch": "stridenet", "epoch_steps": 350, "schedule": "linear"}
+FAST_DIGITS: Preset = {"epochs": 8, "batch_size": 48, "lr": 3e-3}
+FAST_PHOTOS: Preset = {"epochs": None, "least_steps": 4200, "batch_size": 64, "lr": 2e-3}
+# Then what they add to the method
+FOR_ALL: Preset = {
+    "gamma": 0.03,
+    "entropy_weight": "auto",
+    "decoder_batch": 16,
+    "decoder_momentum": 0.5,
+    "overshoot": 0.03,
+}
+FOR_DIGITS: Preset = FOR_ALL | {
+    "transplant": True,
+    "overshoot": 0.01,
+    "leak": 0.01,
+    "instance_norm": True,
+    "train_on_hybrids": True,
+}
+FOR_PHOTOS: Preset = FOR_ALL | {"transplant": True, "gate": 0.15, "decoys": 8}
+FOR_PRETRAINED: Preset = FOR_ALL | {"decoder_batch": 0}
+COARSE: Preset = {"decoder_size": 32, "decoder_lr": 2e-3}
+
+
+def our_preset(args: argparse.Namespace, name: str) -> Preset:
+    digits = datasets.has_digits(args.dataset)
+    if name == "pretrained":
+        fine_tuning = datasets.toolkit("networks", "a pretrained start").preset(args)
+        values = FAST | fine_tuning | {"epoch_steps": None}
+        # With --weights, the paper's ResNet and UNet redraw whole images.
+        added = FOR_PRETRAINED if args.weights else FOR_PRETRAINED | COARSE
+    else:
+        values = FAST | (FAST_DIGITS if digits else FAST_PHOTOS)
+        added = FOR_DIGITS if digits else FOR_PHOTOS
+    if args.method not in WITH_A_DECODER:
+        return values
+    values |= added | {"first_steps": 100}
+
+    # Leave out whatever the other flags leave no room for.
+    if not has_our_decoder(args):
+        values |= {"leak": 0.0, "gate": 0.0, "decoys": 0}
+    if args.decoder_size:
+        values |= {"gate": 0.0, "decoys": 0}
+    if args.method == "no-disentanglement":
+        values |= {"train_on_hybrids": False, "gate": 0.0, "decoys": 0}
+        values["entropy_weight"] = 0.001 if added is FOR_DIGITS else 0.03
+    if args.method == "no-entropy":
+        values |= {"entropy_weight": 0.0, "nu": 0.0}
+    return values
+
+
+# Networks for a laptop
 
 
 def stridenet(w: int, size: Size, class_count: int) -> Parts:
@@ -467,22 +1250,43 @@ def shallow_unet(w: int, size: Size, channels: int, outputs: int = 6) -> tuple[S
     return [to_half, to_quarter], [from_quarter, from_half]
 
 
-class LeakyTanh(nn.Module):
-    """--leak. The values of a tanh, but some gradient passes even where it is flat.
+ARCHS["stridenet"] = Arch(stridenet, shallow_unet)
 
-    So a decoder that has gone blank can recover.
-    """
+
+class Overshoot(nn.Module):
+    """--overshoot. A tanh never reaches black, so L1 would push it until its gradient died."""
+
+    def __init__(self, overshoot: float) -> None:
+        super().__init__()
+        self.gain = 1 + overshoot
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gain * x.float()
+
+
+class PullInwards(torch.autograd.Function):
+    """Its value is 0. It passes a gradient only where that leads x towards 0."""
+
+    @staticmethod
+    def forward(context: FunctionCtx, x: Tensor) -> Tensor:
+        context.save_for_backward(x)
+        return torch.zeros_like(x)
+
+    @staticmethod
+    def backward(context: FunctionCtx, gradient: Tensor) -> Tensor:
+        (x,) = context.saved_tensors  # type: ignore[attr-defined]
+        return gradient * (gradient * x > 0)
+
+
+class LeakyTanh(nn.Module):
+    """--leak. A tanh's values, but a decoder that has gone blank can recover from its flat ends."""
 
     def __init__(self, leak: float) -> None:
         super().__init__()
         self.leak = leak
 
     def forward(self, x: Tensor) -> Tensor:
-        value = x.detach()
-        through = x.view_as(x)  # a second path for the gradient
-        if through.requires_grad:  # let it pull x only towards 0, or x would grow without bound
-            through.register_hook(lambda gradient: gradient * (gradient * value > 0))
-        return x.tanh() + self.leak * (through - value)  # the second term is always 0
+        return x.tanh() + self.leak * PullInwards.apply(x)
 
 
 # --decoder-size. A pretrained classifier needs sharp images, and a young decoder draws blurred
@@ -514,24 +1318,6 @@ class CoarseDecoder(Decoder):
         return tuple(detail + F.interpolate(x, detail.shape[2:], mode="bilinear") for x in drawn)
 
 
-# Each --arch: its classifier, and its encoder and decoder
-ARCHS: dict[str, tuple[Callable[..., Parts], Callable[..., tuple[Stages, Stages]]]] = {
-    "lenet": (lenet, table_4),
-    "resnet18": (resnet18, unet),
-    "resnet18-cifar": (partial(resnet18, cifar=True), unet),
-    "stridenet": (stridenet, shallow_unet),
-}
-
-
-def own_classifier(
-    arch: str, width: float, size: Size, class_count: int, weights: str | None
-) -> Classifier:
-    """One of ARCHS. Pretrained weights come in one width, and with ImageNet's normalisation."""
-    build, _ = ARCHS[arch]
-    w = 32 if weights else round(32 * width)
-    return Classifier(build(w, size, class_count), Normalise(imagenet=bool(weights)))
-
-
 # --entropy-weight auto
 
 DRIFT = 0.75  # how far entropic images should be from their hybrids, if the originals are at 1
@@ -549,8 +1335,8 @@ def steer(
     again. So eps grows while the entropic images are well nearer to them than the originals are,
     and shrinks when they are not.
     """
-    distances = torch.stack([image_distance(entropic, hybrids), image_distance(x, hybrids)])
-    drifted, original = whole_batch(distances[None]).mean(0)
+    drifted = image_distance(entropic, hybrids)
+    original = image_distance(x, hybrids)
     error = (DRIFT - drifted / (original + 1e-8)).clamp(min=-1)
     new = (eps * (EPS_RATE * error).exp()).clamp(EPS_RANGE[0], highest)
     eps.copy_(new)
@@ -590,750 +1376,177 @@ def with_transplants(entropic: Tensor, removed: Tensor) -> Tensor:
     return entropic + shares * neighbours(removed)
 
 
-class EntropicAugmentation(nn.Module):
-    """The method around any `classifier` from RGB in [0, 1] to logits. See examples/.
+class EntropicAugmentation(AsPublished):
+    """Our variant, around any `classifier` from RGB in [0, 1] to logits. See examples/.
 
-    It brings its own first classifier, encoder and decoder. The keywords are the flags of the
-    same names, and their defaults are those of `--preset fast` on digits.
+    The keywords are the flags in `add_method_flags` and `add_our_flags`. Their defaults here are
+    those of `--preset fast` on digits.
     """
 
     def __init__(
-        self,
-        classifier: nn.Module,
-        class_count: int,
-        image_size: int | Size,
-        *,
-        # The other three networks
-        arch: str = "stridenet",
-        width: float = 1.0,
-        weights: str | None = None,  # if pretrained ones will be loaded into the first classifier
-        # The paper's settings
-        alpha: float = 1.0,
-        beta: float = 0.1,
-        gamma: float = 0.03,
-        entropy_weight: float | Literal["auto"] = "auto",
-        mu: float = 1.0,
-        nu: float = 0.1,
-        running_statistics: bool = True,
-        disentangle: bool = True,  # False is --method no-disentanglement
-        # Our additions
-        decoder_batch: int = 16,
-        decoder_size: int = 0,
-        transplant: bool = True,
-        train_on_hybrids: bool = True,
-        instance_norm: bool = True,
-        overshoot: float = 0.01,
-        leak: float = 0.01,
-        gate: float = 0.0,
-        decoys: int = 0,
+        self, classifier: nn.Module, class_count: int, image_size: int | Size, **keywords: object
     ) -> None:
-        super().__init__()
-        if gate and (arch != "stridenet" or decoder_size):
-            raise ValueError("--gate needs --arch stridenet's decoder, and no --decoder-size")
-        self.weights_1 = alpha, beta, gamma
-        self.entropy_weight = entropy_weight
-        self.mu = mu
-        self.nu = nu
-        self.running_statistics = running_statistics
-        self.disentangle = disentangle
-        self.decoder_batch = decoder_batch
-        self.transplant = transplant
-        self.train_on_hybrids = train_on_hybrids
-        self.gate = gate
-        self.decoys = decoys
+        keywords = {"arch": "stridenet"} | FOR_DIGITS | keywords
+        our_keys = keywords.keys() & defaults_of(add_our_flags).keys()
+        ours = with_defaults(add_our_flags, {key: keywords.pop(key) for key in our_keys})
+        if ours.gate and (keywords["arch"] != "stridenet" or ours.decoder_size):
+            raise ValueError("a gate needs stridenet's decoder, and no decoder_size")
+        stages = partial(shallow_unet, outputs=7) if ours.gate else None
+        super().__init__(
+            classifier, class_count, ours.decoder_size or image_size, stages, **keywords
+        )
+        self.additions = ours
 
-        size = (image_size, image_size) if isinstance(image_size, int) else image_size
-        if decoder_size:
-            size = decoder_size, decoder_size
-        with torch.device("meta"):  # a network with no weights, only to count F_0's channels
-            channels = own_classifier(arch, width, size, class_count, weights).channels
-        build_stages = partial(shallow_unet, outputs=7) if gate else ARCHS[arch][1]
-        encoder, decoder = build_stages(round(32 * width), size, channels)
-        if instance_norm:  # after MUNIT: an image's overall look must then come from F_0
-            last = [layer for layer in encoder[0].modules() if isinstance(layer, nn.Conv2d)][-1]
-            encoder[0].append(nn.GroupNorm(last.out_channels, last.out_channels, affine=False))
-        if leak and isinstance(decoder[-1][-1], nn.Tanh):
-            decoder[-1][-1] = LeakyTanh(leak)
-        gain = 1 + overshoot  # a tanh never reaches black, so L1 would push it until it died
-
-        self.final = classifier
-        self.first = own_classifier(arch, width, size, class_count, weights)
-        self.encoder = CoarseEncoder(encoder, size) if decoder_size else Encoder(encoder)
-        self.decoder = (CoarseDecoder if decoder_size else Decoder)(decoder, size, gain)
-        if decoder_size:
+        first_stage = cast(nn.Sequential, self.encoder[0])
+        last_stage = cast(nn.Sequential, self.decoder[-1])
+        if ours.instance_norm:  # after MUNIT: an image's overall look must then come from F_0
+            *_, last = (layer for layer in first_stage.modules() if isinstance(layer, nn.Conv2d))
+            first_stage.append(nn.GroupNorm(last.out_channels, last.out_channels, affine=False))
+        if ours.leak and isinstance(last_stage[-1], nn.Tanh):
+            last_stage[-1] = LeakyTanh(ours.leak)
+        last_stage.append(Overshoot(ours.overshoot))
+        if ours.decoder_size:
+            size = self.decoder.size
             self.first.normalise = nn.Sequential(Shrink(size), self.first.normalise)
-        if entropy_weight == "auto":  # as a buffer, it is saved with the weights
+            self.encoder = CoarseEncoder([*self.encoder], size)
+            self.decoder = CoarseDecoder([*self.decoder], size)
+        if self.settings.entropy_weight == "auto":  # as a buffer, it is saved with the weights
+            if self.settings.method == "no-disentanglement":
+                raise ValueError("without hybrids there is nothing to steer eps by: give a number")
             self.decoder.register_buffer("eps", torch.tensor(EPS_RANGE[0]))
 
-    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
-        """Every weighted loss, and what to watch. Any `offsets` are those of --balance-cues.
+    def forward(self, x: Tensor, y: Tensor) -> tuple[Terms, Terms]:
+        return our_step(self, x, y)
 
-        `--preset paper` runs `figure_2`. `--preset fast` runs one of our steps, which follow this
-        class: `whole_image_step` on digits, and `gated_step` on photographs.
-        """
-        eps = self.entropy_weight
-        has_additions = self.gate or self.decoder_batch or self.transplant or self.train_on_hybrids
-        if has_additions or eps == "auto" or offsets is not None:
-            if not self.disentangle:
-                return step_without_hybrids(self, x, y, offsets)
-            if self.gate:
-                return gated_step(self, x, y, offsets)
-            return whole_image_step(self, x, y, offsets)
+    def redraw(self, x: Tensor, f: Tensor) -> Tensor:
+        if self.additions.gate:
+            return through_gate(self.decoder, x, self.encoder(x), f)[0]
+        return super().redraw(x, f)
 
-        networks = self.first, self.encoder, self.decoder, self.final
-        if not self.disentangle:
-            alpha = self.weights_1[0]
-            return no_disentanglement(*networks, x, y, alpha, eps, self.running_statistics)
-        weights_2 = eps, self.mu, self.nu
-        return figure_2(*networks, x, y, self.weights_1, weights_2, self.running_statistics)
-
-    def train_first(self, batches: Iterable[Sequence[Tensor]], lr: float = 3e-3) -> None:
-        """Train C_0 beforehand on batches of images and labels, and freeze it.
-
-        The hybrids swap only what it has learned by then.
-        """
-        optimiser = torch.optim.Adam(self.first.parameters(), lr)
-        device = next(self.first.parameters()).device
-        images = None
-        for images, labels in batches:
-            optimiser.zero_grad()
-            F.cross_entropy(self.first(images.to(device)), labels.to(device)).backward()
-            optimiser.step()
-        if images is not None and self.running_statistics:
-            # BatchNorm's averages lag behind the weights, so take them from the last batch alone.
-            for layer in self.first.modules():
-                if isinstance(layer, nn.BatchNorm2d):
-                    layer.momentum = 1.0
-            self.first.train()
-            self.first(images.to(device))
-        self.first.requires_grad_(False)
-        self.first.eval()
-        self.first.zero_grad()
-
-    def train(self, mode: bool = True) -> Self:
-        """As any module's, but a frozen first classifier stays in eval mode."""
-        super().train(mode)
-        self.first.train(mode and next(self.first.parameters()).requires_grad)
-        return self
-
-    def parameter_groups(self, lr: float, momentum: float) -> list[dict[str, object]]:
-        """Adam's groups for all but the final classifier.
-
-        A low `momentum` lets the encoder and decoder answer a new trace of the shortcut quickly.
-        """
-        return [
-            {"params": self.first.parameters(), "lr": lr},
-            {"params": self.encoder.parameters(), "lr": lr, "betas": (momentum, 0.999)},
-            {"params": self.decoder.parameters(), "lr": lr, "betas": (momentum, 0.999)},
-        ]
+    def parameter_groups(self, lr: float) -> list[dict[str, object]]:
+        """With a low momentum, the decoder soon answers a new trace of the shortcut."""
+        first, encoder, decoder = super().parameter_groups(self.additions.decoder_lr or lr)
+        betas = {"betas": (self.additions.decoder_momentum, 0.999)}
+        return [first, encoder | betas, decoder | betas]
 
     def optimiser(
         self,
         lr: float = 3e-3,
-        decoder_lr: float = 0,
-        decoder_momentum: float = 0.5,
+        decoder_lr: float | None = None,
+        decoder_momentum: float | None = None,
         fused: bool | None = None,
     ) -> torch.optim.Adam:
-        """Adam for a loop of your own. A `decoder_lr` is for all but the final classifier."""
+        """Adam for a loop of your own. The decoder's settings replace those keywords."""
+        if decoder_lr is not None:
+            self.additions.decoder_lr = decoder_lr
+        if decoder_momentum is not None:
+            self.additions.decoder_momentum = decoder_momentum
         groups: list[dict[str, object]] = [{"params": self.final.parameters()}]
-        groups += self.parameter_groups(decoder_lr or lr, decoder_momentum)
-        return torch.optim.Adam(groups, lr, fused=fused)
-
-    def redraw(self, x: Tensor, f: Tensor) -> Tensor:
-        """The entropic images of x, whose features under F_0 are f."""
-        if self.gate:
-            return through_gate(self.decoder, x, self.encoder(x), f)[0]
-        return self.decoder(self.encoder(x), f)[1]
-
-    @torch.no_grad()
-    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
-        """Images, their hybrids and their entropic images, to look at. Call `eval()` first."""
-        f1 = self.first.features(x1)
-        rows = {"x1": x1}
-        if self.disentangle:
-            x2 = rows["x2"] = x1.roll(1, 0)
-            rows["x1 with x2's shortcut"] = self.decoder(self.encoder(x1), f1.roll(1, 0))[0]
-            rows["x2 with x1's shortcut"] = self.decoder(self.encoder(x2), f1)[0]
-        rows["entropic x1"] = self.redraw(x1, f1)
-        return rows
+        return torch.optim.Adam(groups + self.parameter_groups(lr), lr, fused=fused)
 
 
-# Our steps. In each, only the first n images of the batch (--decoder-batch) train the encoder and
-# the decoder, which saves most of the time. The final classifier sees only those n as originals,
-# but an entropic image of every one: 16 and 64 on photographs, where Figure 2 has as many of each.
-
-
-def whole_image_step(
-    m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Tensor | None
-) -> tuple[Terms, Terms]:
-    """As in Figure 2, the decoder redraws all of an image. This suits a colour or a tint."""
-    C0, E, D, Cf = m.first, m.encoder, m.decoder, m.final
+def our_step(method: EntropicAugmentation, x: Tensor, y: Tensor) -> tuple[Terms, Terms]:
+    """`figure_2` with our additions. With all of them off, it gives the same losses."""
+    C0, E, D, Cf = method.first, method.encoder, method.decoder, method.final
+    settings = method.settings
+    ours = method.additions
+    running_statistics = settings.running_statistics
     features = C0.features(x)
     first_logits = C0.head(features).float()
-    first_ce = F.cross_entropy(first_logits, y)
+    losses = {"first_ce": F.cross_entropy(first_logits, y)}
+    watched = {}
 
-    n = decoder_share(m, x)
+    # --decoder-batch. Only the first n images train the encoder and the decoder, which saves most
+    # of the time. The final classifier sees only those as originals, but an entropic image of all.
+    n = ours.decoder_batch or len(x)
     f = features.detach()
-    codes = E(x[:n])
-    eq_1, hybrids = equation_1(
-        C0, E, D, x[:n], codes, f[:n], first_logits[:n], m.weights_1, m.running_statistics
-    )
+    x1 = x[:n]
+    f1 = f[:n]
 
-    entropic = D(detached(codes), f[:n])[1]
-    eps, watched = choose_eps(m, entropic, x[:n], hybrids, highest=EPS_RANGE[1])
-    weights_2 = eps, m.mu, m.nu
-    eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, m.running_statistics)
-
-    shown = [x[:n], redraw_the_rest(m, x, f, entropic)]
-    if m.train_on_hybrids:
-        shown.append(hybrids)
-    losses = {"first_ce": first_ce, **eq_1, **eq_2, "final_ce": final_loss(Cf, shown, y, offsets)}
-    return losses, {"entropy": unsureness, **watched}
-
-
-def gated_step(
-    m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Tensor | None
-) -> tuple[Terms, Terms]:
-    """The decoder redraws only where it opens its gate. This suits a patch on a photograph.
-
-    Eq. 2 gains two terms, which train the gate and what is drawn behind it.
-    """
-    C0, E, D, Cf = m.first, m.encoder, m.decoder, m.final
-    features = C0.features(x)
-    first_logits = C0.head(features).float()
-    first_ce = F.cross_entropy(first_logits, y)
-
-    n = decoder_share(m, x)
-    f = features.detach()
-    codes = E(x[:n])
-    eq_1, hybrids = equation_1(
-        C0, E, D, x[:n], codes, f[:n], first_logits[:n], m.weights_1, m.running_statistics
-    )
-
-    # The gate does not see F_0, so only the encoder can tell it where the shortcut is. That is why
-    # the codes are not detached here: Eq. 2 trains the encoder too.
-    entropic, drawn, gate = through_gate(D, x[:n], codes, f[:n])
-    highest = m.gate / 5  # a higher eps would pay for opening the gate on the object too
-    eps, watched = choose_eps(m, drawn, x[:n], hybrids, highest)
-    weights_2 = eps, m.mu, m.nu
-    eq_2, unsureness = equation_2(E, Cf, entropic, hybrids, codes, weights_2, m.running_statistics)
-    eq_2["gate"] = m.gate * gate.abs().mean()  # the open area; --overshoot lets a gate dip below 0
-    eq_2["drawn"] = image_distance(drawn, hybrids)  # the drawing learns even behind a shut gate
-
-    shown = [x[:n], erase_with_decoys(m, x, f)]
-    if m.train_on_hybrids:
-        shown.append(hybrids)
-    losses = {"first_ce": first_ce, **eq_1, **eq_2, "final_ce": final_loss(Cf, shown, y, offsets)}
-    return losses, {"entropy": unsureness, **watched}
-
-
-def step_without_hybrids(
-    m: EntropicAugmentation, x: Tensor, y: Tensor, offsets: Tensor | None
-) -> tuple[Terms, Terms]:
-    """`no_disentanglement` with our additions, so that Table II can be made with `fast` too."""
-    if m.entropy_weight == "auto":
-        raise ValueError("without hybrids there is nothing to steer eps by: give it a number")
-    features = m.first.features(x)
-    losses = {"first_ce": F.cross_entropy(m.first.head(features).float(), y)}
-
-    n = decoder_share(m, x)
-    f = features.detach()
-    entropic = m.redraw(x[:n], f[:n])
-    alpha = m.weights_1[0]
-    losses["identity"] = alpha * image_distance(entropic, x[:n])
-    logits = judge(m.final, entropic, m.running_statistics)
-    losses["uniform_ce"] = m.entropy_weight * uniform_cross_entropy(logits)
-
-    redrawn = erase_with_decoys(m, x, f) if m.gate else redraw_the_rest(m, x, f, entropic)
-    losses["final_ce"] = final_loss(m.final, [x[:n], redrawn], y, offsets)
-    return losses, {"entropy": entropy(logits.detach())}
-
-
-def choose_eps(
-    m: EntropicAugmentation, entropic: Tensor, x: Tensor, hybrids: Tensor, highest: float
-) -> tuple[float | Tensor, Terms]:
-    """This step's eps, and the values to watch. Only `auto` changes it, up to `highest`."""
-    if m.entropy_weight != "auto":
-        return m.entropy_weight, {}
-    eps = steer(m.decoder.get_buffer("eps"), entropic, x, hybrids, highest)
-    return eps, {"eps": eps}
-
-
-def decoder_share(m: EntropicAugmentation, x: Tensor) -> int:
-    """n: how many of these images go through Eq. 1 and Eq. 2."""
-    return math.ceil(m.decoder_batch / process_count()) if m.decoder_batch else len(x)
-
-
-@torch.no_grad()
-def redraw_the_rest(m: EntropicAugmentation, x: Tensor, f: Tensor, entropic: Tensor) -> Tensor:
-    """An entropic image for each of x, given those of the first few."""
-    n = len(entropic)
-    if n < len(x):
-        entropic = torch.cat([entropic, m.redraw(x[n:], f[n:])])
-    return with_transplants(entropic, x - entropic) if m.transplant else entropic
-
-
-@torch.no_grad()
-def erase_with_decoys(m: EntropicAugmentation, x: Tensor, f: Tensor) -> Tensor:
-    """An entropic image for each of x, through the gate."""
-    entropic, _, gate = through_gate(m.decoder, x, m.encoder(x), f)
-    removed = x - entropic  # mostly the shortcut
-    if m.decoys:
-        entropic = m.redraw(with_decoys(x, gate, m.decoys), f)
-    return with_transplants(entropic, removed) if m.transplant else entropic
-
-
-def final_loss(Cf: nn.Module, shown: list[Tensor], y: Tensor, offsets: Tensor | None) -> Tensor:
-    """C_f's cross-entropy on several versions of the batch, or of its first few images.
-
-    With --balance-cues, each image has offsets: the log-probability of each class, given only a cue
-    such as its colours. Once they are added, learning that cue gains C_f nothing.
-    """
-    logits = Cf(torch.cat(shown).detach().contiguous()).float()
-    source = torch.cat([torch.arange(len(images), device=y.device) for images in shown])
-    if offsets is not None:
-        logits = logits + offsets[source]
-    return F.cross_entropy(logits, y[source])
-
-
-# The training loop. All that is above needs only torch and torchvision, so this file can be
-# imported by itself. To train, it needs datasets.py and support/ beside it.
-
-IN_PROJECT = (Path(__file__).parent / "support" / "training").is_dir()
-if TYPE_CHECKING or (IN_PROJECT and not __package__):
-    import datasets
-    from support import training
-elif IN_PROJECT:  # installed, or copied into a package
-    from . import datasets
-    from .support import training
-elif __name__ == "__main__":
-    raise SystemExit("error: to train, copy datasets.py and support/ beside this script")
-
-WITH_A_DECODER = "entropic", "no-disentanglement", "no-entropy"  # every method but "plain"
-# The run's progress, from 0 to 1 -> the share of its highest learning rate that each group gets
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda progress: 1,
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-    "linear": lambda progress: min(1, 2 * (1 - progress)),  # constant, then to 0 in the second half
-    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
-}
-
-
-class Plain(nn.Module):
-    """--method plain: the final classifier alone, on the originals."""
-
-    def __init__(self, final: Classifier) -> None:
-        super().__init__()
-        self.final = final
-
-    def forward(self, x: Tensor, y: Tensor, offsets: Tensor | None = None) -> tuple[Terms, Terms]:
-        return {"final_ce": final_loss(self.final, [x], y, offsets)}, {}
-
-    def figure_3(self, x1: Tensor) -> dict[str, Tensor]:
-        return {"x1": x1}
-
-
-def build_classifier(
-    args: argparse.Namespace, size: int, class_count: int, arch: str | nn.Module, download: bool
-) -> Classifier:
-    """The final classifier. Without `download`, a pretrained one waits for a checkpoint."""
-    if isinstance(arch, str) and arch in ARCHS:
-        model = own_classifier(arch, args.width, (size, size), class_count, args.weights)
-    else:  # one of timm's, or the user's own
-        encoder, last = training.backbone(arch, size, class_count, download, args.attend)
-        extractor = nn.Sequential(encoder, nn.Unflatten(1, (-1, 1, 1)))  # a map of one place
-        head = nn.Sequential(nn.Flatten(), last)
-        model = Classifier(Parts(extractor, last.in_features, head), nn.Identity())
-    if download and args.weights:
-        training.load_weights(args.weights, model.extractor)
-    return model
-
-
-def build_method(
-    args: argparse.Namespace, final: Classifier, size: int, class_count: int
-) -> EntropicAugmentation | Plain:
-    """All the networks, as one module whose `forward` is the training step."""
-    if args.method not in WITH_A_DECODER:
-        return Plain(final)
-    return EntropicAugmentation(
-        final,
-        class_count,
-        size,
-        arch=args.arch if args.arch in ARCHS else "stridenet",  # small ones beside a backbone
-        width=args.width,
-        weights=args.weights,
-        alpha=args.alpha,
-        beta=args.beta,
-        gamma=args.gamma,
-        entropy_weight=args.entropy_weight,
-        mu=args.mu,
-        nu=args.nu,
-        running_statistics=args.running_statistics,
-        disentangle=args.method != "no-disentanglement",
-        decoder_batch=args.decoder_batch,
-        decoder_size=args.decoder_size,
-        transplant=args.transplant,
-        train_on_hybrids=args.train_on_hybrids,
-        instance_norm=args.instance_norm,
-        overshoot=args.overshoot,
-        leak=args.leak,
-        gate=args.gate,
-        decoys=args.decoys,
-    )
-
-
-def build_optimiser(
-    final: Classifier, method: nn.Module, args: argparse.Namespace, head_lr: float
-) -> torch.optim.Optimizer:
-    groups: list[dict[str, object]] = [
-        {"params": final.extractor.parameters(), "lr": args.lr},
-        {"params": final.head.parameters(), "lr": head_lr},
-    ]
-    if isinstance(method, EntropicAugmentation):  # the first classifier, encoder and decoder
-        lr = args.decoder_lr if args.decoder_lr and args.optimiser == "adam" else args.lr
-        groups += method.parameter_groups(lr, args.decoder_momentum)
-    if args.optimiser == "sgd":
-        return torch.optim.SGD(groups, momentum=0.9, fused=args.fused)
-    return torch.optim.Adam(groups, fused=args.fused)
-
-
-def train(
-    args: argparse.Namespace,
-    *,
-    arch: nn.Module | None = None,
-    data: datasets.Data | None = None,
-    on_epoch: Callable[[training.Metrics], object] | None = None,
-) -> training.Result | None:
-    """Train as `parse_args` describes, but with any final classifier or data that you pass.
-
-    `on_epoch` gets each epoch's metrics. Returns result.json's content, or None if time ran out.
-    """
-    with training.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
-        args = run.args  # on --resume, what the flags leave open is as the run had it
-        if run.is_finished:
-            return training.earlier_result(run, data, datasets.load)
-
-        # The data
-        with training.first_process_first():
-            data = data or datasets.load(args.dataset, **training.load_options(args))
-            inputs = training.prepare(data, args)
-
-        # The networks
-        torch.manual_seed(args.seed)
-        chosen_arch = args.arch if arch is None else arch
-        final = build_classifier(args, inputs.size, inputs.class_count, chosen_arch, run.is_new)
-        training.freeze(final.extractor, args.freeze)
-        method = build_method(args, final, inputs.size, inputs.class_count)
-        layout = training.place(method, args.device, args.channels_last)
-
-        # The optimiser. The boost is 1, unless a pretrained extractor's features are small.
-        head_boost = args.head_boost or training.head_boost(final.extractor, inputs)
-        optimiser = build_optimiser(final, method, args, head_lr=head_boost * args.lr)
-        schedule = SCHEDULES[args.schedule]
-
-        # The batches, of N x 3 x H x W images in [0, 1]. Each epoch shuffles all the images afresh
-        # with torch's seed, and ends with them (in a smaller batch) or after --epoch-steps.
-        loader = training.Loader(
-            inputs,
-            args.batch_size,
-            args.device,
-            layout,
-            crop_padding=args.crop_padding,
-            flip=args.flip,
-            balance_classes=args.balance_classes,
-            on_device=args.on_device,
-            most_steps=args.epoch_steps,
+    if settings.method == "no-disentanglement":
+        entropic = method.redraw(x1, f1)
+        terms, doubt = no_disentanglement(
+            Cf, entropic, x1, settings.alpha, settings.entropy_weight, running_statistics
         )
-        epochs = training.epoch_count(args, len(loader))  # --epochs, or more for `least_steps`
+        losses |= terms
+    else:
+        codes = E(x1)
+        weights_1 = settings.alpha, settings.beta, settings.gamma
+        eq_1, hybrids = equation_1(
+            C0, E, D, x1, codes, f1, first_logits[:n], weights_1, running_statistics
+        )
+        if ours.gate:
+            # The gate does not see F_0, so only the encoder can tell it where the shortcut is.
+            # That is why these codes are not detached: with a gate, Eq. 2 trains the encoder too.
+            entropic, drawn, gate = through_gate(D, x1, codes, f1)
+            highest_eps = ours.gate / 5  # more would pay for opening the gate on the object too
+        else:
+            entropic = drawn = D(detached(codes), f1)[1]
+            highest_eps = EPS_RANGE[1]
+        eps = settings.entropy_weight
+        if eps == "auto":
+            eps = watched["eps"] = steer(D.get_buffer("eps"), drawn, x1, hybrids, highest_eps)
+        weights_2 = eps, settings.mu, settings.nu
+        eq_2, doubt = equation_2(E, Cf, entropic, hybrids, codes, weights_2, running_statistics)
+        losses |= eq_1 | eq_2
+        if ours.gate:
+            losses["gate"] = ours.gate * gate.abs().mean()  # --overshoot lets a gate dip below 0
+            losses["drawn"] = image_distance(drawn, hybrids)  # it learns even behind a shut gate
 
-        run.begin(inputs, epochs, len(loader), head_boost)
-        epochs_done = run.restore(method, optimiser)
-        if isinstance(method, EntropicAugmentation):
-            start_first_classifier(method, loader, args, run.is_new)
-        # This is `method.forward`. Only --compile and torchrun wrap it.
-        losses_of = training.accelerate(step=method, networks=method, args=args)
-
-        for epoch in range(epochs_done, epochs):
-            # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
-            torch.manual_seed(100_003 * args.seed + epoch + 1)
-            training.train_mode(method)
-            for step, batch in enumerate(loader.epoch()):
-                progress = (epoch + step / len(loader)) / epochs
-                training.scale_learning_rates(optimiser, schedule(progress))
-                x = batch.images.contiguous(memory_format=layout)
-                with torch.autocast(loader.device.type, torch.bfloat16, enabled=args.bf16):
-                    losses, watched = losses_of(x, batch.labels, batch.offsets)
-                optimiser.zero_grad()
-                torch.stack([*losses.values()]).sum().backward()
-                optimiser.step()
-                run.log(losses, watched)
-
-            # The test accuracy is only for the curve. The model that is kept is the last epoch's.
-            method.eval()
-            score = training.accuracy(final, inputs.test, args.batch_size)
-            run.save_samples(method.figure_3(loader.batch(inputs.examples).images))
-            run.save(method, optimiser, test_accuracy=score)
-            if run.out_of_time():
-                return None
-
-        advice = ""
-        if isinstance(method, EntropicAugmentation):
-            pictures = pictures_of_the_shortcut(method.eval(), loader)
-            run.write_tensors("shortcuts.pt", {**run.record, **pictures})
-            advice = "Raise --entropy-weight if samples.png ends with the shortcut."
-        val_score = training.accuracy(final, inputs.val, args.batch_size)
-        return run.finish(run.history[-1]["test_accuracy"], val_score, advice)
-
-
-def start_first_classifier(
-    method: EntropicAugmentation, loader: training.Loader, args: argparse.Namespace, is_new: bool
-) -> None:
-    """Give C_0 any pretrained weights. With --first-steps, train it now and freeze it."""
-    if is_new and args.weights:
-        training.load_weights(args.weights, method.first.extractor)
-    if args.first_steps:
-        steps = args.first_steps if is_new else 0  # a resumed run has had them, and only freezes it
-        batches = (loader.random_batch() for _ in range(steps))
-        pairs = ((batch.images, batch.labels) for batch in batches)
-        method.train_first(pairs, args.decoder_lr or args.lr)
+    # Each of these is a version of the whole batch, or of its first n images.
+    shown = [x1, entropic_images(method, x, f, entropic)]
+    if ours.train_on_hybrids and settings.method != "no-disentanglement":
+        shown.append(hybrids)
+    final_logits = Cf(torch.cat(shown).detach().contiguous()).float()
+    labels = torch.cat([y[: len(images)] for images in shown])
+    losses["final_ce"] = F.cross_entropy(final_logits, labels)
+    return losses, {"entropy": doubt, **watched}
 
 
 @torch.no_grad()
-def pictures_of_the_shortcut(
-    method: EntropicAugmentation, loader: training.Loader
-) -> dict[str, Tensor]:
-    """Ours. Averaged over a class, what the decoder removes is a picture of its shortcut."""
-    labels = loader.labels.unique()
-    size = min(loader.images.shape[-1], 64)
+def entropic_images(method: EntropicAugmentation, x: Tensor, f: Tensor, first: Tensor) -> Tensor:
+    """An entropic image of each of x for the final classifier, given those of the `first` few."""
+    ours = method.additions
+    entropic = first
+    if ours.gate:  # decoys need every image's gate, so all are drawn again
+        entropic, _, gate = through_gate(method.decoder, x, method.encoder(x), f)
+    elif len(first) < len(x):
+        entropic = torch.cat([first, method.redraw(x[len(first) :], f[len(first) :])])
+    removed = x - entropic  # mostly the shortcut
+    if ours.gate and ours.decoys:
+        entropic = method.redraw(with_decoys(x, gate, ours.decoys), f)
+    return with_transplants(entropic, removed) if ours.transplant else entropic
+
+
+@torch.no_grad()
+def save_shortcuts(
+    method: AsPublished, split: datasets.Split, args: argparse.Namespace, record: datasets.Saved
+) -> None:
+    """Averaged over a class, what the decoder removes is a picture of its shortcut.
+
+    evaluate.py draws these from shortcuts.pt. They are no part of training.
+    """
+    if datasets.rank() > 0:
+        return
+    labels = split.labels.unique()
+    size = min(split.images.shape[-1], 64)
     pictures: dict[str, list[Tensor]] = {"removed": [], "originals": [], "entropic": []}
     for label in labels:
-        members = (loader.labels == label).nonzero()[:, 0]
+        members = (split.labels == label).nonzero()[:, 0]
         sample = members[:: 1 + len(members) // 200]  # at most 200 of them
         pairs = []
-        for index in sample.split(loader.batch_size):
-            x = loader.batch(index).images
-            redrawn = method.redraw(x, method.first.features(x))
-            pair = torch.cat([x, redrawn], dim=1)
+        for index in sample.split(args.batch_size):
+            x, _ = datasets.take_batch(split, index, args.device)
+            pair = torch.cat([x, method.redraw(x, method.first.features(x))], dim=1)
             pairs.append(F.adaptive_avg_pool2d(pair.cpu(), size))
         originals, entropic = torch.cat(pairs).chunk(2, dim=1)
         pictures["removed"].append((originals - entropic).mean(0))
         pictures["originals"].append(originals[[0, -1]])  # two examples
         pictures["entropic"].append(entropic[[0, -1]])
     stacked = {name: torch.stack(rows).half() for name, rows in pictures.items()}
-    return {"labels": labels.cpu(), **stacked}
-
-
-def load_networks(
-    run_or_file: str | Path, arch: str | nn.Module | None = None
-) -> EntropicAugmentation | Plain:
-    """All of a run's networks, on the CPU and in eval mode."""
-    saved = training.read_saved(Path(run_or_file), "entropic_aug")
-    args = argparse.Namespace(**saved["config"])
-    if args.method == "ldd":  # a run of benchmarks/baselines.py
-        flag = f"--model benchmarks/baselines.py:load_model={run_or_file}"
-        raise ValueError(f"LDD has two encoders, which only its own script can build: give {flag}")
-    classes = saved["data"]["classes"]
-    size = saved["data"]["image_size"]
-    arch = training.saved_arch(args.arch, arch)
-    final = build_classifier(args, size, len(classes), arch, download=False)
-    final.classes = classes
-    final.image_size = size
-    final.whole = args.whole
-    method = build_method(args, final, size, len(classes))
-    training.restore(method, saved["networks"])
-    return method.eval()
-
-
-def load_model(run_or_file: str | Path, arch: str | nn.Module | None = None) -> nn.Module:
-    """A run's final classifier. If that was a network of your own, pass it again as `arch`."""
-    return load_networks(run_or_file, arch).final
-
-
-# Presets and flags. A preset gives a value to each flag that the command line leaves open.
-# Unless a preset says otherwise, the shared flags are off: --seed is 0, no layer is frozen, and
-# --image-size is a built-in set's own, or 64 for your images. --bf16 is on for a GPU that has it.
-
-Preset = dict[str, object]
-PAPER: Preset = {  # supplement, sections C and D. Every other preset is a change to this one.
-    "arch": "resnet18-cifar",
-    "width": 1.0,
-    "epochs": 100,
-    "batch_size": 128,
-    "optimiser": "adam",
-    "lr": 1e-4,
-    "schedule": "constant",
-    "crop_padding": 0,
-    "flip": False,
-    # Eq. 1
-    "alpha": 1.0,
-    "beta": 0.1,
-    "gamma": 0.1,
-    # Eq. 2
-    "entropy_weight": 0.001,
-    "mu": 1.0,
-    "nu": 0.1,
-    # Where the paper is open
-    "running_statistics": True,
-    "first_steps": 0,
-    # Our additions are off.
-    "decoder_momentum": 0.9,
-    "decoder_batch": 0,
-    "decoder_size": 0,
-    "transplant": False,
-    "train_on_hybrids": False,
-    "instance_norm": False,
-    "overshoot": 0.0,
-    "leak": 0.0,
-    "gate": 0.0,
-    "decoys": 0,
-}
-# LeNet is the network of Table V. For Table I, give --arch resnet18-cifar.
-PAPER_DATASETS: dict[str, Preset] = {
-    "colored-mnist-mean": {"arch": "lenet"},
-    "colored-patch-cifar10": {"arch": "lenet"},
-    "located-patch-cifar10": {"arch": "lenet"},
-    "bar": {"arch": "resnet18", "weights": "imagenet"},
-}
-PAPER_METHODS: dict[str, Preset] = {
-    "entropic": {},
-    "plain": {"optimiser": "sgd", "lr": 1e-3},
-    "no-disentanglement": {},
-    "no-entropy": {"beta": 1.0, "gamma": 1.0},
-}
-
-# `fast`: the network and the length of the training, which --method plain has too
-FAST: Preset = {"arch": "stridenet", "epoch_steps": 350, "schedule": "linear"}
-FAST_DIGITS: Preset = {"epochs": 8, "batch_size": 48, "lr": 3e-3}
-# As many epochs as make `least_steps`, but 100 at most: on CIFAR-10, 12 epochs of 350 steps
-FAST_PHOTOS: Preset = {"epochs": None, "least_steps": 4200, "batch_size": 64, "lr": 2e-3}
-
-# `fast`: our additions to the method
-FOR_ALL: Preset = {
-    "gamma": 0.03,
-    "entropy_weight": "auto",
-    "first_steps": 100,
-    "decoder_batch": 16,
-    "decoder_momentum": 0.5,
-    "overshoot": 0.03,
-}
-FOR_DIGITS: Preset = {
-    "transplant": True,
-    "overshoot": 0.01,
-    "leak": 0.01,
-    "instance_norm": True,
-    "train_on_hybrids": True,
-}
-FOR_PHOTOS: Preset = {"transplant": True}
-GATED: Preset = {"gate": 0.15, "decoys": 8}
-COARSE: Preset = {"decoder_size": 32, "decoder_lr": 2e-3}
-
-
-def additions(args: argparse.Namespace, row: str) -> Preset:
-    """What `fast` adds to the method, for "digits", "photos" or a "pretrained" classifier."""
-    if row == "digits":
-        values = FOR_ALL | FOR_DIGITS
-    elif row == "photos":
-        values = FOR_ALL | FOR_PHOTOS
-        has_the_papers_decoder = args.arch in ("lenet", "resnet18", "resnet18-cifar")
-        if not has_the_papers_decoder and not args.decoder_size:  # as by default
-            values |= GATED
-    else:
-        values = FOR_ALL | {"decoder_batch": 0}
-        if not args.weights:  # --weights is for the paper's ResNet, which redraws whole images
-            values |= COARSE
-    if args.method == "no-disentanglement":  # leave out all that needs hybrids
-        values |= {"train_on_hybrids": False, "gate": 0.0, "decoys": 0}
-        values["entropy_weight"] = 0.001 if row == "digits" else 0.03
-    return values
-
-
-def preset(args: argparse.Namespace) -> Preset:
-    """With no --preset, the paper's data sets get "paper", and any others "fast".
-
-    A pretrained --arch has a `row` of its own, and so have "paper", "digits" and "photos".
-    """
-    digits = datasets.has_digits(args.dataset)
-    name, row = training.preset_row(args, in_paper=args.dataset in PAPER_DATASETS, digits=digits)
-    values = PAPER | {"preset": name}
-    if row == "paper":
-        values |= PAPER_DATASETS.get(args.dataset, {}) | PAPER_METHODS[args.method]
-    elif row == "pretrained":
-        values |= FAST | training.pretrained_preset(args, digits) | {"epoch_steps": None}
-    else:
-        values |= FAST | (FAST_DIGITS if digits else FAST_PHOTOS)
-    if row != "paper" and args.method in WITH_A_DECODER:
-        values |= additions(args, row)
-    if args.method == "no-entropy":
-        values |= {"entropy_weight": 0.0, "nu": 0.0}
-    if args.arch and args.arch not in ARCHS:  # it brings its own weights
-        values["weights"] = None
-    return values
-
-
-def number_or_auto(text: str) -> float | str:
-    return text if text == "auto" else training.at_least(0)(text)
-
-
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    """Flags -> settings. The preset fills in whatever the flags leave open."""
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    number = training.at_least(0)
-    count = training.at_least(0, int)
-    switch = argparse.BooleanOptionalAction
-
-    add = parser.add_argument_group("method").add_argument
-    add("--method", choices=PAPER_METHODS, default="entropic", help="the method, or a comparison")
-    add("--alpha", type=number, help="Eq. 1: the weight of the reconstruction")
-    add("--beta", type=number, help="Eq. 1: of the hybrid's code")
-    add("--gamma", type=number, help="Eq. 1: of the first classifier's consistency")
-    add("--entropy-weight", type=number_or_auto, help="eps in Eq. 2; or auto, which is ours")
-    add("--mu", type=number, help="Eq. 2: the weight of the expected image")
-    add("--nu", type=number, help="Eq. 2: of the entropic image's code")
-    about = "attack the classifiers under their own BatchNorm statistics, not the batch's"
-    add("--running-statistics", action=switch, help=about)
-    add("--first-steps", type=count, help="train C_0 this long, then freeze it; 0 is alongside")
-
-    add = parser.add_argument_group("our additions").add_argument
-    add("--gate", type=number, help="redraw only through a gate, whose area costs this; 0 is off")
-    add("--decoys", type=count, help="with --gate: paste in and erase this many more shortcuts")
-    add("--train-on-hybrids", action=switch, help="show the final classifier the hybrids too")
-    add("--transplant", action=switch, help="add to an entropic image what another one lost")
-    add("--instance-norm", action=switch, help="normalise the encoder's first stage per image")
-    add("--decoder-momentum", type=number, help="Adam's beta_1 for encoder and decoder")
-    add("--decoder-lr", type=number, help="Adam's for all but the final classifier (default: --lr)")
-    add("--overshoot", type=number, help="let the decoder reach past black and white")
-    add("--leak", type=number, help="the slope that leads a saturated decoder back to grey")
-    add(
-        "--decoder-batch",
-        type=count,
-        help="images a step for Eq. 1 and 2, and as originals; 0 is all",
-    )
-    add("--decoder-size", type=count, help="redraw at this many pixels, and keep the finer detail")
-    add("--width", type=training.at_least(1 / 32), help="scales all but pretrained layers")
-    add("--epoch-steps", type=training.at_least(1, int), help="end each epoch after these")
-
-    training.add_shared_flags(parser, datasets.DATASETS, ARCHS, SCHEDULES)
-    args = parser.parse_args(argv)
-    training.complete_flags(parser, args, preset, datasets.locate)
-
-    if args.arch == "lenet" and args.image_size and args.image_size < 16:
-        parser.error("--arch lenet needs an --image-size of 16 or more")
-    if args.method == "no-entropy" and args.entropy_weight:
-        parser.error("--method no-entropy has no --entropy-weight")
-    needs_hybrids = args.train_on_hybrids or args.entropy_weight == "auto"
-    if args.method == "no-disentanglement" and needs_hybrids:
-        parser.error("--method no-disentanglement has no hybrids to train on, or to steer eps by")
-    if 0 < args.decoder_size < 16:
-        parser.error("--decoder-size must be 0, or 16 or more")
-    if args.decoder_momentum >= 1:
-        parser.error("--decoder-momentum must be below 1")
-    if args.decoder_batch == 1:
-        parser.error("--decoder-batch must be 0, or 2 or more: a hybrid needs two images")
-    return args
-
-
-def main() -> None:
-    training.train_command(parse_args, train)
+    about = {**record, "script": "entropic_aug", "config": vars(args), "labels": labels.cpu()}
+    with datasets.replacing(Path(args.out, "shortcuts.pt")) as file:
+        torch.save(about | stacked, file)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ The first writes report.html, report.md and results.json into runs/evaluation. T
 of the InBiaseD paper, whose figure and table numbers these are. Accuracies and ECE are in percent.
 
 First come the measures, for any model from RGB in [0, 1] to logits. Then comes the command. It
-hands them to support/evaluation/, which opens the models, applies the measures and writes them up.
+hands them to toolkit/reports/, which opens the models, applies the measures and writes them up.
 """
 
 import argparse
@@ -33,62 +33,36 @@ if TYPE_CHECKING or not __package__:
     import datasets
     import entropic_aug
     import inbiased
-    from support.data.masks import kept, surroundings
-    from support.data.splits import seeded
-    from support.evaluation import plan
-    from support.evaluation.export import export, timm_weights
-    from support.evaluation.inputs import Bin, Cue, Datasets, Measures, Methods, ShapeBias, Swaps
-    from support.evaluation.models import (
-        Ensemble,
-        NotApplicable,
-        call,
-        evaluating,
-        floats,
-        predict,
-    )
-    from support.evaluation.page import PAGES
-    from support.evaluation.predictions import predictions_csv
-    from support.evaluation.report import Report, print_summary, write_report
-    from support.evaluation.results import Results
-    from support.evaluation.runs import Model
-    from support.evaluation.scores import accuracy, percent
-    from support.evaluation.study import Study, open_study
-    from support.files import Outputs
-    from support.messages import blaming
-    from support.training.backbones import CUSTOM
-    from support.training.command import command_line
-    from support.training.devices import choose_device
-    from support.training.flags import add_reading_flags, at_least
-    from support.training.saved import Config, read_saved
+    from toolkit.data.masks import kept, surroundings
+    from toolkit.outputs import Outputs
+    from toolkit.reports import plan
+    from toolkit.reports.export import export, timm_weights
+    from toolkit.reports.inputs import Bin, Cue, Measures, Methods, ShapeBias, Swaps
+    from toolkit.reports.models import Ensemble, NotApplicable, call, evaluating, floats, predict
+    from toolkit.reports.page import PAGES
+    from toolkit.reports.predictions import predictions_csv
+    from toolkit.reports.report import Report, print_summary, write_report
+    from toolkit.reports.results import Results
+    from toolkit.reports.runs import Model
+    from toolkit.reports.scores import accuracy, percent
+    from toolkit.reports.study import Study, open_study
+    from toolkit.saved import Config
 else:
     from . import cure, datasets, entropic_aug, inbiased
-    from .support.data.masks import kept, surroundings
-    from .support.data.splits import seeded
-    from .support.evaluation import plan
-    from .support.evaluation.export import export, timm_weights
-    from .support.evaluation.inputs import Bin, Cue, Datasets, Measures, Methods, ShapeBias, Swaps
-    from .support.evaluation.models import (
-        Ensemble,
-        NotApplicable,
-        call,
-        evaluating,
-        floats,
-        predict,
-    )
-    from .support.evaluation.page import PAGES
-    from .support.evaluation.predictions import predictions_csv
-    from .support.evaluation.report import Report, print_summary, write_report
-    from .support.evaluation.results import Results
-    from .support.evaluation.runs import Model
-    from .support.evaluation.scores import accuracy, percent
-    from .support.evaluation.study import Study, open_study
-    from .support.files import Outputs
-    from .support.messages import blaming
-    from .support.training.backbones import CUSTOM
-    from .support.training.command import command_line
-    from .support.training.devices import choose_device
-    from .support.training.flags import add_reading_flags, at_least
-    from .support.training.saved import Config, read_saved
+    from .toolkit.data.masks import kept, surroundings
+    from .toolkit.outputs import Outputs
+    from .toolkit.reports import plan
+    from .toolkit.reports.export import export, timm_weights
+    from .toolkit.reports.inputs import Bin, Cue, Measures, Methods, ShapeBias, Swaps
+    from .toolkit.reports.models import Ensemble, NotApplicable, call, evaluating, floats, predict
+    from .toolkit.reports.page import PAGES
+    from .toolkit.reports.predictions import predictions_csv
+    from .toolkit.reports.report import Report, print_summary, write_report
+    from .toolkit.reports.results import Results
+    from .toolkit.reports.runs import Model
+    from .toolkit.reports.scores import accuracy, percent
+    from .toolkit.reports.study import Study, open_study
+    from .toolkit.saved import Config
 
 __all__ = [
     "predict",
@@ -149,19 +123,19 @@ def swap(images: Tensor, own: Tensor, donors: Tensor, cue: Cue) -> Tensor:
         return swap_border(own_images, donor_images)
     if cue == "colours":
         return swap_colours(own_images, donor_images)
-    raise ValueError(f'the cue must be "border", "colours" or a tensor of masks, not {cue!r}')
+    raise datasets.Refusal(f'the cue must be "border", "colours" or a tensor of masks, not {cue!r}')
 
 
 def choose_donors(labels: Tensor) -> Tensor:
     """2 x N indices: for each image, a fixed choice from its own class, and one from another."""
-    shuffled = torch.randperm(len(labels), generator=seeded(0))
+    shuffled = torch.randperm(len(labels), generator=datasets.seeded(0))
     donors = torch.empty(2, len(labels), dtype=torch.long)
     for label in labels.unique():
         members = shuffled[labels[shuffled] == label]
         others = shuffled[labels[shuffled] != label]
         if len(others) == 0:
             raise NotApplicable("it needs test images of two classes or more")
-        draws = torch.randint(len(others), members.shape, generator=seeded(int(label)))
+        draws = torch.randint(len(others), members.shape, generator=datasets.seeded(int(label)))
         donors[0, members] = members.roll(1)  # each takes the one before it
         donors[1, members] = others[draws]
     return donors
@@ -191,7 +165,9 @@ def reliability(probabilities: Tensor, labels: Tensor, bins: int) -> list[Bin]:
     """Each bin of confidence, (low, high], with its images' mean confidence and accuracy."""
     in_range = (probabilities >= 0) & (probabilities <= 1)
     if len(labels) == 0 or not in_range.all():
-        raise ValueError("calibration needs probabilities from 0 to 1: apply softmax to logits")
+        raise datasets.Refusal(
+            "calibration needs probabilities from 0 to 1: apply softmax to logits"
+        )
     confidence, guesses = probabilities.detach().cpu().max(1)
     hits = guesses == labels.cpu()
     edges = torch.arange(1, bins).double() / bins
@@ -282,7 +258,7 @@ def textures(size: int) -> dict[str, Tensor]:
         "streaks": 1 / (1 + torch.hypot(4 * down, across)),
         "spots": (1 + frequency) ** -1.5 + 0.1 * near_8_cycles,
     }
-    generator = seeded(0)
+    generator = datasets.seeded(0)
     styles = {}
     for name, weights in filters.items():
         above_black, below_white = 0.45 * torch.rand(2, 3, 1, 1, generator=generator)
@@ -306,7 +282,7 @@ def convolutions(*channels: int) -> list[nn.Module]:
 
 def load_adain_weights(network: nn.Module, file: Path) -> None:
     """Take the weights that the network has. The encoder's file has the later layers of VGG too."""
-    with blaming(f"cannot load {file}", f"get it from {ADAIN_RELEASE}"):
+    with datasets.blaming(f"cannot load {file}", f"get it from {ADAIN_RELEASE}"):
         weights = torch.load(file, map_location="cpu", weights_only=True)
         network.load_state_dict({key: weights[key] for key in network.state_dict()})
 
@@ -409,10 +385,12 @@ def pgd(
     Each restart begins at a uniformly random point. An image keeps its first misclassified result.
     """
     if not 0 <= eps <= 1 or steps < 1 or restarts < 1:
-        raise ValueError("eps must be from 0 to 1, such as 8 / 255; steps and restarts 1 or more")
+        raise datasets.Refusal(
+            "eps must be from 0 to 1, such as 8 / 255; steps and restarts 1 or more"
+        )
     images = floats(images).detach()
     if images.min() < 0 or images.max() > 1:
-        raise ValueError("the images must be in [0, 1]: normalise them inside the model")
+        raise datasets.Refusal("the images must be in [0, 1]: normalise them inside the model")
     if eps == 0:
         return images.clone()
     if step_size is None:
@@ -584,7 +562,7 @@ def grad_cam(
     return enlarge(evidence(model, images, layer, targets), images)
 
 
-# What support/evaluation/ is told of the method scripts, of datasets.py and of this file
+# What toolkit/reports/ is told of the method scripts and of this file
 
 
 def load_model(
@@ -594,11 +572,11 @@ def load_model(
 
     A run of inbiased.py may have a "shape" network too, and an "ensemble". `arch` is your own.
     """
-    script = read_saved(Path(run_or_file))["script"]
+    script = datasets.read_saved(Path(run_or_file))["script"]
     if script == "inbiased":
         return inbiased.load_model(run_or_file, network, arch=arch)
     if network not in (None, "rgb"):
-        raise ValueError(f"{run_or_file} has no {network!r} network, only rgb")
+        raise datasets.Refusal(f"{run_or_file} has no {network!r} network, only rgb")
     if script == "cure":
         return cure.load_model(run_or_file)
     return entropic_aug.load_model(run_or_file, arch=arch)
@@ -606,7 +584,7 @@ def load_model(
 
 def load_ensemble(run: Path, config: Config, arch: str | None) -> nn.Module | None:
     """InBiaseD's two networks together, unless the second needs an edge function of the user's."""
-    if config["method"] == "inbiased" and config.get("edges") != CUSTOM:
+    if config["method"] == "inbiased" and config.get("edges") != datasets.CUSTOM:
         return load_model(run, "ensemble", arch)
     return None
 
@@ -656,19 +634,6 @@ def methods(arch: str | None) -> Methods:
         ],
         cross_entropies=["rgb_ce", "shape_ce", "final_ce", "ce"],
         entropy="entropy",
-    )
-
-
-def data_sets() -> Datasets:
-    return Datasets(
-        built_in=datasets.DATASETS,
-        shifts=datasets.SHIFTS,
-        by_hand=datasets.BY_HAND,
-        present=datasets.present,
-        usual_size=datasets.usual_size,
-        own_images=datasets.own_images,
-        plan=datasets.plan,
-        load=datasets.load,
     )
 
 
@@ -733,16 +698,19 @@ def write_evaluation(study: Study) -> None:
     print_summary(report)
 
 
-def compare(args: argparse.Namespace) -> Results:
-    """Do what `parse_args` describes. Returns the content of results.json."""
-    study = open_study(args, data_sets(), measures(), methods(args.arch))
+def compare(args: argparse.Namespace, data: datasets.Data | None = None) -> Results:
+    """Do what `parse_args` describes. Returns the content of results.json.
+
+    If you passed your own `data` to `train`, pass it here again.
+    """
+    study = open_study(args, measures(), methods(args.arch), data)
     if not args.predict and not args.export:
         write_evaluation(study)
         return study.results
 
     models = study.models()
     if len(models) > 1:
-        raise ValueError("--predict and --export take one run, or one --model")
+        raise datasets.Refusal("--predict and --export take one run, or one --model")
     if args.export:
         write_export(study, models[0])
     if args.predict:
@@ -752,7 +720,7 @@ def compare(args: argparse.Namespace) -> Results:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    count = at_least(1, int)
+    count = datasets.at_least(1, int)
 
     add = parser.add_argument_group("what to compare").add_argument
     add("runs", nargs="*", metavar="RUN", help="run folders, or model.pt files")
@@ -793,7 +761,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data-dir", help="where data sets and the cache are kept (default: the runs' own)")
     add("--limit", type=count, help="keep this many images of each test set, stratified")
     add("--sample", type=count, default=500, help="images for each point of a curve (default: 500)")
-    add_reading_flags(add)
+    datasets.add_reading_flags(add)
 
     add = parser.add_argument_group("tests").add_argument
     add("--masks", metavar="PATH", help="for reliance: white on the objects (default: the runs')")
@@ -826,13 +794,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         if shift not in shifts:
             shifts.append(shift)
     args.ood = shifts
-    args.find_copies = args.find_copies is not False
-    args.device = choose_device(args.device)
+    args.device = datasets.choose_device(args.device)
     return args
 
 
 def main() -> None:
-    with command_line("Any tests that had finished are in the report."):
+    with datasets.command_line("Any tests that had finished are in the report."):
         results = compare(parse_args())
     sys.exit(1 if results["failed"] else 0)
 

@@ -11,17 +11,21 @@ Robustness through Shape-awareness", 2022. Equation, algorithm and table numbers
     python inbiased.py --dataset colored-mnist-fg --preset fast
 
 scores over 90% in under 3 minutes on 2 CPU cores; with `--method plain` it is near chance. `fast`
-is our variant, with other edges and a pull in one direction only. `--preset paper` is as published.
+is our variant, with other edges and a pull in one direction only. `--preset paper` is the paper's.
 
-The file has the paper first, then our additions, the training loop, and the presets and flags.
+The file has the paper first, then our few additions, the training loop, saving, and the flags.
+It trains with datasets.py beside it, and gives its losses and edges with nothing else.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import os
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,13 +48,19 @@ EdgeFunction = Callable[[Tensor], Tensor]
 def filter3x3(images: Tensor, kernels: Tensor) -> Tensor:
     """Run K 3 x 3 kernels over each channel, with reflected borders -> N x CK x H x W."""
     channels = images.shape[1]
-    weight = kernels.to(images).repeat(channels, 1, 1)[:, None]
+    weight = kernels.repeat(channels, 1, 1)[:, None]
     return F.conv2d(F.pad(images, [1] * 4, mode="reflect"), weight, groups=channels)
+
+
+def offsets_of(images: Tensor) -> Tensor:
+    """A kernel's -1, 0 and 1, made on the images' device, so that no step waits for a copy."""
+    return torch.arange(-1, 2, dtype=images.dtype, device=images.device)
 
 
 def edge_magnitude(images: Tensor) -> Tensor:
     """Algorithm 1, lines 3 to 5, over all channels at once -> N x 1 x H x W."""
-    g_x = torch.tensor([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
+    across = offsets_of(images)
+    g_x = torch.outer(2 - across.abs(), across)  # its rows are -1 0 1, then -2 0 2, then -1 0 1
     gradients = filter3x3(images, torch.stack([g_x, g_x.T]))
     squares = gradients.square().sum(1, keepdim=True)
     return squares.clamp(min=1e-20).sqrt()  # the square root has no gradient at 0
@@ -69,7 +79,7 @@ def sobel(images: Tensor) -> Tensor:
     large = resize(images, 2 * height, 2 * width)
     red, green, blue = large.expand(-1, 3, -1, -1).split(1, dim=1)  # a grey image has one channel
     grey = 0.299 * red + 0.587 * green + 0.114 * blue
-    gaussian = torch.exp(-torch.tensor([1.0, 0.0, 1.0]) / (2 * 3**2))  # at -1, 0 and 1 pixels
+    gaussian = torch.exp(-offsets_of(images).square() / (2 * 3**2))
     blurred = filter3x3(grey, torch.outer(gaussian, gaussian) / gaussian.sum() ** 2)
     edges = edge_magnitude(blurred).clamp(max=1)
     return resize(edges, height, width).repeat(1, 3, 1, 1)
@@ -143,7 +153,6 @@ class Classifier(nn.Module):
 # Losses
 
 Losses = dict[str, Tensor]  # weighted, and each named for the one network that it trains
-ClassificationLoss = Callable[[Tensor, Tensor], Tensor]  # L_cls, of logits and labels
 TRADES_WEIGHT = 5.0  # alpha in Algorithm 3, from section A.4
 
 
@@ -172,18 +181,17 @@ def algorithm_2(
     y: Tensor,
     lambdas: Sequence[float],  # in Eq. 3 and in Eq. 4
     gammas: Sequence[float],
-    l_cls: ClassificationLoss = F.cross_entropy,
 ) -> Losses:
     """One step's losses. Each network returns its logits and its features."""
     logits, z = rgb_net(x)
     logits_ib, z_ib = shape_net(x_ib)
     return {
         # Eq. 3
-        "rgb_ce": l_cls(logits, y),
+        "rgb_ce": F.cross_entropy(logits, y),
         "rgb_decision": lambdas[0] * decision_alignment(logits, logits_ib),
         "rgb_feature": gammas[0] * feature_alignment(z, z_ib),
         # Eq. 4
-        "shape_ce": l_cls(logits_ib, y),
+        "shape_ce": F.cross_entropy(logits_ib, y),
         "shape_decision": lambdas[1] * decision_alignment(logits_ib, logits),
         "shape_feature": gammas[1] * feature_alignment(z_ib, z),
     }
@@ -234,17 +242,17 @@ def attack(
 
 
 def adversarial_loss(
-    rgb_net: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, scheme: str, l_cls: ClassificationLoss
+    rgb_net: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, scheme: str
 ) -> tuple[Losses, Tensor, Tensor]:
     """L_adv of Algorithm 3, and the network's logits and features on the attacked images."""
     if scheme == "madry":  # line 7
         logits, z = rgb_net(x_adv)
-        return {"rgb_ce": l_cls(logits, y)}, logits, z
+        return {"rgb_ce": F.cross_entropy(logits, y)}, logits, z
     # Line 10, but with the cross-entropy on the clean images, as in standard TRADES
     clean_logits, _ = rgb_net(x)
     logits, z = rgb_net(x_adv)
     losses = {
-        "rgb_ce": l_cls(clean_logits, y),
+        "rgb_ce": F.cross_entropy(clean_logits, y),
         "rgb_trades": TRADES_WEIGHT * kl_divergence(clean_logits, logits),
     }
     return losses, logits, z
@@ -260,10 +268,9 @@ def algorithm_3(
     scheme: str,  # "madry" or "trades"
     lambda_: float,
     gamma: float,
-    l_cls: ClassificationLoss = F.cross_entropy,
 ) -> Losses:
     """One step's losses in adversarial training (line 11)."""
-    l_adv, logits, z = adversarial_loss(rgb_net, x, x_adv, y, scheme, l_cls)
+    l_adv, logits, z = adversarial_loss(rgb_net, x, x_adv, y, scheme)
     logits_ib, z_ib = shape_net(x_ib)
     return {
         # Eq. 3, with L_adv in place of L_cls
@@ -271,7 +278,7 @@ def algorithm_3(
         "rgb_decision": lambda_ * decision_alignment(logits, logits_ib),
         "rgb_feature": gamma * feature_alignment(z, z_ib),
         # The ShapeNet learns from the labels alone.
-        "shape_ce": l_cls(logits_ib, y),
+        "shape_ce": F.cross_entropy(logits_ib, y),
     }
 
 
@@ -311,27 +318,18 @@ def shuffle_channels(images: Tensor) -> Tensor:
     return images.take_along_dim(order, 1)
 
 
-def offset_cross_entropy(logits: Tensor, labels: Tensor, offsets: Tensor | None) -> Tensor:
-    """L_cls for --balance-cues and --balance-groups, and otherwise the usual cross-entropy.
-
-    With those flags, each image has offsets: the log-probability of each class, given only a cue
-    such as its colours or its hospital. Once they are added, learning that cue gains nothing.
-    """
-    return F.cross_entropy(logits if offsets is None else logits + offsets, labels)
-
-
 # The training loop. All that is above needs torch alone, so this file can be imported by itself.
-# To train, it needs datasets.py and support/ beside it.
+# To train, it needs our datasets.py beside it, which is not Hugging Face's library of that name.
 
-IN_PROJECT = (Path(__file__).parent / "support" / "training").is_dir()
-if TYPE_CHECKING or (IN_PROJECT and not __package__):
+BESIDE = Path(__file__).with_name("datasets.py")
+HAS_DATASETS = BESIDE.is_file() and b"def add_data_flags" in BESIDE.read_bytes()
+NEEDS_DATASETS = "to train or to open a run, copy noshortcuts' datasets.py beside inbiased.py"
+if TYPE_CHECKING or (HAS_DATASETS and not __package__):
     import datasets
-    from support import training
-elif IN_PROJECT:  # installed, or copied into a package
+elif HAS_DATASETS:  # installed, or copied into a package
     from . import datasets
-    from .support import training
 elif __name__ == "__main__":
-    raise SystemExit("error: to train, copy datasets.py and support/ beside this script")
+    raise SystemExit(f"error: {NEEDS_DATASETS}")
 
 EDGES = {"paper": sobel, "invariant": invariant_sobel}
 ENCODERS = {"mlp": mlp, "resnet18": resnet18, "resnet18-cifar": resnet18_cifar, "convnet": convnet}
@@ -350,30 +348,82 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: min(1, 2 * (1 - progress)),  # constant, then to 0 in the second half
     "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
 }
+SAVE_EVERY = 30  # seconds. On a GPU, writing a checkpoint can take longer than an epoch.
+
+
+class Method(nn.ModuleDict):
+    """A method's networks by name, as one module whose `forward` gives a step's losses."""
+
+    def __init__(self, networks: dict[str, Network], args: argparse.Namespace) -> None:
+        super().__init__(networks)
+        self.args = args
+
+    def forward(self, views: dict[str, Tensor], y: Tensor) -> Losses:
+        """Algorithm 2 or 3, or one of the comparisons that the paper makes with them."""
+        args = self.args
+        main, *peers = METHODS[args.method]
+        x = views[main]
+
+        if not peers:  # --method plain or shape
+            if args.adversarial:
+                return adversarial_loss(self[main], x, views["adversarial"], y, args.adversarial)[0]
+            logits, _ = self[main](x)
+            return {f"{main}_ce": F.cross_entropy(logits, y)}
+
+        (peer,) = peers
+        nets = self[main], self[peer]
+        x_ib = views[peer]
+        lambdas = args.decision_weights
+        gammas = args.feature_weights
+        if args.adversarial:
+            x_adv = views["adversarial"]
+            losses = algorithm_3(*nets, x, x_adv, x_ib, y, args.adversarial, lambdas[0], gammas[0])
+        else:
+            losses = algorithm_2(*nets, x, x_ib, y, lambdas, gammas)
+        # In self-distillation, an RGB twin has taken the ShapeNet's place.
+        return {name.replace("shape", peer): loss for name, loss in losses.items()}
 
 
 def build_networks(
-    args: argparse.Namespace, arch: str | nn.Module, size: int, class_count: int, download: bool
+    args: argparse.Namespace, own: str | nn.Module | None, about: datasets.DataRecord, is_new: bool
 ) -> dict[str, Network]:
-    """The method's networks. Without `download`, pretrained ones wait for a checkpoint."""
+    """The networks of --arch, or of your `own`. Unless the run `is_new`, nothing is downloaded."""
+    size = about["image_size"]
+    class_count = len(about["classes"])
+    arch = args.arch if own is None else own
     networks = {}
     for name in METHODS[args.method]:
-        if isinstance(arch, str) and arch in ENCODERS:
-            encoder, feature_count = ENCODERS[arch](size)
+        normalise: nn.Module = nn.Identity()
+        if args.arch in ENCODERS:
+            encoder, feature_count = ENCODERS[args.arch](size)
             head = nn.Linear(feature_count, class_count)
         else:  # one of timm's, or the user's own
-            encoder, head = training.backbone(arch, size, class_count, download, args.attend)
-            if name == "twin":  # or it would be the same network, and teach nothing
-                head.reset_parameters()
-        if download and args.weights:
-            training.load_weights(args.weights, encoder)
-        normalise = training.Normalise() if args.weights else nn.Identity()
+            backbone = datasets.toolkit("networks", f"--arch {args.arch}").backbone
+            encoder, head = backbone(args, arch, size, class_count, is_new, is_twin=name == "twin")
+        if args.weights and args.arch == "resnet18":
+            pretrained = datasets.toolkit("networks", "--weights")
+            normalise = pretrained.Normalise()
+            if is_new:
+                pretrained.load_weights(args.weights, encoder)
         networks[name] = Network(encoder, head, normalise)
     return networks
 
 
+def build_optimiser(
+    networks: dict[str, Network], args: argparse.Namespace
+) -> torch.optim.Optimizer:
+    """One optimiser serves both networks, since each weight's update is its own."""
+    groups = []
+    for network in networks.values():
+        groups.append({"params": network.encoder.parameters(), "lr": args.lr})
+        groups.append({"params": network.head.parameters(), "lr": args.head_boost * args.lr})
+    if args.optimiser == "adam":  # AdamW is Adam with the weight decay applied to the weights
+        return torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True)
+    return torch.optim.SGD(groups, momentum=0.9, weight_decay=args.weight_decay, fused=True)
+
+
 def classifiers(networks: dict[str, Network], edges: EdgeFunction) -> dict[str, Classifier]:
-    """Each network alone and, where there are two, their ensemble."""
+    """Each network alone and, where there are two, their ensemble. The main one comes first."""
     models = {name: Classifier({name: network}, edges) for name, network in networks.items()}
     if len(networks) == 2:
         models["ensemble"] = Classifier(networks, edges)
@@ -393,64 +443,18 @@ def stack_edges(images: Tensor, edges: EdgeFunction, batch_size: int = 128) -> T
 
 
 def make_views(
-    batch: training.Batch, model: nn.Module, args: argparse.Namespace
+    pairs: Tensor, y: Tensor, model: nn.Module, args: argparse.Namespace
 ) -> dict[str, Tensor]:
     """What each network sees of a batch, and with --adversarial the attack on `model`."""
-    images = batch.images[:, :3]
+    images = pairs[:, :3]
     if args.shuffle_channels:
         images = shuffle_channels(images)
     views = {}
     for name in METHODS[args.method]:
-        views[name] = batch.images[:, 3:] if name == "shape" else images
+        views[name] = pairs[:, 3:] if name == "shape" else images
     if args.adversarial:
-        views["adversarial"] = attack(model, images, batch.labels, args.eps / 255, args.adversarial)
+        views["adversarial"] = attack(model, images, y, args.eps / 255, args.adversarial)
     return views
-
-
-def step_losses(
-    networks: dict[str, Network],
-    args: argparse.Namespace,
-    views: dict[str, Tensor],
-    y: Tensor,
-    offsets: Tensor | None = None,
-) -> Losses:
-    """Algorithm 2 or 3, or one of the comparisons that the paper makes with them."""
-    l_cls = partial(offset_cross_entropy, offsets=offsets)
-    main, *peers = networks
-    net = networks[main]
-    x = views[main]
-
-    if not peers:  # --method plain or shape
-        if args.adversarial:
-            return adversarial_loss(net, x, views["adversarial"], y, args.adversarial, l_cls)[0]
-        logits, _ = net(x)
-        return {f"{main}_ce": l_cls(logits, y)}
-
-    (peer,) = peers
-    peer_net = networks[peer]
-    x_ib = views[peer]
-    lambdas = args.decision_weights
-    gammas = args.feature_weights
-    if args.adversarial:
-        x_adv = views["adversarial"]
-        scheme = args.adversarial
-        losses = algorithm_3(net, peer_net, x, x_adv, x_ib, y, scheme, lambdas[0], gammas[0], l_cls)
-    else:
-        losses = algorithm_2(net, peer_net, x, x_ib, y, lambdas, gammas, l_cls)
-    # In self-distillation, an RGB twin has taken the ShapeNet's place.
-    return {name.replace("shape", peer): loss for name, loss in losses.items()}
-
-
-def build_optimiser(
-    networks: dict[str, Network], args: argparse.Namespace, head_lr: float
-) -> torch.optim.Optimizer:
-    groups = []
-    for network in networks.values():
-        groups.append({"params": network.encoder.parameters(), "lr": args.lr})
-        groups.append({"params": network.head.parameters(), "lr": head_lr})
-    if args.optimiser == "adam":  # AdamW is Adam with the weight decay applied to the weights
-        return torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=args.fused)
-    return torch.optim.SGD(groups, momentum=0.9, weight_decay=args.weight_decay, fused=args.fused)
 
 
 def train(
@@ -459,114 +463,270 @@ def train(
     *,
     arch: nn.Module | None = None,
     data: datasets.Data | None = None,
-    on_epoch: Callable[[training.Metrics], object] | None = None,
-) -> training.Result | None:
+    on_epoch: Callable[[datasets.Metrics], object] | None = None,
+) -> datasets.Saved | None:
     """Train as `parse_args` describes, but with any edge function, network or data that you pass.
 
     `on_epoch` gets each epoch's metrics. Returns result.json's content, or None if time ran out.
     """
-    with training.Run("inbiased", args, on_epoch, dataset=data, edges=edges, arch=arch) as run:
-        args = run.args  # on --resume, what the flags leave open is as the run had it
-        if run.is_finished:
-            return training.earlier_result(run, data, datasets.load)
-
-        # The data
-        with training.first_process_first():
-            data = data or datasets.load(args.dataset, **training.load_options(args))
-            inputs = training.prepare(data, args)
-
-        # The networks
-        torch.manual_seed(args.seed)
-        edges = edges or EDGES[args.edges]
-        chosen_arch = args.arch if arch is None else arch
-        networks = build_networks(args, chosen_arch, inputs.size, inputs.class_count, run.is_new)
-        for network in networks.values():
-            training.freeze(network.encoder, args.freeze)
-        both = nn.ModuleDict(networks)
-        layout = training.place(both, args.device, args.channels_last)
-        models = classifiers(networks, edges)
-        main = METHODS[args.method][0]
-
-        # The optimiser. The boost is 1, unless a pretrained encoder's features are small.
-        head_boost = args.head_boost or training.head_boost(networks[main].encoder, inputs)
-        optimiser = build_optimiser(networks, args, head_lr=head_boost * args.lr)
-        schedule = SCHEDULES[args.schedule]
-
-        # The batches. Each epoch shuffles all the images with torch's seed, and its last batch may
-        # be smaller. They are N x 3 x H x W in [0, 1], and 3 channels of edges for a ShapeNet.
-        loader = training.Loader(
-            inputs,
-            args.batch_size,
-            args.device,
-            layout,
-            crop_padding=args.crop_padding,
-            flip=args.flip,
-            balance_classes=args.balance_classes,
-            on_device=args.on_device,
-            add_channels=partial(stack_edges, edges=edges) if "shape" in networks else None,
-        )
-        epochs = training.epoch_count(args, len(loader))  # --epochs, or more for `least_steps`
-
-        run.begin(inputs, epochs, len(loader), head_boost)
-        epochs_done = run.restore(both, optimiser)
-        run.save_samples(
-            make_views(loader.batch(inputs.examples, augment=True), models[main], args)
-        )
-        losses_of: Callable[..., Losses] = partial(step_losses, networks, args)
-        losses_of = training.accelerate(losses_of, both, args)  # only for --compile and torchrun
-
-        for epoch in range(epochs_done, epochs):
-            # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
-            torch.manual_seed(100_003 * args.seed + epoch + 1)
-            training.train_mode(both)
-            for step, batch in enumerate(loader.epoch()):
-                progress = (epoch + step / len(loader)) / epochs
-                training.scale_learning_rates(optimiser, schedule(progress))
-                views = make_views(batch, models[main], args)
-                with torch.autocast(loader.device.type, torch.bfloat16, enabled=args.bf16):
-                    losses = losses_of(views, batch.labels, batch.offsets)
-                optimiser.zero_grad()
-                torch.stack([*losses.values()]).sum().backward()  # each reaches only its network
-                if args.clip:
-                    clip_gradients(networks, args.clip)
-                optimiser.step()
-                run.log(losses)
-
-            # The test accuracy is only for the curve. The model that is kept is the last epoch's.
-            score = training.accuracy(models[main], inputs.test, args.batch_size)
-            run.save(both, optimiser, test_accuracy=score)
-            if run.out_of_time():
-                return None
-        return finish(run, models)
+    args = datasets.with_own(args, edges=edges, arch=arch, dataset=data)
+    datasets.join_processes(args.device)
+    earlier = find_run(args)
+    if earlier and "test_accuracy" in earlier:  # it has finished
+        datasets.check_moved_images(args, data, earlier)
+        return earlier
+    with datasets.one_job_in(Path(args.out)):
+        return fit(args, edges or EDGES[args.edges], arch, data, earlier, on_epoch)
 
 
-def clip_gradients(networks: dict[str, Network], largest_norm: float) -> None:
-    """Ours. Each network's norm counts by itself, so that one does not slow the other."""
-    for network in networks.values():
-        nn.utils.clip_grad_norm_(network.parameters(), largest_norm)
+def fit(  # noqa: C901 (the loop stays in one piece)
+    args: argparse.Namespace,
+    edges: EdgeFunction,
+    arch: nn.Module | None,
+    data: datasets.Data | None,
+    checkpoint: datasets.Saved | None,
+    on_epoch: Callable[[datasets.Metrics], object] | None,
+) -> datasets.Saved | None:
+    started = time.monotonic()
+
+    # The data
+    data, record = datasets.load_for_run(args, data, checkpoint)
+    split = datasets.move(data.train, args.device)
+    examples = datasets.one_of_each_class(split)
+    steps = datasets.step_count(len(split), args.batch_size)  # of an epoch
+    args.epochs = args.epochs or datasets.epoch_count(steps, args.least_epochs, args.least_steps)
+
+    # The networks
+    torch.manual_seed(args.seed)
+    networks = build_networks(args, arch, record["data"], is_new=not checkpoint)
+    method = Method(networks, args)
+    layout = datasets.place(method, args.device, args.arch)
+    models = classifiers(networks, edges)
+    model = models[METHODS[args.method][0]]  # the one to keep
+    frozen = []
+    if args.freeze or not args.head_boost:  # a pretrained start
+        encoders = [network.encoder for network in networks.values()]
+        frozen = datasets.toolkit("networks").fine_tune(encoders, data.train, args)
+
+    # The optimiser
+    optimiser = build_optimiser(networks, args)
+    highest_rates = [group["lr"] for group in optimiser.param_groups]
+    history = restore(checkpoint, method, optimiser) if checkpoint else []
+    earlier_seconds = history[-1]["seconds"] if history else 0
+    losses_of = accelerate(method, args)
+
+    # The edges. A filter in each step would outweigh a small network, so they are made beforehand,
+    # unless masks will redraw the images or there is no room.
+    add_edges = partial(stack_edges, edges=edges) if "shape" in networks else None
+    if add_edges and split.masks is None and datasets.fits(split.images, args.device):
+        split = replace(split, images=add_edges(split.images))
+        add_edges = None
+    augment = args.crop_padding, args.flip
+    pairs, y = datasets.take_batch(split, examples, args.device, *augment, add_edges)
+    samples = make_views(pairs.contiguous(memory_format=layout), y, model, args)
+
+    datasets.introduce(data, args)
+    saved_at = -math.inf
+    for epoch in range(len(history), args.epochs):
+        # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
+        torch.manual_seed(100_003 * args.seed + epoch + 1)
+        method.train()
+        for layer in frozen:
+            layer.eval()  # or BatchNorm's statistics would move
+        totals = torch.zeros((), device=args.device)
+
+        batches = datasets.shuffled_batches(split, args.batch_size)
+        for step, index in enumerate(datasets.progress_bar(batches, epoch, args.epochs)):
+            share = SCHEDULES[args.schedule]((epoch + step / steps) / args.epochs)
+            for group, highest in zip(optimiser.param_groups, highest_rates, strict=True):
+                group["lr"] = share * highest
+
+            pairs, y = datasets.take_batch(split, index, args.device, *augment, add_edges)
+            views = make_views(pairs.contiguous(memory_format=layout), y, model, args)
+            with torch.autocast(y.device.type, torch.bfloat16, enabled=args.bf16):
+                losses = losses_of(views, y)
+            terms = torch.stack([*losses.values()])
+            optimiser.zero_grad()
+            terms.sum().backward()  # each term reaches only its own network
+            if args.clip:
+                for network in networks.values():  # apart, so that one does not slow the other
+                    nn.utils.clip_grad_norm_(network.parameters(), args.clip)
+            optimiser.step()
+            totals = totals + terms.detach()  # on the device: reading it now would stall a GPU
+
+        # The test accuracy is only for the curve. The model that is kept is the last epoch's.
+        metrics: datasets.Metrics = {"epoch": epoch + 1}
+        for name, total in zip(losses, totals.tolist(), strict=True):
+            metrics[name] = total / steps
+        datasets.check_finite(metrics, method)
+        metrics["test_accuracy"] = datasets.accuracy(model, data.test, args.batch_size)
+        metrics["seconds"] = earlier_seconds + time.monotonic() - started
+        history.append(metrics)
+        datasets.report(metrics, on_epoch)
+
+        if datasets.is_time_up(started, args.time_limit):
+            break
+        if time.monotonic() > saved_at + SAVE_EVERY:
+            save(args, record, method, optimiser, history, samples)
+            saved_at = time.monotonic()
+
+    save(args, record, method, optimiser, history, samples)
+    if len(history) < args.epochs:
+        return None
+    return finish(args, record, data, models, earlier_seconds + time.monotonic() - started)
 
 
-def finish(run: training.Run, models: dict[str, Classifier]) -> training.Result:
-    """Score the peer and the ensemble too, and say what to try if the main network is poor."""
-    main, *others = models
-    score = run.history[-1]["test_accuracy"]
-    scores: dict[str, float | None] = {main: score}
-    for name in others:
-        scores[name] = training.accuracy(models[name], run.inputs.test, run.args.batch_size)
-    val_score = training.accuracy(models[main], run.inputs.val, run.args.batch_size)
+def accelerate(method: Method, args: argparse.Namespace) -> Callable[..., Losses]:
+    """`method` itself, unless torchrun or --compile wraps it."""
+    step: nn.Module = method
+    if datasets.process_count() > 1:  # each has a share of the batch, and gradients are averaged
+        may_be_unused = args.arch not in ENCODERS
+        step = nn.parallel.DistributedDataParallel(method, find_unused_parameters=may_be_unused)
+    if args.compile:
+        mode = "reduce-overhead" if args.compile == "cuda-graph" else "default"
+        return torch.compile(step, dynamic=False, mode=mode)
+    return step
+
+
+# Saving and resuming. entropic_aug.py has its own, so that each script stands alone.
+
+MAY_CHANGE = {  # when a run is resumed. The images may move, since their checksum is compared.
+    *("dataset", "data_dir", "images_dir", "columns", "masks"),
+    *("out", "device", "resume", "time_limit", "bf16", "compile"),
+}
+RETIRED = "zoom", "balance_cues", "attend"  # release 4854639 is the last to have these flags
+
+
+def save(
+    args: argparse.Namespace,
+    record: datasets.Saved,
+    method: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    history: list[datasets.Metrics],
+    samples: dict[str, Tensor],
+) -> None:
+    """Each file is written whole or not at all. The checkpoint alone is enough to go on from."""
+    if datasets.rank() > 0:
+        return
+    out = Path(args.out)
+    weights = {name: tensor.cpu() for name, tensor in method.state_dict().items()}
+    model = {**record, "script": "inbiased", "config": vars(args), "networks": weights}
+    with datasets.replacing(out / "checkpoint.pt") as file:
+        torch.save({**model, "optimiser": optimiser.state_dict(), "history": history}, file)
+    with datasets.replacing(out / "model.pt") as file:
+        torch.save(model, file)
+    with datasets.replacing(out / "metrics.jsonl") as file:
+        file.write("".join(f"{json.dumps(metrics)}\n" for metrics in history).encode())
+    datasets.draw_samples(samples, out / "samples.png")
+
+
+def finish(
+    args: argparse.Namespace,
+    record: datasets.Saved,
+    data: datasets.Data,
+    models: dict[str, Classifier],
+    seconds: float,
+) -> datasets.Saved:
+    """Score the peer and the ensemble too, say what to try if need be, and write result.json."""
+    scores = {}
+    for name, model in models.items():
+        scores[name] = datasets.accuracy(model, data.test, args.batch_size)
+    main = METHODS[args.method][0]
+    score = scores[main]
 
     shape_score = scores.get("shape")
-    if shape_score and shape_score > score + 10:
+    if score is not None and shape_score and shape_score > score + 10:
         gap = f"the RGB network is far below its peer ({score:.1f} to {shape_score:.1f})"
         remedy = "train for longer, or raise --decision-weights"
-        if run.args.preset not in ("fast", "strong"):
+        if args.preset not in ("fast", "strong"):
             remedy = "try --preset strong"
-        elif not run.args.shuffle_channels:
+        elif not args.shuffle_channels:
             remedy = "try --shuffle-channels"
-        run.warn(f"{gap}, and leans on colour: {remedy}")
-    advice = "Or lower --decision-weights and --feature-weights. " if others else ""
+        datasets.warn(data, f"{gap}, and leans on colour: {remedy}")
+    advice = "Or lower --decision-weights and --feature-weights. " if len(models) > 1 else ""
     advice += "If it fell, a shortcut has won: diagnose.py names it, and its cure."
-    return run.finish(score, val_score, advice, test_accuracy_by_network=scores)
+    datasets.warn_if_near_chance(data, score, args.flip, advice)
+
+    result = datasets.Saved(
+        format_version=record["format_version"],
+        script="inbiased",
+        config=vars(args),
+        data=record["data"],
+        test_accuracy=score,
+        test_accuracy_by_network=scores,
+        val_accuracy=datasets.accuracy(models[main], data.val, args.batch_size),
+        warnings=data.warnings,
+        seconds=seconds,
+    )
+    result |= datasets.environment(args.device)
+    if datasets.rank() == 0:
+        with datasets.replacing(Path(args.out, "result.json")) as file:
+            file.write(f"{json.dumps(result, indent=2)}\n".encode())
+    return result
+
+
+def read_run(out: str) -> datasets.Saved | None:
+    """The result of a finished run in this folder, or else its checkpoint, if it has one."""
+    for path in (Path(out, "result.json"), Path(out, "checkpoint.pt")):
+        if path.exists():
+            return datasets.read_saved(path, "inbiased")
+    return None
+
+
+def settings_of(saved: datasets.Saved) -> argparse.Namespace:
+    """A setting that a run lacks takes its default, so a new flag leaves old runs readable."""
+    args = make_parser().parse_args([])
+    vars(args).update(saved["config"])
+    if ":" in args.arch:  # a saved file must never make us run the code that it names
+        args.arch = datasets.CUSTOM
+    return args
+
+
+def check_nothing_is_lost(out: Path) -> None:
+    """A new run replaces neither another run, nor a file of the user's."""
+    for name in ("result.json", *datasets.RUN_FILES):
+        if (out / name).exists():
+            can_go_on = name in ("result.json", "checkpoint.pt")
+            remedy = (
+                "add --resume, or choose another --out" if can_go_on else "choose another --out"
+            )
+            raise datasets.Refusal(f"{out / name} would be lost: {remedy}")
+
+
+def find_run(args: argparse.Namespace) -> datasets.Saved | None:
+    """The run to resume, which must have had these settings, or None for a new run."""
+    is_asked = args.resume and datasets.rank() == 0
+    earlier = datasets.from_rank_0(read_run(args.out) if is_asked else None)
+    if not earlier:
+        check_nothing_is_lost(Path(args.out))
+        return None
+
+    config = vars(settings_of(earlier)) | earlier["config"]
+    for key in RETIRED:
+        if config.get(key) and "test_accuracy" not in earlier:
+            cause = f"{args.out} used {datasets.flag_of(key)}, which is retired"
+            raise datasets.Refusal(f"{cause}: release 4854639 can finish it")
+    for key, now in vars(args).items():
+        if key in MAY_CHANGE or key not in config:
+            continue
+        if now not in (None, config[key]) and datasets.rank() == 0:
+            raise datasets.Refusal(f"cannot resume {args.out}: {key} was {config[key]}, not {now}")
+        setattr(args, key, config[key])
+    return earlier
+
+
+def restore(
+    checkpoint: datasets.Saved, method: nn.Module, optimiser: torch.optim.Optimizer
+) -> list[datasets.Metrics]:
+    """Load the weights and the optimiser's state. Returns the metrics of the epochs done."""
+    with datasets.blaming("the saved weights are another network's"):
+        method.load_state_dict(checkpoint["networks"])
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": checkpoint["optimiser"]["state"]})
+    for weight, state in optimiser.state.items():
+        for name, tensor in state.items():
+            if tensor.dim() == 4:  # a fused update needs it in the weight's memory layout
+                state[name] = torch.empty_like(weight).copy_(tensor)
+    return checkpoint["history"]
 
 
 def load_model(
@@ -579,50 +739,114 @@ def load_model(
 
     A run that had your own `edges` function or network (`arch`) needs it again here.
     """
-    saved = training.read_saved(Path(run_or_file), "inbiased")
-    args = argparse.Namespace(**saved["config"])
-    classes = saved["data"]["classes"]
-    size = saved["data"]["image_size"]
-    arch = training.saved_arch(args.arch, arch)
-    networks = build_networks(args, arch, size, len(classes), download=False)
-    training.restore(nn.ModuleDict(networks), saved["networks"])
+    if not HAS_DATASETS:
+        raise ImportError(NEEDS_DATASETS)
+    saved = datasets.read_saved(Path(run_or_file), "inbiased")
+    args = settings_of(saved)
+    own = arch if args.arch == datasets.CUSTOM else None
+    networks = build_networks(args, own, saved["data"], is_new=False)
+    with datasets.blaming("the saved weights are another network's"):
+        Method(networks, args).load_state_dict(saved["networks"])
 
     models = classifiers(networks, edges or EDGES.get(args.edges, sobel))
     network = network or METHODS[args.method][0]
     if network not in models:
-        raise ValueError(f"{run_or_file} has no {network!r} network, only {', '.join(models)}")
+        only = ", ".join(models)
+        raise datasets.Refusal(f"{run_or_file} has no {network!r} network, only {only}")
     model = models[network]
     if "shape" in model.networks and args.edges not in EDGES and not edges:
-        raise ValueError(f"{run_or_file} had a custom edge function: pass it as `edges`")
-    model.classes = classes
-    model.image_size = size
+        raise datasets.Refusal(f"{run_or_file} had a custom edge function: pass it as `edges`")
+    model.classes = saved["data"]["classes"]
+    model.image_size = saved["data"]["image_size"]
     model.whole = args.whole
     return model.eval()
 
 
-# Presets and flags. A preset gives a value to each flag that the command line leaves open.
-# Unless a preset says otherwise, the shared flags are off: --seed is 0, no layer is frozen, and
-# --image-size is a built-in set's own, or 64 for your images. --bf16 is on for a GPU that has it.
+# Flags and presets. Each flag's default is Table 4's for photographs. A preset changes some of
+# those defaults, and the command line has the last word.
+
+HELP = """example:
+  python inbiased.py --dataset colored-mnist-fg --preset fast
+
+presets:
+  paper       The paper's Table 4, and the default on its data sets. Photographs need a GPU.
+  gentle      The paper's weights and edges on a small network. It is the default on other
+              photographs, and suits images that may have no shortcut.
+  fast        Our variant, for a colour that gives the label away. It takes minutes on a CPU,
+              and is the default on other digits. It is also called strong.
+  pretrained  Gentle fine-tuning, and the default for a pretrained --arch. It needs the toolkit.
+"""
+
+
+def make_parser() -> argparse.ArgumentParser:
+    if not HAS_DATASETS:
+        raise ImportError(NEEDS_DATASETS)
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [--dataset SOURCE] [--preset NAME] [--method NAME] [other flags]",
+        description=__doc__.splitlines()[0],
+        epilog=HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    number = datasets.at_least(0)
+    switch = argparse.BooleanOptionalAction
+    pair = "RGB", "PEER"
+
+    add = parser.add_argument_group("the method").add_argument
+    about = "train InBiaseD, or the RGB network alone, the ShapeNet alone, or two RGB networks"
+    add("--method", choices=METHODS, default="inbiased", help=about)
+    about = "lambda, the weight of the decision alignment, in Eq. 3 and in Eq. 4"
+    add("--decision-weights", type=number, nargs=2, default=[1.0, 1.0], metavar=pair, help=about)
+    about = "gamma, the weight of the feature alignment, in Eq. 3 and in Eq. 4"
+    add("--feature-weights", type=number, nargs=2, default=[1.0, 5.0], metavar=pair, help=about)
+    add("--adversarial", choices=["madry", "trades"], help="train adversarially, by Algorithm 3")
+    add("--eps", type=number, default=8.0, help="the attack's radius, out of 255 (default: 8)")
+
+    add = parser.add_argument_group("our additions").add_argument
+    about = "take the edges by Algorithm 1, or by our colour-invariant Sobel filter"
+    add("--edges", choices=EDGES, default="paper", help=about)
+    about = "reorder each training image's red, green and blue at random"
+    add("--shuffle-channels", action=switch, default=False, help=about)
+    add("--clip", type=number, default=0.0, help="limit each network's gradient norm; 0 is off")
+
+    datasets.add_data_flags(parser)
+    parser.set_defaults(crop_padding=4)
+
+    add = parser.add_argument_group("training").add_argument
+    presets = ["paper", "gentle", "fast", "strong", "pretrained"]
+    add("--preset", choices=presets, help="a set of defaults: see below")
+    add("--arch", help=f"the network: {', '.join(ENCODERS)}, timm/NAME or FILE.py:FUNCTION")
+    add("--weights", help="start resnet18 from `imagenet` or a file; `none` starts from scratch")
+    about = "train only the head of a pretrained network, or freeze this share of its layers"
+    add("--freeze", type=number, nargs="?", const=1.0, metavar="SHARE", help=about)
+    about = "how many passes to make over the training images"
+    add("--epochs", type=datasets.at_least(1, int), default=200, help=about)
+    about = "how many images a step has, over all processes"
+    add("--batch-size", type=datasets.at_least(2, int), default=128, help=about)
+    add("--optimiser", choices=["sgd", "adam"], default="sgd", help="SGD with momentum, or AdamW")
+    add("--lr", type=number, default=0.1, help="the highest learning rate")
+    add("--schedule", choices=SCHEDULES, default="cosine", help="how the learning rate falls")
+    # As in section A.3 and the authors' commands. Table 4's caption says 1e-4.
+    add("--weight-decay", type=number, default=5e-4, help="the optimiser's weight decay")
+    # With no flag: a preset may leave --epochs to the size of the set, and speed up a new head.
+    parser.set_defaults(least_epochs=1, least_steps=0, head_boost=1)
+
+    add = parser.add_argument_group("the run").add_argument
+    about = "the seed of the weights, the order and the augmentation (default: 0)"
+    add("--seed", type=datasets.at_least(0, int), default=0, help=about)
+    add("--out", metavar="DIR", help="the run's folder (default: runs/<data set>-<method>-<seed>)")
+    add("--resume", action="store_true", help="go on from that folder's checkpoint, if it has one")
+    about = "stop at the end of the first epoch after this time"
+    add("--time-limit", type=number, metavar="SECONDS", help=about)
+    add("--device", help="where to train (default: cuda, else mps, else cpu)")
+    about = "run the networks in bfloat16 (default: on a GPU that has it)"
+    add("--bf16", action=switch, help=about)
+    about = "compile the step, which is slow to start; cuda-graph also replays it as a CUDA graph"
+    add("--compile", nargs="?", const="default", choices=["default", "cuda-graph"], help=about)
+    return parser
+
 
 Preset = dict[str, object]
-PAPER: Preset = {  # Table 4, for photographs. Every other preset is a change to this one.
-    "arch": "resnet18-cifar",
-    "image_size": None,
-    "epochs": 200,
-    "batch_size": 128,
-    "optimiser": "sgd",
-    "lr": 0.1,
-    "schedule": "cosine",
-    "weight_decay": 5e-4,  # as in section A.3 and the authors' commands; the table says 1e-4
-    "crop_padding": 4,
-    "decision_weights": [1.0, 1.0],  # lambda in the RGB network's loss, and in the ShapeNet's
-    "feature_weights": [1.0, 5.0],  # gamma, likewise
-    "edges": "paper",
-    "clip": 0.0,
-    "shuffle_channels": False,
-}
-# The authors' code neither crops nor flips Colored-MNIST or CelebA.
-COLORED_MNIST: Preset = {
+COLORED_MNIST: Preset = {  # The authors' code neither crops nor flips these, nor CelebA.
     "arch": "mlp",
     "epochs": 100,
     "lr": 0.01,
@@ -643,17 +867,16 @@ TABLE_4: dict[str, Preset] = {
     "tiny-imagenet": {"epochs": 250},
     "part-imagenet": {"arch": "resnet18", "epochs": 100, "batch_size": 64, "schedule": "multistep"},
 }
-# "gentle" is the paper's method on a small network, for images that may have no shortcut.
 GENTLE: Preset = {
     "arch": "convnet",
     "image_size": 64,
-    "epochs": 24,
+    "epochs": None,
+    "least_epochs": 24,
     "least_steps": 150,  # a small set gets more epochs, or BatchNorm's averages would not settle
     "batch_size": 64,
     "lr": 0.05,
 }
-# "fast" is also called "strong". It is for a colour that gives the label away. The ShapeNet's
-# weights are 0, so that the shortcut cannot flow back into it.
+# In `fast`, the ShapeNet's weights are 0, so that the shortcut cannot flow back into it.
 FAST_DIGITS: Preset = {
     "arch": "convnet",
     "epochs": 3,
@@ -678,62 +901,57 @@ PRETRAINED: Preset = {  # A pretrained peer is poor on edges, so it pulls gently
 
 
 def preset(args: argparse.Namespace) -> Preset:
-    """With no --preset, the paper's data sets get "paper", digits "fast", and others "gentle".
-
-    A pretrained --arch has a `row` of its own, and so have "paper", "digits" and "photos".
-    """
+    """The defaults that --preset changes. If none is named, the network and the data choose it."""
     digits = datasets.has_digits(args.dataset)
-    name, row = training.preset_row(args, in_paper=args.dataset in TABLE_4, digits=digits)
-    if row == "photos" and not args.preset:  # nothing says that these images have a shortcut
-        name = "gentle"
-    values = PAPER | {"preset": name, "flip": not digits}
-    if row == "paper":
+    name = args.preset
+    if not name and datasets.starts_pretrained(args):
+        name = "pretrained"
+    elif not name and args.dataset in TABLE_4:
+        name = "paper"
+    elif not name:
+        name = "fast" if digits else "gentle"
+
+    values: Preset = {"preset": name, "arch": "resnet18-cifar", "freeze": 0.0, "flip": not digits}
+    if name == "paper":
         values |= TABLE_4.get(args.dataset, {})
         if args.adversarial:
             values["epochs"] = 100  # section A.4
-    elif row == "pretrained":
-        values |= training.pretrained_preset(args, digits) | PRETRAINED
     elif name == "gentle":
         values |= GENTLE
+    elif name == "pretrained":
+        values |= datasets.toolkit("networks", "a pretrained start").preset(args) | PRETRAINED
     else:
         values |= FAST_DIGITS if digits else FAST_PHOTOS
     return values
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    """Flags -> settings. The preset fills in whatever the flags leave open."""
-    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, description=__doc__.splitlines()[0])
-    number = training.at_least(0)
-    switch = argparse.BooleanOptionalAction
-    pair = "RGB", "PEER"
+    """Flags -> settings. What they leave open comes from a resumed run, or else from the preset."""
+    parser = make_parser()
+    args = datasets.read_flags(parser, argv)
+    earlier = read_run(args.out) if args.resume else None
+    if earlier:
+        then = vars(settings_of(earlier))
+        open_keys = vars(args).keys() - MAY_CHANGE - {"method", "seed"}
+        parser.set_defaults(**{key: then[key] for key in open_keys})
+    else:
+        parser.set_defaults(**preset(args))
+    args = datasets.read_flags(parser, argv)
 
-    add = parser.add_argument_group("method").add_argument
-    add("--method", choices=METHODS, default="inbiased", help="the method, or a comparison")
-    add("--decision-weights", type=number, nargs=2, metavar=pair, help="lambda in Eq. 3 and Eq. 4")
-    add("--feature-weights", type=number, nargs=2, metavar=pair, help="gamma in Eq. 3 and Eq. 4")
-    add("--adversarial", choices=["madry", "trades"], help="adversarial training, Algorithm 3")
-    add("--eps", type=number, default=8.0, help="its radius, out of 255 (default: 8)")
-    add("--weight-decay", type=number, help="the optimiser's")
-
-    add = parser.add_argument_group("our additions").add_argument
-    add("--edges", choices=EDGES, help="Algorithm 1, or our colour-invariant Sobel")
-    add("--shuffle-channels", action=switch, help="reorder each training image's channels")
-    add("--clip", type=number, help="each network's largest gradient norm; 0 is off")
-
-    training.add_shared_flags(
-        parser, datasets.DATASETS, ENCODERS, SCHEDULES, own_presets=["gentle", "strong"]
-    )
-    args = parser.parse_args(argv)
-    training.complete_flags(parser, args, preset, datasets.locate)
+    datasets.check_network_flags(parser, args, ENCODERS)
     if args.adversarial and args.method == "shape":
         parser.error("--adversarial trains the RGB network, and --method shape has none")
+    if not args.adversarial and args.eps != parser.get_default("eps"):
+        parser.error("--eps does nothing without --adversarial")
     if args.adversarial and (0 < args.eps < 0.25 or args.eps > 255):
         parser.error("--eps is out of 255, from 0.25 up: for 8 / 255 or 0.031, give 8")
     return args
 
 
 def main() -> None:
-    training.train_command(parse_args, train)
+    with datasets.command_line("To go on, run the same command with --resume.", tf32=True):
+        args = parse_args()
+        datasets.print_result(train(args), args)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
-from support.messages import plain_errors
 
 HELD_OUT = 0.25  # of each class
 
@@ -69,5 +68,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with plain_errors():
+    with datasets.command_line():
         main()

@@ -12,10 +12,11 @@ import itertools
 import math
 import os
 import sys
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -25,10 +26,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+
 import datasets
 import entropic_aug
 from entropic_aug import Classifier
-from support import training
 
 __all__ = ["load_model", "parse_args", "train"]
 
@@ -235,33 +236,38 @@ class LfF(Standard):
 class JTT(Standard):
     """Just Train Twice, Liu et al., 2021: repeat the images that a short first run gets wrong."""
 
-    def first_run(self, loader: training.Loader) -> nn.Module:
+    def first_run(self, split: datasets.Split, frozen: list[nn.Module]) -> nn.Module:
         """Train a copy of the classifier, until it has got ten batches 99% right."""
-        first = copy.deepcopy(self.final)
-        training.train_mode(first)
-        optimiser = build_optimiser([{"params": first.parameters()}], self.args)
-        epochs = (loader.epoch() for _ in range(self.args.first_epochs))
-        good_batches = torch.zeros((), device=loader.device)
+        args = self.args
+        first = copy.deepcopy(train_mode(self.final, frozen))
+        optimiser = build_optimiser([{"params": first.parameters()}], args)
+        split = replace(split, chances=None)
+        epochs = (
+            datasets.shuffled_batches(split, args.batch_size) for _ in range(args.first_epochs)
+        )
+        good_batches = torch.zeros((), device=args.device)
         next_look = 10
-        for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
-            logits = first(batch.images)
+        for step, index in enumerate(itertools.chain.from_iterable(epochs), 1):
+            x, y = datasets.take_batch(split, index, args.device)
+            logits = first(x)
             optimiser.zero_grad()
-            cross_entropy(logits, batch.labels).backward()
+            cross_entropy(logits, y).backward()
             optimiser.step()
-            good_batches += (logits.argmax(1) == batch.labels).float().mean() >= 0.99
+            good_batches += (logits.argmax(1) == y).float().mean() >= 0.99
             if step == next_look:  # reading stalls a GPU, so only when the tenth can have come
                 if good_batches == 10:
                     break
                 next_look += 10 - int(good_batches)
         return first.eval()
 
-    def find_errors(self, loader: training.Loader) -> None:
+    def find_errors(self, split: datasets.Split, frozen: list[nn.Module]) -> None:
         """Count the images that the first run gets wrong `--strength` more times in an epoch."""
-        first = self.first_run(loader)
+        first = self.first_run(split, frozen)
+        device = self.args.device
         with torch.no_grad():
-            parts = loader.images.split(loader.batch_size)
-            guesses = torch.cat([first(x.to(loader.device) / 255).argmax(1) for x in parts])
-        wrong = guesses != loader.labels.to(loader.device)
+            parts = split.images.split(self.args.batch_size)
+            guesses = torch.cat([first(x.to(device) / 255).argmax(1) for x in parts])
+        wrong = guesses != split.labels.to(device)
         self.repeats.add_(round(self.args.strength) * wrong)
         outcome = "" if wrong.any() else ", so the second run is standard training"
         print(f"JTT: the first run gets {int(wrong.sum())} of {len(wrong)} images wrong{outcome}")
@@ -344,26 +350,25 @@ def build_optimiser(
     groups: list[dict[str, object]], args: argparse.Namespace
 ) -> torch.optim.Optimizer:
     if args.optimiser == "sgd":
-        return torch.optim.SGD(groups, args.lr, momentum=0.9, fused=args.fused)
-    return torch.optim.Adam(groups, args.lr, fused=args.fused)
+        return torch.optim.SGD(groups, args.lr, momentum=0.9, fused=True)
+    return torch.optim.Adam(groups, args.lr, fused=True)
 
 
-def new_classifier(
-    args: argparse.Namespace, inputs: training.Inputs, arch: str | nn.Module, download: bool
-) -> Classifier:
-    model = entropic_aug.build_classifier(args, inputs.size, inputs.class_count, arch, download)
-    training.freeze(model.extractor, args.freeze)
-    return model
+def train_mode(network: nn.Module, frozen: list[nn.Module]) -> nn.Module:
+    network.train()
+    for layer in frozen:
+        layer.eval()
+    return network
 
 
-def kept_epoch(history: list[training.Metrics], keep: str) -> training.Metrics:
+def kept_epoch(history: list[datasets.Metrics], keep: str) -> datasets.Metrics:
     """The metrics of the epoch whose model is kept: the last, or the first of the best."""
     if keep == "best" and "val_accuracy" in history[-1]:
         return max(history, key=lambda metrics: metrics["val_accuracy"])
     return history[-1]
 
 
-def is_good_enough(history: list[training.Metrics], stop_at: float | None) -> bool:
+def is_good_enough(history: list[datasets.Metrics], stop_at: float | None) -> bool:
     return bool(history and stop_at and history[-1].get("val_accuracy", 0) >= stop_at)
 
 
@@ -372,104 +377,135 @@ def train(
     *,
     arch: nn.Module | None = None,
     data: datasets.Data | None = None,
-    on_epoch: Callable[[training.Metrics], object] | None = None,
-) -> training.Result | None:
+    on_epoch: Callable[[datasets.Metrics], object] | None = None,
+) -> datasets.Saved | None:
     """As `entropic_aug.train`: the content of result.json, or None if time ran out."""
-    with training.Run("entropic_aug", args, on_epoch, dataset=data, arch=arch) as run:
-        args = run.args  # on --resume, what the flags leave open is as the run had it
-        if run.is_finished:
-            return training.earlier_result(run, data, datasets.load)
-
-        # The data
-        data = data or datasets.load(args.dataset, **training.load_options(args))
-        inputs = training.prepare(data, args)
-
-        # The networks
-        torch.manual_seed(args.seed)
-        build = partial(
-            new_classifier, args, inputs, args.arch if arch is None else arch, run.is_new
-        )
-        method = METHODS[args.method](args, data, build)
-        layout = training.place(method, args.device, args.channels_last)
-
-        # The optimiser. The boost is 1, unless a pretrained extractor's features are small.
-        classifier = next(each for each in method.modules() if isinstance(each, Classifier))
-        head_boost = args.head_boost or training.head_boost(classifier.extractor, inputs)
-        optimiser = build_optimiser(method.parameter_groups(head_boost * args.lr), args)
-        schedule = entropic_aug.SCHEDULES[args.schedule]
-
-        # The batches. JTT's depend on its first run, or on what the checkpoint has of it.
-        make_loader = partial(
-            training.Loader, inputs, args.batch_size, args.device, layout, on_device=args.on_device
-        )
-        if isinstance(method, JTT) and run.is_new:
-            method.find_errors(make_loader())
-        repeats = run.saved["method"]["repeats"] if run.saved else method.repeats
-        loader = make_loader(
-            crop_padding=args.crop_padding,
-            flip=args.flip,
-            balance_classes=args.balance_classes,
-            most_steps=args.epoch_steps,
-            repeats=repeats,
-        )
-        epochs = training.epoch_count(args, len(loader))
-        if isinstance(method, LDD) and (epochs - 1) * len(loader) < args.swap_after:
-            print("warning: LDD will never swap: lower --swap-after, or add --epochs")
-
-        run.begin(inputs, epochs, len(loader), head_boost)
-        epochs_done = run.restore(method, optimiser)
-        run.save_samples({"images": loader.batch(inputs.examples).images})
-        losses_of = training.accelerate(step=method, networks=method, args=args)
-        kept_weights = run.saved["networks"] if run.saved else {}
-
-        for epoch in range(epochs_done, epochs):
-            if is_good_enough(run.history, args.stop_at):
-                break
-            torch.manual_seed(100_003 * args.seed + epoch + 1)
-            training.train_mode(method)
-            method.start_epoch(epoch * len(loader))
-            for step, batch in enumerate(loader.epoch()):
-                progress = (epoch + step / len(loader)) / epochs
-                training.scale_learning_rates(optimiser, schedule(progress))
-                with torch.autocast(loader.device.type, torch.bfloat16, enabled=args.bf16):
-                    losses = losses_of(batch.images, batch.labels, batch.places)
-                optimiser.zero_grad()
-                torch.stack([*losses.values()]).sum().backward()
-                optimiser.step()
-                run.log(losses)
-
-            # Only the validation accuracy may choose the epoch to keep.
-            scores = score(method.final, inputs, args.batch_size)
-            if kept_epoch([*run.history, scores], args.keep) is scores:
-                kept_weights = copy.deepcopy(method.final.state_dict(prefix="final."))
-            run.save(method, optimiser, kept_weights, **scores)
-            if run.out_of_time():
-                return None
-
-        kept = kept_epoch(run.history, args.keep)
-        return run.finish(kept["test_accuracy"], kept.get("val_accuracy"), kept_epoch=kept["epoch"])
+    args = datasets.with_own(args, arch=arch, dataset=data)
+    earlier = entropic_aug.find_run(args)
+    if earlier and "test_accuracy" in earlier:  # it has finished
+        datasets.check_moved_images(args, data, earlier)
+        return earlier
+    with datasets.one_job_in(Path(args.out)):
+        return fit(args, args.arch if arch is None else arch, data, earlier, on_epoch)
 
 
-def score(model: nn.Module, inputs: training.Inputs, batch_size: int) -> training.Metrics:
-    scores = {}
-    if inputs.val:
-        scores["val_accuracy"] = training.accuracy(model, inputs.val, batch_size)
-    scores["test_accuracy"] = training.accuracy(model, inputs.test, batch_size)
-    return cast(training.Metrics, scores)
+def fit(  # noqa: C901 (the loop stays in one piece)
+    args: argparse.Namespace,
+    arch: str | nn.Module,
+    data: datasets.Data | None,
+    checkpoint: datasets.Saved | None,
+    on_epoch: Callable[[datasets.Metrics], object] | None,
+) -> datasets.Saved | None:
+    started = time.monotonic()
+    data, record = datasets.load_for_run(args, data, checkpoint)
+    split = datasets.move(data.train, args.device)
+    examples, _ = datasets.take_batch(split, datasets.one_of_each_class(split), args.device)
+
+    # The networks and the optimiser
+    torch.manual_seed(args.seed)
+    shape = record["data"]["image_size"], len(data.classes)
+    build = partial(entropic_aug.build_classifier, args, *shape, arch, download=not checkpoint)
+    method = METHODS[args.method](args, data, build)
+    layout = datasets.place(method, args.device, args.arch)
+    frozen = []
+    if args.freeze or not args.head_boost:  # a pretrained start
+        encoders = [each.extractor for each in method.modules() if isinstance(each, Classifier)]
+        frozen = datasets.toolkit("networks").fine_tune(encoders, data.train, args)
+    optimiser = build_optimiser(method.parameter_groups(args.head_boost * args.lr), args)
+    highest_rates = [group["lr"] for group in optimiser.param_groups]
+    history = entropic_aug.restore(checkpoint, method, optimiser) if checkpoint else []
+    earlier_seconds = history[-1]["seconds"] if history else 0
+    kept = checkpoint["networks"] if checkpoint else {}
+    save = partial(
+        entropic_aug.save, args, record, method, optimiser, history, {"images": examples}
+    )
+
+    # An epoch's images. JTT repeats some, as its first run found or as the checkpoint has it.
+    if isinstance(method, JTT) and not checkpoint:
+        method.find_errors(split, frozen)
+    pool = torch.repeat_interleave(method.repeats.to(split.labels.device))
+    pooled = datasets.Split(pool, split.labels[pool])
+    if split.chances is not None:
+        pooled.chances = split.chances[pool.cpu()]
+    steps = datasets.step_count(len(pool), args.batch_size)
+    steps = min(steps, args.epoch_steps or steps)
+    args.epochs = args.epochs or datasets.epoch_count(steps, args.least_epochs, args.least_steps)
+    if isinstance(method, LDD) and (args.epochs - 1) * steps < args.swap_after:
+        print("warning: LDD will never swap: lower --swap-after, or add --epochs")
+
+    datasets.introduce(data, args)
+    losses_of: Callable[..., Losses] = torch.compile(method) if args.compile else method
+    saved_at = -math.inf
+    while len(history) < args.epochs and not is_good_enough(history, args.stop_at):
+        epoch = len(history)
+        torch.manual_seed(100_003 * args.seed + epoch + 1)
+        train_mode(method, frozen)
+        method.start_epoch(epoch * steps)
+        totals = torch.zeros((), device=args.device)
+
+        batches = datasets.shuffled_batches(pooled, args.batch_size)[:steps]
+        for step, places in enumerate(datasets.progress_bar(batches, epoch, args.epochs)):
+            share = entropic_aug.SCHEDULES[args.schedule]((epoch + step / steps) / args.epochs)
+            for group, highest in zip(optimiser.param_groups, highest_rates, strict=True):
+                group["lr"] = share * highest
+
+            index = pool[places]
+            x, y = datasets.take_batch(split, index, args.device, args.crop_padding, args.flip)
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=args.bf16):
+                index = datasets.send(index, args.device)
+                losses = losses_of(x.contiguous(memory_format=layout), y, index)
+            terms = torch.stack([*losses.values()])
+            optimiser.zero_grad()
+            terms.sum().backward()
+            optimiser.step()
+            totals = totals + terms.detach()
+
+        metrics: datasets.Metrics = {"epoch": epoch + 1}
+        for name, total in zip(losses, totals.tolist(), strict=True):
+            metrics[name] = total / steps
+        datasets.check_finite(metrics, method)
+        if data.val:  # only this accuracy may choose the epoch to keep
+            metrics["val_accuracy"] = datasets.accuracy(method.final, data.val, args.batch_size)
+        metrics["test_accuracy"] = datasets.accuracy(method.final, data.test, args.batch_size)
+        metrics["seconds"] = earlier_seconds + time.monotonic() - started
+        history.append(metrics)
+        datasets.report(metrics, on_epoch)
+        if kept_epoch(history, args.keep) is metrics:
+            kept = copy.deepcopy(method.final.state_dict(prefix="final."))
+
+        if datasets.is_time_up(started, args.time_limit):
+            break
+        if time.monotonic() > saved_at + entropic_aug.SAVE_EVERY:
+            save(kept)
+            saved_at = time.monotonic()
+
+    save(kept)
+    if len(history) < args.epochs and not is_good_enough(history, args.stop_at):
+        return None
+    best = kept_epoch(history, args.keep)
+    scores = datasets.Saved(
+        test_accuracy=best["test_accuracy"],
+        val_accuracy=best.get("val_accuracy"),
+        kept_epoch=best["epoch"],
+        seconds=earlier_seconds + time.monotonic() - started,
+    )
+    return entropic_aug.finish(args, record, data, scores)
 
 
 def load_model(run: str | Path, arch: str | nn.Module | None = None) -> nn.Module:
     """A run's model, on the CPU and in eval mode. Only LDD's needs this function."""
-    saved = training.read_saved(Path(run), "entropic_aug")
-    args = argparse.Namespace(**saved["config"])
+    saved = datasets.read_saved(Path(run), "entropic_aug")
+    args = entropic_aug.settings_of(saved)
     if args.method != "ldd":
         return entropic_aug.load_model(run, arch)
     classes = saved["data"]["classes"]
     size = saved["data"]["image_size"]
-    arch = training.saved_arch(args.arch, arch)
+    if arch is None or args.arch != datasets.CUSTOM:
+        arch = args.arch
     build = partial(entropic_aug.build_classifier, args, size, len(classes), arch, download=False)
     model = TwoEncoders(build)
-    training.restore(nn.ModuleDict({"final": model}), saved["networks"])
+    with datasets.blaming("the saved weights are another network's"):
+        nn.ModuleDict({"final": model}).load_state_dict(saved["networks"])
     model.classes = classes
     model.image_size = size
     model.whole = args.whole
@@ -507,21 +543,15 @@ def paper_preset(args: argparse.Namespace, is_small: bool) -> dict[str, object]:
 
 
 def preset(args: argparse.Namespace) -> dict[str, object]:
-    """Each method's changes to the settings of entropic_aug.py --method plain."""
-    is_small = args.arch in ("lenet", "stridenet")
+    """The settings of entropic_aug.py --method plain, with each method's changes."""
+    values = entropic_aug.preset(args)
+    is_small = (args.arch or values["arch"]) in ("lenet", "stridenet")
     setting = "bar" if args.dataset == "bar" else "lenet" if is_small else "resnet"
-    values: dict[str, object] = {
-        "strength": STRENGTHS.get(args.method, {}).get(setting),
-        "first_epochs": 1 if args.dataset == "bar" else 10,
-        "swap_after": 1,  # so from the second epoch on
-        "keep": "last",
-        "stop_at": None,
-    }
-    digits = datasets.has_digits(args.dataset)
-    _, row = training.preset_row(args, in_paper=args.preset == "paper", digits=digits)
-    if row == "paper":
+    values["strength"] = STRENGTHS.get(args.method, {}).get(setting)
+    values["first_epochs"] = 1 if args.dataset == "bar" else 10
+    if values["preset"] == "paper":
         values |= paper_preset(args, is_small)
-    elif row != "pretrained":
+    elif values["preset"] == "fast":
         values |= FAST
         if args.method in DEBIASING:  # these must meet each counter-example several times
             values["epochs"] = 4
@@ -529,40 +559,33 @@ def preset(args: argparse.Namespace) -> dict[str, object]:
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        usage=argparse.SUPPRESS,
-        description=__doc__.splitlines()[0],
-        epilog="For all other flags, see: python entropic_aug.py --help",
-        allow_abbrev=False,
+    parser = entropic_aug.make_parser()
+    parser.description = __doc__.splitlines()[0]
+    parser.epilog = (
+        "The presets are those of entropic_aug.py --method plain: see docs/baselines.md."
     )
-    add = parser.add_argument
-    at_least = training.at_least
-    add("--method", choices=METHODS, default="standard", help="default: standard")
+    add = parser.add_argument_group("the comparison method").add_argument
+    at_least = datasets.at_least
+    add("--method", choices=METHODS, default="standard", help="which one (default: standard)")
     add("--strength", type=at_least(0), help="the penalty's weight, or how often JTT repeats")
-    add("--first-epochs", type=at_least(1, int), help="JTT: the first run's greatest length")
-    add("--swap-after", type=at_least(0, int), help="LDD: swap in epochs after this many steps")
-    add("--keep", choices=["last", "best"], help="best: by validation accuracy")
+    add("--first-epochs", type=at_least(1, int), help="the greatest length of JTT's first run")
+    about = "LDD swaps in the epochs that start after this many steps"
+    add("--swap-after", type=at_least(0, int), default=1, help=about)
+    about = "keep the last epoch, or the best by validation accuracy"
+    add("--keep", choices=["last", "best"], default="last", help=about)
     add("--stop-at", type=at_least(0), help="stop at this validation accuracy, in percent")
-    own, rest = parser.parse_known_args(argv)
+    args = entropic_aug.read_flags(parser, preset, argv)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         parser.error("a baseline runs in one process; reproduce.py shares runs among several")
-    args = entropic_aug.parse_args(["--method", "plain", *rest])
-    if args.balance_cues or args.balance_groups or args.cuda_graph:
-        parser.error("a baseline takes no --balance-cues, --balance-groups or --cuda-graph")
-
-    # Add this script's flags. `left_open` has the settings that the command line did not give,
-    # and this script's preset has the last word on those.
-    vars(args).update(vars(own))
-    args.left_open |= {key: None for key, given in vars(own).items() if given is None}
-    for key, value in preset(args).items():
-        if key in args.left_open:
-            args.left_open[key] = value
-            setattr(args, key, value)
+    if args.compile == "cuda-graph":
+        parser.error("a baseline takes no --compile cuda-graph")
     return args
 
 
 def main() -> None:
-    training.train_command(parse_args, train)
+    with datasets.command_line("To go on, run the same command with --resume.", tf32=True):
+        args = parse_args()
+        datasets.print_result(train(args), args)
 
 
 if __name__ == "__main__":

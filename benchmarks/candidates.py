@@ -11,6 +11,7 @@ import argparse
 import json
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 from unittest.mock import patch
@@ -24,7 +25,6 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import cure
 import datasets
-from support.training.inputs import load_options
 
 AS_IT_IS = "As it is"
 DROPPED = {  # by whether there are field images or groups
@@ -68,7 +68,10 @@ class Comparison(TypedDict):
 
 def zoomed(case: Case) -> cure.Examples:
     """In place of the redrawn images' features, those of each training image's enlarged middle."""
-    train = datasets.load(case.args.dataset, **load_options(case.args) | {"zoom": True}).train
+    data = case.images.data
+    files = replace(data.train, files=data.train.names)
+    middle = datasets.View(case.args.image_size, data.grey_bits, crop=0.5, whole=data.whole)
+    train = datasets.decode(files, middle, Path(case.args.data_dir), ("zoomed", case.args.dataset))
     features = case.store.of_images(train.images, "zoomed images")
     in_field = case.examples.features[case.examples.is_field]
     return case.examples._replace(redrawn=torch.cat([features, in_field]))

@@ -12,6 +12,7 @@ from skimage import color, feature
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import datasets
 import inbiased
 
 
@@ -22,6 +23,6 @@ def canny(images: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    torch.set_flush_denormal(True)
-    result = inbiased.train(inbiased.parse_args(), edges=canny)
-    print(result["test_accuracy_by_network"] if result else "Time is up: go on with --resume.")
+    with datasets.command_line(tf32=True):
+        args = inbiased.parse_args()
+        datasets.print_result(inbiased.train(args, edges=canny), args)

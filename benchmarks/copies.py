@@ -17,8 +17,8 @@ from PIL import Image, ImageOps
 from record import RESULTS, machine
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from support.data.copies import likeness
-from support.data.fingerprints import read_fingerprints
+from toolkit.data.copies import likeness
+from toolkit.data.fingerprints import read_fingerprints
 
 RECORD = RESULTS / "diagnoses" / "copies.json"
 SETS = {  # under data/; each image lies in its class's folder

@@ -19,11 +19,10 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import cure
-import datasets
 import diagnose
-from support import curing
-from support.curing.field import read_field
-from support.training.saved import environment
+from toolkit import curing
+from toolkit.curing.field import read_field
+from toolkit.saved import environment
 
 RECORDS = record.RESULTS / "cures"
 LISTS = Path("data/shifts")
@@ -86,7 +85,7 @@ class Case:
     def __init__(self, name: str, draw: int | None) -> None:
         self.args = cure.parse_args(flags_for(name, draw, 0).split())
         self.store = store_for(self.args.image_size)
-        self.images = curing.read_images(self.args, datasets.load)
+        self.images = curing.read_images(self.args)
         self.examples = cure.make_examples(self.images, self.store, seed=0)
 
         test = self.images.data.test
@@ -137,7 +136,7 @@ def outcomes(name: str, draw: int | None, seeds: int) -> list[Outcome]:
 def hardware() -> tuple[dict[str, str], dict[str, object]]:
     """The versions and the machine, for a record."""
     args = cure.parse_args([])
-    setting = environment(torch.device(args.device))
+    setting = environment(args.device)
     return setting["versions"], {**setting["hardware"], **record.machine(), "bf16": args.bf16}
 
 

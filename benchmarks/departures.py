@@ -26,8 +26,19 @@ Place = tuple[str, str]  # a cell's row and column
 MOST_IN_SIGHT = 6  # lines. A longer list is folded.
 PLACES = "dataset", "data_dir", "out", "device"
 SPEED = "compile", "cuda_graph", "channels_last", "fused", "on_device"
+LENGTH = "least_epochs", "least_steps"  # a record has the epochs that these gave
 READING = "find_copies", "split_rule", "keep_together", "grey_bits"  # of a user's own images
-NO_DIFFERENCE = {*PLACES, *SPEED, *READING, "method", "preset", "seed", "resume", "time_limit"}
+NO_DIFFERENCE = {
+    *PLACES,
+    *SPEED,
+    *LENGTH,
+    *READING,
+    "method",
+    "preset",
+    "seed",
+    "resume",
+    "time_limit",
+}
 OF_A_PEER = {"decision_weights", "feature_weights", "edges"}
 # The paper does without a setting that its script lacks. That is 0 or None, but for these.
 NEUTRAL = {"head_boost": 1, "eps": 8.0, "optimiser": "sgd"}

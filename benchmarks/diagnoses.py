@@ -23,11 +23,9 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import diagnose
-from support.data.masks import kept, load_masks
-from support.files import replacing
-from support.messages import plain_errors
-from support.shortcuts.results import Cue, CueResult, best_class
-from support.training.saved import environment
+from toolkit.data.masks import kept, load_masks
+from toolkit.saved import environment
+from toolkit.shortcuts.results import Cue, CueResult, best_class
 
 ROOT = Path(__file__).parents[1]
 RECORDS = record.RESULTS / "diagnoses"
@@ -164,7 +162,7 @@ def run(name: str, data_dir: Path) -> None:
     reuse_masks = has_objects and masks.exists()
     results = diagnose.diagnose(diagnose.parse_args(flags if reuse_masks else flags + find))
     quality = judge_masks(name, masks, data_dir) if masks.exists() else None
-    setting = environment(torch.device("cpu"))
+    setting = environment("cpu")
     result = {
         "command": shlex.join(["python", "diagnose.py", *flags, *find]),
         "versions": setting["versions"],
@@ -180,7 +178,7 @@ def run(name: str, data_dir: Path) -> None:
     if name == PICTURED:
         with Image.open(out / "leaks.png") as picture:
             picture.save(ROOT / "docs/figures/diagnosis.png", optimize=True)
-    with replacing(record_path(name)) as file:
+    with datasets.replacing(record_path(name)) as file:
         file.write(f"{json.dumps(result, indent=2)}\n".encode())
     print(f"{name}: has {SETS[name]}, suspects {results['suspects']}, masks {quality}")
 
@@ -223,7 +221,7 @@ def main(argv: list[str] | None = None) -> None:
     for name in args.names:
         if name not in SETS:
             parser.error(f"there is no set named {name}, only {', '.join(SETS)}")
-    with plain_errors():
+    with datasets.command_line():
         for name in args.names or SETS:
             run(name, args.data_dir)
     print(table())

@@ -29,8 +29,7 @@ sys.path.insert(0, str(table.ROOT))
 import datasets
 import entropic_aug
 import inbiased
-from support.evaluation.figures import COLOURS, MARKERS, STYLE, new_figure
-from support.training import read_saved
+from toolkit.reports.figures import COLOURS, MARKERS, STYLE, new_figure
 
 OUT = table.ROOT / "docs" / "figures"
 
@@ -52,7 +51,7 @@ def examples(split: datasets.Split, count: int = 10) -> Tensor:
 def redrawn(run: Run) -> dict[str, Tensor]:
     """An entropic run's Figure 3, whose first row is the originals and whose last is entropic."""
     folder = run_folder(run)
-    config = read_saved(folder / "result.json")["config"]
+    config = datasets.read_saved(folder / "result.json")["config"]
     data = datasets.load(config["dataset"], image_size=config["image_size"], limit=100)
     return entropic_aug.load_networks(folder).figure_3(examples(data.train))
 

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
@@ -261,7 +261,7 @@ def try_compiling(slot: Slot) -> None:
 def use(slot: Slot) -> None:
     """Each step has until its share of the time has passed, and leaves the rest to the next."""
     timing_share = 0.025 * len(cases_to_time(slot, AIMS))
-    steps = {
+    steps: dict[str, tuple[Callable[[Slot], None], float]] = {
         "tests": (partial(run_tests, compiled=False), 0.2),
         "runs": (run_the_papers, 0.87 - timing_share),
         "timings": (partial(time_loops, compiled=False), 0.87),

@@ -12,7 +12,6 @@ import plans
 import published
 from plans import (
     BASELINES,
-    DINO,
     ENTROPIC,
     INBIASED,
     PATCHES,
@@ -385,22 +384,6 @@ def pretrained_defaults() -> Table:
     }
 
 
-def atypical() -> Table:
-    """Frozen DINOv2 on BAR's least typical training images, where a shortcut costs accuracy."""
-    rows = {  # the tag and the flags
-        "DINOv2": ("dinov2", ""),
-        "DINOv2, 126 pixels": ("dinov2-small", "--image-size 126"),
-        "DINOv2, 126 pixels, `--no-attend`": ("dinov2-token", "--image-size 126 --no-attend"),
-    }
-    table = {}
-    for row, (tag, flags) in rows.items():
-        run = as_a_user(INBIASED, plans.ATYPICAL, tag, f"{DINO} --method plain {flags}")
-        table[row] = {"Atypical images": Cell(run)}
-    run = as_a_user(INBIASED, plans.ATYPICAL, "a1", f"{plans.A1} --method plain")
-    table["ResNet-18, `a1_in1k`"] = {"Atypical images": Cell(run)}
-    return table
-
-
 WITHOUT = {  # each addition of `fast` -> the flags that leave it out
     "short": "",  # none is left out
     "auto": "--entropy-weight 0.001",
@@ -638,7 +621,6 @@ CPU = {
 }
 TUNING = {  # every run here is scored on held-out training images
     "pretrained": pretrained_defaults(),
-    "atypical": atypical(),
     "patch-lengths": patch_lengths(),
     "digit-lengths": digit_lengths(),
     "patch-ablations": ablations(PATCHES[1:], ["gate", "decoys"]),

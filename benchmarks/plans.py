@@ -171,8 +171,6 @@ def tuned(dataset: str, tag: str, flags: str, seeds: int = 1) -> Run:
 
 RESNET = "--arch timm/resnet18.tv_in1k"
 A1 = "--arch timm/resnet18.a1_in1k"
-DINO = "--arch timm/vit_small_patch14_reg4_dinov2.lvd142m"
-ATYPICAL = "data/planted/bar-atypical/list.csv"  # training images only: see atypical.py
 
 
 def as_a_user(script: str, dataset: str, tag: str, flags: str = "", seeds: int = 1) -> Run:

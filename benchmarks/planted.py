@@ -38,8 +38,6 @@ from torchvision.transforms.functional import to_pil_image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
-from support.data.folders import image_files, subfolders
-from support.messages import note, some
 
 NAMES = ["watermark", "stamp", "backdrop", "frame", "pets-on-scenes", "pets-in-studio", "styles"]
 
@@ -197,15 +195,15 @@ def list_pets(pets: Path, breeds: list[str]) -> dict[str, list[str]]:
         return found
     unknown = [breed for breed in breeds if breed not in found]
     if unknown:
-        raise ValueError(f"{pets} has no {some(unknown)}, only {some(found)}")
+        raise ValueError(f"{pets} has no {datasets.some(unknown)}, only {datasets.some(found)}")
     return {breed: found[breed] for breed in breeds}
 
 
 def list_scenes(scenes: Path, count: int) -> dict[str, list[str]]:
     """The files of at most `count` kinds of scene: FIRST_SCENES, then others in order of name."""
-    folders = subfolders(scenes) if scenes.is_dir() else []
+    folders = datasets.subfolders(scenes) if scenes.is_dir() else []
     folders.sort(key=lambda folder: folder.name not in FIRST_SCENES)
-    found = {folder.name: image_files(folder) for folder in folders[:count]}
+    found = {folder.name: datasets.image_files(folder) for folder in folders[:count]}
     if len(found) < 2 or any(len(files) < 2 for files in found.values()):
         raise ValueError(
             f"{scenes} needs a folder of two or more images for each of two or more kinds of "
@@ -337,7 +335,7 @@ def write_styles(root: Path, pacs: Path) -> None:
     clear(root, shifted, tuning)
     for label, own_style in STYLES.items():
         for style in STYLES.values():
-            files = image_files(pacs / style / label)
+            files = datasets.image_files(pacs / style / label)
             random.Random(0).shuffle(files)
             parts = {shifted: files[:25], tuning: files[-25:]}
             if style == own_style:
@@ -380,12 +378,12 @@ def available_sets(args: argparse.Namespace, pets_asked_for: bool) -> list[str]:
     names = list(NAMES)
     has_pets = args.pets.is_dir() and args.scenes.is_dir()
     if not has_pets and not pets_asked_for:
-        note(f"skipped the pets, which need {args.pets} and {args.scenes}")
+        datasets.note(f"skipped the pets, which need {args.pets} and {args.scenes}")
         names.remove("pets-on-scenes")
         names.remove("pets-in-studio")
     pacs = args.data_dir / "pacs"
     if not pacs.is_dir():
-        note(f"skipped styles, which needs {pacs}")
+        datasets.note(f"skipped styles, which needs {pacs}")
         names.remove("styles")
     return names
 

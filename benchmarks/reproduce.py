@@ -23,9 +23,9 @@ import record
 import table
 from plans import Run
 
+import datasets
+
 sys.path.insert(0, str(table.ROOT))
-from support.training.devices import choose_device
-from support.training.flags import at_least
 
 Job = tuple[Run, int]  # and its seed
 
@@ -120,7 +120,11 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
     add("tier", choices=layouts.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
-    add("--time-limit", type=at_least(0), help="stop at the first epoch's end after these seconds")
+    add(
+        "--time-limit",
+        type=datasets.at_least(0),
+        help="stop at the first epoch's end after these seconds",
+    )
     add("--dry-run", action="store_true", help="only print the commands that are still to run")
     add("--device", help="default: cuda, else mps, else cpu")
     add("--bf16", action="store_true", help="train in bfloat16 on a CPU that has it, too")
@@ -134,7 +138,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     if not os.path.exists(plans.BASELINES):
         parser.error("run this from the top of the checkout")
     try:
-        device = choose_device(args.device)
+        device = datasets.choose_device(args.device)
     except ValueError as error:
         parser.error(str(error))
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process names its own GPU to its runs

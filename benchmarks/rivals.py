@@ -1,10 +1,8 @@
-"""The loops that speed.py times ours against. Each trains a copy of the script's networks."""
+"""The loops that speed.py times ours against. Each trains the script's own networks, anew."""
 
 import argparse
-import copy
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,16 +14,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
 import inbiased
-from datasets import Split
-from support.training.devices import accelerate
+from datasets import Data, Split
 
 Loop = Callable[[], None]  # runs one epoch
-Views = dict[str, Tensor]  # InBiaseD's: the images and their edges
-Example = tuple[Views | Tensor, Tensor]  # a step's inputs and labels
+Update = Callable[[Tensor, Tensor], Tensor]  # images, with any edges, and labels -> the loss
 
 
 class OneAtATime(Dataset):
-    """The baseline's data: each image is coloured, filtered, cropped and flipped when asked for."""
+    """The usual loop's data: an image is coloured, filtered, cropped and flipped on demand."""
 
     def __init__(self, split: Split, args: argparse.Namespace) -> None:
         self.split = split
@@ -51,28 +47,31 @@ class OneAtATime(Dataset):
         return self.augment(image), self.split.labels[i]
 
 
-def updater(networks: nn.Module, args: argparse.Namespace) -> Callable[..., Tensor]:
-    """A function for the forward pass, the backward pass and the update, on a copy."""
-    networks = copy.deepcopy(networks)
-    layout = torch.channels_last if args.channels_last else torch.contiguous_format
-    networks.to(memory_format=layout)
-    step: Callable[..., object]
-    if isinstance(networks, entropic_aug.EntropicAugmentation):
-        assert isinstance(networks.final, entropic_aug.Classifier)
-        optimiser = entropic_aug.build_optimiser(networks.final, networks, args, args.lr)
-        step = networks
-    else:
-        children = networks.named_children()
-        pair = {name: each for name, each in children if isinstance(each, inbiased.Network)}
-        optimiser = inbiased.build_optimiser(pair, args, args.lr)
-        step = partial(inbiased.step_losses, pair, args)
+def build(args: argparse.Namespace, data: Data) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """A script's method and its optimiser."""
+    about = data.describe()
+    if "edges" in args:
+        networks = inbiased.build_networks(args, None, about, is_new=False)
+        return inbiased.Method(networks, args), inbiased.build_optimiser(networks, args)
+    size = about["image_size"]
+    final = entropic_aug.build_classifier(args, size, len(data.classes), args.arch, download=False)
+    method = entropic_aug.build_method(args, final, size, len(data.classes))
+    if args.first_steps and isinstance(method, entropic_aug.AsPublished):
+        method.train_first([])  # which freezes the first classifier
+    return method, entropic_aug.build_optimiser(final, method, args)
+
+
+def updater(
+    method: nn.Module, optimiser: torch.optim.Optimizer, args: argparse.Namespace
+) -> Update:
+    """The forward pass, the backward pass and the update."""
     for group in optimiser.param_groups:  # the same work, but one batch is never learned by heart
         group["lr"] = 1e-9
-    step = accelerate(step, networks, args)
+    losses_of: Callable[..., object] = entropic_aug.accelerate(method, args)
 
-    def update(inputs: Views | Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast(labels.device.type, torch.bfloat16, enabled=args.bf16):
-            losses = step(inputs, labels)
+    def update(x: Tensor, y: Tensor) -> Tensor:
+        with torch.autocast(y.device.type, torch.bfloat16, enabled=args.bf16):
+            losses = losses_of({"rgb": x[:, :3], "shape": x[:, 3:]} if "edges" in args else x, y)
         if isinstance(losses, tuple):  # the entropic step also returns values to watch
             losses = losses[0]
         assert isinstance(losses, dict)
@@ -85,15 +84,18 @@ def updater(networks: nn.Module, args: argparse.Namespace) -> Callable[..., Tens
     return update
 
 
-def baseline(
-    networks: nn.Module, args: argparse.Namespace, split: Split, steps: int, workers: int
-) -> Loop:
-    """Research code as it is usually written: a DataLoader, and a loss read back at each step."""
-    plainly = dict.fromkeys(["bf16", "channels_last", "fused"], False)
-    update = updater(networks, argparse.Namespace(**vars(args) | plainly))
-    images = OneAtATime(split[torch.arange(min(len(split), steps * args.batch_size))], args)
+def baseline(args: argparse.Namespace, data: Data, workers: int) -> Loop:
+    """Research code as it is usually written: a DataLoader, and a loss read back at each step.
+
+    It has torch's default layout, precision and optimiser, and on a GPU it shares our TF32.
+    """
+    method, optimiser = build(args, data)
+    method.to(args.device)
+    for group in optimiser.param_groups:
+        group["fused"] = None  # torch then chooses, and on a GPU updates many weights at once
+    update = updater(method, optimiser, argparse.Namespace(**vars(args) | {"bf16": False}))
     loader = DataLoader(
-        images,
+        OneAtATime(data.train, args),
         args.batch_size,
         shuffle=True,
         pin_memory=args.device != "cpu",
@@ -103,22 +105,22 @@ def baseline(
 
     def epoch() -> None:
         for x, y in loader:
-            x = x.to(args.device)
-            inputs = {"rgb": x[:, :3], "shape": x[:, 3:]} if images.edges else x
-            update(inputs, y.to(args.device)).item()
+            update(x.to(args.device), y.to(args.device)).item()
 
     return epoch
 
 
-def floor(networks: nn.Module, args: argparse.Namespace, batch: Example, steps: int) -> Loop:
+def floor(args: argparse.Namespace, data: Data) -> Loop:
     """The step alone, on one batch that is in place already."""
-    update = updater(networks, args)
-    inputs, labels = batch
-    if not args.channels_last and isinstance(inputs, Tensor):
-        inputs = inputs.contiguous()
+    method, optimiser = build(args, data)
+    layout = datasets.place(method, args.device, args.arch)
+    update = updater(method, optimiser, args)
+    x, y = next(iter(DataLoader(OneAtATime(data.train, args), args.batch_size)))
+    x = x.to(args.device).contiguous(memory_format=layout)
+    y = y.to(args.device)
 
     def epoch() -> None:
-        for _ in range(steps):
-            update(inputs, labels)
+        for _ in range(len(data.train) // args.batch_size):
+            update(x, y)
 
     return epoch

@@ -38,9 +38,6 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
-from support.data.folders import image_files, subfolders
-from support.data.splits import Data, Split
-from support.messages import plain_errors
 
 DRAWS = 3
 FIELD_IMAGES = 10  # of each class
@@ -65,12 +62,12 @@ def in_folder(folder: Path, split: str = "") -> list[Row]:
     if not folder.is_dir():
         raise ValueError(f"there is no {folder}: see python benchmarks/shifts.py --help")
     rows = []
-    for class_folder in subfolders(folder):
-        rows += [Row(file, class_folder.name, split) for file in image_files(class_folder)]
+    for class_folder in datasets.subfolders(folder):
+        rows += [Row(file, class_folder.name, split) for file in datasets.image_files(class_folder)]
     return rows
 
 
-def in_split(data: Data, split: Split) -> list[Row]:
+def in_split(data: datasets.Data, split: datasets.Split) -> list[Row]:
     assert split.names is not None
     pairs = zip(split.names, split.labels.tolist(), strict=True)
     return [Row(name, data.classes[label]) for name, label in pairs]
@@ -224,5 +221,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with plain_errors():
+    with datasets.command_line():
         main()

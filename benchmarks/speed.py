@@ -5,8 +5,9 @@
     python benchmarks/speed.py --cases recipe  # whole processes: see recipe.py
 
 Ours is the script's own `train`. After each of its epochs, every loop of rivals.py runs an epoch of
-as many steps. The first round warms up, and the rest give a median. Scoring and saving are left
-out. Each case has its own process, so that its peak memory is its own.
+as many steps. The first round warms up, and the rest give a median. The images are random ones of
+the case's size, so no data set is needed. Only two of them are scored, and nothing is saved. Each
+case has its own process, so that its peak memory is its own.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
 from unittest.mock import patch
@@ -27,35 +28,31 @@ from unittest.mock import patch
 import recipe
 import rivals
 import torch
-from record import RESULTS, machine
-from torch import Tensor, nn
+from record import RESULTS, commit, machine
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
 import inbiased
-from support import training
-from support.training.command import command_line
-from support.training.saved import environment
 
 
 class Case(NamedTuple):
-    flags: str
+    flags: str  # the data set only chooses the preset's values
     cpu_steps: int  # of an epoch
     cpu_batch_size: int
 
 
-DIGITS = "--dataset colored-mnist-fg"
-CIFAR = "--dataset cifar10"
-PATCH = "--dataset located-patch-cifar10"
+DIGITS = "--dataset builtin:colored-mnist-fg --image-size 28"
+CIFAR = "--dataset builtin:cifar10 --image-size 32"
+PATCH = "--dataset builtin:located-patch-cifar10 --image-size 32"
 CASES = {
-    "inbiased-mlp": Case(f"{DIGITS} --preset paper", 40, 128),
-    "inbiased-convnet": Case(f"{DIGITS} --preset fast", 20, 128),
-    "inbiased-convnet-cifar10": Case(f"{CIFAR} --preset fast --image-size 32", 30, 64),
+    "inbiased-mlp": Case(f"{DIGITS} --preset paper --arch mlp", 40, 128),
+    "inbiased-convnet": Case(f"{DIGITS} --preset fast --arch convnet", 20, 128),
+    "inbiased-convnet-cifar10": Case(f"{CIFAR} --preset fast --arch convnet", 30, 64),
     "inbiased-resnet18": Case(f"{CIFAR} --preset paper --arch resnet18", 4, 64),
-    "inbiased-resnet18-cifar": Case(f"{CIFAR} --preset paper", 2, 16),
-    "entropic-stridenet": Case(f"{PATCH} --preset fast", 20, 64),
-    "entropic-lenet": Case(f"{PATCH} --preset paper", 2, 32),
+    "inbiased-resnet18-cifar": Case(f"{CIFAR} --preset paper --arch resnet18-cifar", 2, 16),
+    "entropic-stridenet": Case(f"{PATCH} --preset fast --arch stridenet", 20, 64),
+    "entropic-lenet": Case(f"{PATCH} --preset paper --arch lenet", 2, 32),
     "entropic-resnet18-cifar": Case(f"{PATCH} --preset paper --arch resnet18-cifar", 2, 4),
 }
 
@@ -86,60 +83,28 @@ def peak_megabytes(is_cuda: bool) -> dict[str, int]:
 
 
 class Race:
-    """Watches a script's `train`, and runs the other loops between its epochs."""
+    """Between the epochs of a script's `train`, it runs an epoch of each other loop."""
 
     def __init__(self, args: argparse.Namespace, options: argparse.Namespace, steps: int) -> None:
         self.args = args
         self.options = options
-        self.steps = steps
         self.is_cuda = args.device.startswith("cuda")
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.loops: dict[str, rivals.Loop] = {}
-        self.batch: rivals.Example | None = None
+
+        count = steps * args.batch_size
+        shape = count, 3, args.image_size, args.image_size
+        train = datasets.Split(torch.randint(256, shape).byte(), torch.arange(count) % 10)
+        self.data = datasets.Data(datasets.DIGITS, train, None, train[torch.arange(2)])
+        self.started = self.now()
 
     def now(self) -> float:
         if self.is_cuda:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def train(self, train: Callable[[argparse.Namespace], object]) -> None:
-        real_prepare = training.prepare
-        real_accelerate = training.accelerate
-        real_epoch = training.Loader.epoch
-
-        def prepare(data: datasets.Data, args: argparse.Namespace) -> training.Inputs:
-            self.images = data.train
-            return real_prepare(data, args)
-
-        def accelerate(
-            step: Callable[..., object], networks: nn.Module, args: argparse.Namespace
-        ) -> Callable[..., object]:
-            self.networks = networks
-            accelerated = real_accelerate(step, networks, args)
-
-            def watched(inputs: rivals.Views | Tensor, labels: Tensor, offsets: object) -> object:
-                self.batch = self.batch or (inputs, labels)
-                return accelerated(inputs, labels, offsets)
-
-            return watched
-
-        def epoch(loader: training.Loader) -> Iterator[training.Batch]:
-            loader.most_steps = self.steps
-            self.steps = len(loader)  # a tiny set has fewer
-            started = self.now()
-            yield from real_epoch(loader)
-            self.seconds["ours"].append(self.now() - started)
-            self.run_the_others()
-
-        with (
-            patch.multiple(training, prepare=prepare, accelerate=accelerate),
-            patch.object(training, "accuracy", lambda *_: 100.0),
-            patch.object(training.Loader, "epoch", epoch),
-            patch.object(training.Run, "write_checkpoint"),
-        ):
-            train(self.args)
-
-    def run_the_others(self) -> None:
+    def on_epoch(self, metrics: datasets.Metrics) -> None:
+        self.seconds["ours"].append(self.now() - self.started)
         if not self.loops:
             self.memory = peak_megabytes(self.is_cuda)  # before any rival has added to it
             self.loops = self.other_loops()
@@ -147,49 +112,46 @@ class Race:
             started = self.now()
             loop()
             self.seconds[name].append(self.now() - started)
+        self.started = self.now()
 
     def other_loops(self) -> dict[str, rivals.Loop]:
-        switches: dict[str, dict[str, bool]] = {"floor": {}}  # first, so nearest in time to ours
+        switches: dict[str, dict[str, object]] = {"floor": {}}  # first, so nearest in time to ours
         if self.is_cuda:
-            switches["--cuda-graph"] = {"cuda_graph": True}
             switches["--no-bf16"] = {"bf16": False}
-        else:
-            switches["--no-channels-last"] = {"channels_last": False}
-            switches["--no-fused"] = {"fused": False}
         if self.options.bf16:
             switches["--bf16"] = {"bf16": True}
         if self.options.compile:
-            switches["--compile"] = {"compile": True}
+            switches["--compile"] = {"compile": "default"}
+        if self.options.compile and self.is_cuda:
+            switches["--compile cuda-graph"] = {"compile": "cuda-graph"}
 
-        assert self.batch
         loops = {}
         for name, changes in switches.items():
-            args = argparse.Namespace(**vars(self.args) | changes)
-            loops[name] = rivals.floor(self.networks, args, self.batch, self.steps)
+            loops[name] = rivals.floor(argparse.Namespace(**vars(self.args) | changes), self.data)
         for workers in (0, min(4, os.cpu_count() or 1)):
-            loop = rivals.baseline(self.networks, self.args, self.images, self.steps, workers)
-            loops[f"baseline, {workers} workers"] = loop
+            loops[f"baseline, {workers} workers"] = rivals.baseline(self.args, self.data, workers)
         return loops
 
 
 def measure(case: str, options: argparse.Namespace, extra: list[str]) -> Timing:
     flags, steps, cpu_batch_size = CASES[case]
     if options.device == "cuda":
-        steps = 8 if "resnet" in case else 30
+        steps = 8 if "resnet" in case else 20
     else:
         flags += f" --batch-size {cpu_batch_size}"
     script = inbiased if case.startswith("inbiased") else entropic_aug
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as out, patch.object(script, "save"):
         own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
-        race = Race(script.parse_args([*flags.split(), *own, *extra]), options, steps)
-        race.train(script.train)
+        args = script.parse_args([*flags.split(), *own, "--no-find-copies", *extra])
+        race = Race(args, options, steps)
+        script.train(args, data=race.data, on_epoch=race.on_epoch)
 
     median = {name: statistics.median(each[1:]) for name, each in race.seconds.items()}
     median["baseline"] = min(seconds for name, seconds in median.items() if "baseline" in name)
     timing = Timing(
         case=f"{case}-{options.tag}" if options.tag else case,
         flags=flags,
-        images=race.steps * race.args.batch_size,
+        images=len(race.data.train),
         seconds=race.seconds,
         median=median,
         peak_megabytes=race.memory,
@@ -212,9 +174,10 @@ def print_timing(timing: Timing) -> None:
 
 def keep(path: Path, argv: list[str], device: str, figures: Mapping[str, object]) -> None:
     """Write a record: the command, its figures and the machine."""
-    about = environment(torch.device(device))
+    about = datasets.environment(device)
     record = {
         "command": shlex.join(["python", "benchmarks/speed.py", *argv]),
+        "commit": commit(),
         **figures,
         "versions": about["versions"],
         "hardware": {**about["hardware"], **machine()},
@@ -224,10 +187,10 @@ def keep(path: Path, argv: list[str], device: str, figures: Mapping[str, object]
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.epilog = "Other flags, such as --data-dir, go to the method script."
+    parser.epilog = "Other flags, such as --batch-size, go to the method script."
     add = parser.add_argument
     add("--cases", nargs="+", choices=[*CASES, "recipe"], default=[*CASES], help="default: loops")
-    add("--rounds", type=training.at_least(1, int), default=5, help="timed epochs of each loop")
+    add("--rounds", type=datasets.at_least(1, int), default=5, help="timed epochs of each loop")
     add("--compile", action="store_true", help="also time the floor under torch.compile")
     add("--bf16", action="store_true", help="also time the floor in bfloat16, on a CPU")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
@@ -250,5 +213,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    command_line()
-    main(sys.argv[1:])
+    with datasets.command_line(tf32=True):
+        main(sys.argv[1:])

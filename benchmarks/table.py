@@ -178,6 +178,7 @@ def speed(device: str) -> str:
 
 
 def switches(device: str) -> str:
+    """The floor's time with each flag, as a multiple of its time without."""
     rows: dict[str, dict[str, str]] = {}
     for case in timings(device):
         row = {}
@@ -187,7 +188,7 @@ def switches(device: str) -> str:
         if "compile_seconds" in case:
             row["Seconds to compile"] = f"{case['compile_seconds']:.0f}"
         rows[case["case"]] = row
-    return markdown("Case", rows)
+    return markdown("Time over the floor's, with a flag", rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -200,8 +201,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "copies": lambda: markdown("Set", copies.rows()),
     "many classes": lambda: markdown("Classes", many_classes.rows()),
     "speed cpu": partial(speed, "cpu"),
-    "speed cuda": partial(speed, "cuda"),
-    "switches cpu": partial(switches, "cpu"),
+    "speed cuda": lambda: f"{speed('cuda')}\n\n{switches('cuda')}".strip(),
     "recipe": lambda: markdown("What is timed", recipe.rows()),
     "cures shifted": lambda: markdown("Set", cures.accuracy_rows("shifted")),
     "cures own": lambda: markdown("Set", cures.accuracy_rows("own")),

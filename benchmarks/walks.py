@@ -18,8 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
 import inbiased
-from support.evaluation.figures import COLOURS, STYLE, new_figure
-from support.messages import plain_errors
+from toolkit.reports.figures import COLOURS, STYLE, new_figure
 
 BATCH_SIZE = 8
 ROW_LABEL = {"rotation": 0, "ha": "right", "va": "center"}
@@ -73,7 +72,7 @@ FIGURES = {"inbiased-walk": inbiased_walk, "entropic-walk": entropic_walk}
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
-    with plain_errors(), torch.no_grad(), matplotlib.rc_context(STYLE):
+    with datasets.command_line(), torch.no_grad(), matplotlib.rc_context(STYLE):
         for name, draw in FIGURES.items():
             figure = draw(Path("runs/demo"))
             figure.savefig(OUT / f"{name}.png", dpi=100, bbox_inches="tight")

@@ -1,4 +1,7 @@
-"""Entropic augmentation in a loop of your own. It prints the accuracy without it, then with it.
+"""Entropic augmentation in a loop of your own: plainly, then as published, then in our variant.
+
+Two epochs are enough for our variant. The paper's method needs about thirty times as many steps, so
+it is here to show how it is wired in, and not to show what it can reach.
 
 Copy entropic_aug.py alone into your project, and import from it as below. This project only
 supplies the digits here.
@@ -15,14 +18,15 @@ from torch.utils.data import DataLoader, Dataset
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # where the copied file is
 import datasets
-from entropic_aug import EntropicAugmentation
+from entropic_aug import AsPublished, EntropicAugmentation
 
 
 class ColouredDigits(Dataset):
     """Yours goes here. In training, each digit always has its own colour; at test, it has any."""
 
     def __init__(self, split: datasets.Split) -> None:
-        self.images, self.labels = split.images, split.labels
+        self.images = split.images
+        self.labels = split.labels
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -40,21 +44,27 @@ def build_network() -> nn.Module:
     return network.extend([nn.Flatten(), nn.Linear(64 * 4 * 4, 10)])
 
 
-def train(digits: datasets.Data, cure: bool) -> float:
+def train(digits: datasets.Data, cure: str) -> float:
     torch.manual_seed(0)
     network = build_network()
     loader = DataLoader(ColouredDigits(digits.train), 32, shuffle=True)
-    if cure:
+    if cure == "plain":
+        optimiser = torch.optim.Adam(network.parameters(), lr=2e-3)
+    elif cure == "paper":  # Table IV's other three networks, narrowed so that a CPU can run them
+        method = AsPublished(network, class_count=10, image_size=28, width=0.125)
+        optimiser = method.optimiser()
+    else:
         method = EntropicAugmentation(network, class_count=10, image_size=28)
         method.train_first(islice(loader, 100))  # its first classifier learns the shortcut
-    optimiser = method.optimiser(lr=2e-3) if cure else torch.optim.Adam(network.parameters(), 2e-3)
+        optimiser = method.optimiser(lr=2e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 2 * len(loader))
+
     for images, labels in chain(loader, loader):  # two epochs
-        if cure:  # the network's own cross-entropy is among these losses
+        if cure == "plain":
+            loss = F.cross_entropy(network(images), labels)
+        else:  # the network's own cross-entropy is among these losses
             losses, _ = method(images, labels)
             loss = torch.stack([*losses.values()]).sum()
-        else:
-            loss = F.cross_entropy(network(images), labels)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -66,5 +76,6 @@ def train(digits: datasets.Data, cure: bool) -> float:
 
 if __name__ == "__main__":
     digits = datasets.load("drawn-digits")  # drawn from fonts, with no download
-    print(f"Plain: {train(digits, cure=False):.1f}%")
-    print(f"Entropic augmentation: {train(digits, cure=True):.1f}%")
+    print(f"Plain: {train(digits, 'plain'):.1f}%")
+    print(f"The paper's method, which has hardly begun: {train(digits, 'paper'):.1f}%")
+    print(f"Our variant: {train(digits, 'ours'):.1f}%")

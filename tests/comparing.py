@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import evaluate
-import support.evaluation.study
-from support.evaluation import plan
+import toolkit.reports.study
+from toolkit.reports import plan
 
 QUICK = "--device cpu --sample 20 --pgd-steps 2 --out out"
 
@@ -20,9 +20,7 @@ def compare(flags):
 def open_study(flags):
     args = parse(flags)
     methods = evaluate.methods(args.arch)
-    return support.evaluation.study.open_study(
-        args, evaluate.data_sets(), evaluate.measures(), methods
-    )
+    return toolkit.reports.study.open_study(args, evaluate.measures(), methods)
 
 
 def measure(flags, tests="accuracy"):

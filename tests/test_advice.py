@@ -12,13 +12,12 @@ from tiny_runs import batches_seen, run
 from torch import nn
 
 import cure
-import datasets
 import diagnose
 import entropic_aug
 import evaluate
 import inbiased
-import support.shortcuts.cues
-import support.training.backbones
+import toolkit.networks.backbones
+import toolkit.shortcuts.cues
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +45,7 @@ class Reader(nn.Module):
 
 @pytest.fixture
 def readers(monkeypatch):
-    monkeypatch.setattr(support.training.backbones, "find_function", lambda name: Reader)
+    monkeypatch.setattr(toolkit.networks.backbones, "find_function", lambda name: Reader)
     return "--model cheat=a:b=edge fair=a:b=shape"
 
 
@@ -91,46 +90,13 @@ def test_too_few_images_give_no_verdict(readers):
     assert "too few for an interval" in results["skipped"]["reliance on border"]
 
 
-def test_group_offsets_are_the_log_odds_of_each_class_in_the_group():
-    groups = torch.tensor([0] * 9 + [1] * 3)
-    train = datasets.Split(torch.empty(12), torch.tensor([0] * 8 + [1] * 4), groups)
-    offsets = support.shortcuts.cues.cue_offsets(
-        datasets.Data(["a", "b"], train, None, train), True, False
-    )
-    torch.testing.assert_close(offsets[[0, -1]].exp(), torch.tensor([[0.85, 0.15], [0.125, 0.875]]))
-
-
 def test_the_cue_model_is_scored_out_of_fold():
     images, family = (255 * torch.rand(120, 3, 16, 16)).byte(), torch.arange(120)
     assert (
-        support.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1) == LABELS
+        toolkit.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1) == LABELS
     ).sum() < 75
     images[LABELS == 1, 0] //= 2
-    assert support.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1).equal(LABELS)
-
-
-@pytest.mark.parametrize(
-    "script, method",
-    [
-        *((inbiased, m) for m in inbiased.METHODS),
-        *((entropic_aug, m) for m in entropic_aug.PAPER_METHODS),
-    ],
-)
-def test_a_cue_that_tells_all_leaves_nothing_to_learn(script, method):
-    flags, first = f"--dataset {write('set', scenes())} --method {method}", []
-    for name, added in (("plain", ""), ("balanced", "--balance-cues")):
-        run(script, name, f"{flags} {added}", on_epoch=first.append)
-    key = next(key for key in ("rgb_ce", "shape_ce", "final_ce") if key in first[0])
-    assert first[1][key] < first[0][key] / 5
-
-
-def test_zoom_enlarges_the_middle_of_the_training_images_alone(monkeypatch):
-    whole, zoomed = (
-        datasets.load(write("set", scenes()), "data", 16, zoom=z) for z in (False, True)
-    )
-    original = datasets.read_image(zoomed.train.names[0], 32)
-    assert zoomed.train.images[0].equal(original[:, 8:24, 8:24])
-    assert zoomed.test.images[0].equal(datasets.read_image(zoomed.test.names[0], 16))
+    assert toolkit.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1).equal(LABELS)
 
 
 def advise(folder, *flags):
@@ -170,9 +136,7 @@ def test_scans_get_a_mask_for_their_border_and_then_cure_py(backbone, monkeypatc
     assert Path("my data").is_dir() and not Path("data").exists()
 
 
-@pytest.mark.parametrize(
-    "size, advice", [(32, "--method inbiased --balance-cues"), (104, "cure.py")]
-)
+@pytest.mark.parametrize("size, advice", [(32, "--method inbiased"), (104, "cure.py")])
 def test_counter_examples_are_learned_from(size, advice):
     images = scenes(LABELS ^ (torch.arange(120) % 17 == 0), size=size)
     middle = slice(size // 4, -size // 4)
@@ -181,12 +145,12 @@ def test_counter_examples_are_learned_from(size, advice):
     assert results["cure"] == advice and advice in " ".join(results["commands"])
 
 
-def test_a_tint_that_some_images_contradict_gets_edges_as_well_as_balancing():
+def test_a_tint_that_some_images_contradict_still_gets_edges():
     images = 0.6 * torch.rand(120, 3, 32, 32)
     images[torch.arange(120), LABELS ^ (torch.arange(120) % 17 == 0)] += 0.3
     results = advise(write("set", images))
     assert results["suspects"] == ["colour"]
-    assert "--preset strong --method inbiased --balance-cues" in results["commands"][1]
+    assert "--preset strong --method inbiased --out" in results["commands"][1]
 
 
 def test_what_no_training_can_fix_is_called_so():
@@ -219,7 +183,7 @@ def test_a_new_head_on_small_features_learns_faster(backbone):
     write("set", scenes())
     assert run(inbiased, "run", "--epochs 1", FROZEN)["config"]["head_boost"] == 10
     encoder, head = torch.load("run/checkpoint.pt")["optimiser"]["param_groups"]
-    assert head["initial_lr"] == 10 * encoder["initial_lr"] and len(head["params"]) == 2
+    assert head["lr"] == pytest.approx(10 * encoder["lr"]) and len(head["params"]) == 2
 
 
 @pytest.mark.slow
@@ -227,7 +191,7 @@ def test_a_new_head_on_small_features_learns_faster(backbone):
 def test_a_tour_of_the_product(backbone, device):
     """The first thing to run on a new GPU: defaults, a backbone, masks, a resume and the tests."""
     advise(write("set", scenes()), "--find", "border", "--device", device, "--out", "found")
-    extras = ["", f"{FROZEN} --balance-cues", f"{FROZEN} --freeze --masks found/masks"]
+    extras = ["", f"{FROZEN} --balance-classes", f"{FROZEN} --freeze --masks found/masks"]
     for script in (inbiased, entropic_aug):
         for i, flags in enumerate(extras):
             flags, out = (

@@ -15,8 +15,8 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-import support.training.backbones
-import support.training.flags
+import toolkit.networks.backbones
+import toolkit.networks.fine_tuning
 
 SCRIPTS = pytest.mark.parametrize(
     "script", [inbiased, entropic_aug, baselines], ids=lambda script: script.__name__
@@ -66,7 +66,7 @@ def backbone_of(model):
     return next(
         module
         for module in model.modules()
-        if isinstance(module, support.training.backbones.Backbone)
+        if isinstance(module, toolkit.networks.backbones.Backbone)
     )
 
 
@@ -95,7 +95,7 @@ def test_freezing_holds_weights_and_batchnorm_from_the_input_up(script, share, m
     run(script, "run", f"--arch {CONVOLUTIONAL} {SIZE} --freeze {share}")
     model = script.load_model("run")
     after = backbone_of(model).network.state_dict()
-    before = support.training.backbones.timm_model(CONVOLUTIONAL, 32, num_classes=0).state_dict()
+    before = toolkit.networks.backbones.timm_model(CONVOLUTIONAL, 32, num_classes=0).state_dict()
     for names in (
         ["conv1.0.weight", "layer4.0.bn2.weight"],
         ["bn1.running_mean", "layer4.0.bn2.running_mean"],
@@ -148,7 +148,7 @@ def test_a_network_that_does_not_fit_is_named(arch, message):
 
 def test_the_component_suits_a_network_that_calls_view():
     method = entropic_aug.EntropicAugmentation(
-        support.training.backbones.own_network("mine.py:tutorial", 10), 10, 16
+        toolkit.networks.backbones.own_network("mine.py:tutorial", 10), 10, 16
     )
     method.final(images := torch.rand(4, 3, 16, 16))  # its lazy layer takes its size
     assert all(loss > 0 for loss in method(images, torch.arange(4))[0].values())
@@ -160,9 +160,22 @@ def test_twins_from_one_module_differ():
     assert curve(Path("run"))[0]["rgb_decision"] > 0.01
 
 
+def test_twins_from_one_module_have_other_features():
+    module = nn.Sequential(nn.Flatten(), nn.Linear(768, 20), nn.ReLU(), nn.Linear(20, 10))
+    run(inbiased, "run", "--method self-distil --lr 0 --seed 1", arch=module)
+    assert curve(Path("run"))[0]["rgb_feature"] > 0.01
+
+
+@SCRIPTS
+def test_a_timm_network_with_no_weights_starts_from_scratch(script, downloads):
+    config = run(script, "run", f"--arch {CONVOLUTIONAL} --weights none {SIZE}")["config"]
+    assert not downloads and (config["preset"], config["freeze"]) == ("fast", 0)
+    assert script.load_model("run")(torch.rand(2, 3, 32, 32)).shape == (2, 10)
+
+
 def test_timm_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    support.training.backbones.timm_config.cache_clear()
+    toolkit.networks.backbones.timm_config.cache_clear()
     with pytest.raises(ValueError, match="pip install timm"):
         inbiased.parse_args(["--arch", CONVOLUTIONAL])
 
@@ -172,7 +185,8 @@ def test_timm_is_optional(monkeypatch):
 def test_a_pretrained_start_gets_its_own_defaults(script, start):
     args = script.parse_args(f"--dataset bar --arch {start}".split())
     assert (
-        support.training.flags.FINE_TUNED.items() <= vars(args).items() and args.optimiser == "adam"
+        toolkit.networks.fine_tuning.FINE_TUNED.items() <= vars(args).items()
+        and args.optimiser == "adam"
     )
     assert script.parse_args(f"--dataset bar --arch {start} --preset paper".split()).freeze == 0
 
@@ -184,14 +198,17 @@ def test_weights_load_from_a_trainers_checkpoint(prefix, key):
     saved, fresh = torchvision.models.resnet18(), inbiased.resnet18(32)[0]
     state = saved.state_dict(prefix=prefix)
     torch.save({key: state, "epoch": 3} if key else state, "saved.pt")
-    support.training.backbones.load_weights("saved.pt", fresh)
+    toolkit.networks.backbones.load_weights("saved.pt", fresh)
     assert fresh.layer4[1].conv2.weight.equal(saved.layer4[1].conv2.weight)
 
 
 @SCRIPTS
-def test_dinov2_is_read_where_it_attends(script):
+def test_a_run_that_had_attend_still_reads_dinov2_where_it_attends(script):
     arch, images = "timm/vit_small_patch14_reg4_dinov2.lvd142m", torch.rand(2, 3, 28, 28)
     run(script, "run", f"--arch {arch} --image-size 28 --limit 10")
+    saved = torch.load("run/model.pt")
+    saved["config"]["attend"] = True
+    torch.save(saved, "run/model.pt")
     model = script.load_model("run")
     backbone, seen = backbone_of(model), []
     attention = backbone.network.blocks[-1].attn
@@ -200,7 +217,7 @@ def test_dinov2_is_read_where_it_attends(script):
         patches = backbone.network.forward_features(backbone.normalise(images))[:, 5:]
     shares = torch.nn.functional.normalize(seen[0][:, :, 0, 5:], p=1, dim=2).mean(1)
     torch.testing.assert_close(backbone(images), torch.einsum("np,npd->nd", shares, patches))
-    with pytest.raises(ValueError, match="--no-attend"):
+    with pytest.raises(ValueError, match="use `export`"):
         evaluate.timm_weights(model)
     if script is inbiased:
         evaluate.export(model, "model.pt2")

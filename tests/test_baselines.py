@@ -11,7 +11,6 @@ from tiny_runs import FILES, contents, curve, make_folders, run, weights
 import datasets
 import entropic_aug
 import evaluate
-from support import training
 
 
 def builder(args, size, classes):
@@ -212,7 +211,7 @@ def test_the_validation_set_alone_picks_the_epoch(flags, kept, epochs, tmp_path,
         return next(scores)
 
     monkeypatch.setattr(datasets, "load", lambda *args, **kwargs: data)
-    monkeypatch.setattr(training, "accuracy", accuracy)
+    monkeypatch.setattr(datasets, "accuracy", accuracy)
     result = run(baselines, tmp_path, f"{flags} --epochs 4")
     assert (result["kept_epoch"], result["test_accuracy"], len(curve(tmp_path))) == (2, 2, epochs)
     assert baselines.load_model(tmp_path).head[-1].weight.equal(heads[2 * kept - 1])

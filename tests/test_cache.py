@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,8 +10,7 @@ import torch
 from tiny_runs import make_folders, picture
 
 import datasets
-import support.data.images
-import support.files
+import toolkit.outputs
 
 
 @pytest.fixture
@@ -25,12 +23,12 @@ def load(root, size=16):
 
 
 def cached(root):
-    return sorted((root.parent / "data/.cache").iterdir())
+    return sorted((root.parent / "data/.cache").glob("[!.]*"))
 
 
 def test_images_are_decoded_once_for_each_size(root, monkeypatch):
     first = [load(root, size).describe() for size in (16, 8)]
-    monkeypatch.delattr(support.data.images, "read_image")
+    monkeypatch.delattr(datasets, "read_image")
     assert [load(root, size).describe() for size in (16, 8)] == first
 
 
@@ -45,7 +43,7 @@ def test_a_changed_file_is_noticed_even_with_its_old_size_and_date(root):
     assert torch.equal(after.train.images[5], before.train.images[5] + 60)
     file.rename(root / "train/dog/9.bmp")
     assert load(root).train.labels.bincount().tolist() == [5, 6]
-    assert len(cached(root)) == 4  # outdated copies are gone
+    assert len(cached(root)) == 3  # outdated copies are gone
 
 
 def test_neither_a_cut_cache_nor_a_changed_tensor_lasts(root):
@@ -57,13 +55,13 @@ def test_neither_a_cut_cache_nor_a_changed_tensor_lasts(root):
     assert load(root).describe() == clean
 
 
-def test_two_jobs_decode_at_once(root, monkeypatch):
-    replace, both_written = os.replace, threading.Barrier(2, timeout=60)
-    monkeypatch.setattr(os, "replace", lambda *paths: (both_written.wait(), replace(*paths)))
+def test_of_two_jobs_at_once_only_one_decodes(root, monkeypatch):
+    read, paths = datasets.read_image, []
+    monkeypatch.setattr(datasets, "read_image", lambda *a: paths.append(a[0]) or read(*a))
     with ThreadPoolExecutor(2) as pool:
         one, other = pool.map(load, [root, root])
     assert one.describe() == other.describe() == load(root).describe()
-    assert len(cached(root)) == 4
+    assert len(paths) == 20
 
 
 def test_a_full_disk_leaves_no_cache(root, monkeypatch):
@@ -97,7 +95,7 @@ def test_a_set_larger_than_memory_is_mapped_read_only(root, monkeypatch):
 
 
 def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, monkeypatch):
-    monkeypatch.setattr(support.data.images, "LARGE", 0)
+    monkeypatch.setattr(datasets, "LARGE", 0)
     data = load(root)
     before = data.describe()
     data.train.images.zero_()
@@ -107,19 +105,27 @@ def test_a_large_sets_checksum_follows_its_pixels_without_reading_them(root, mon
     assert load(root).describe() != before
 
 
-def test_what_a_killed_job_left_is_cleared_but_not_a_live_jobs(root):
-    (folder := root.parent / "data/.cache").mkdir(parents=True)
-    (folder / ".partial-dead").mkdir()
-    with support.files.scratch(folder) as live:
-        for each in (live, folder / ".partial-dead"):
+def test_what_a_killed_job_left_is_cleared(root):
+    load(root)
+    before = cached(root)
+    for file in before:
+        file.rename(f"{file}.tmp")
+    load(root)
+    assert cached(root) == before
+
+
+def test_what_a_killed_report_left_is_cleared_but_not_a_live_ones(tmp_path):
+    (tmp_path / ".partial-dead").mkdir()
+    with toolkit.outputs.scratch(tmp_path) as live:
+        for each in (live, tmp_path / ".partial-dead"):
             (each / "part").write_bytes(b"half")
-        load(root)
-        assert [*folder.glob(".partial-*")] == [live]
+        with toolkit.outputs.scratch(tmp_path) as new:
+            assert {*tmp_path.glob(".partial-*")} == {live, new}
 
 
 def test_a_set_enlarged_beyond_memory_is_mapped_and_has_the_same_checksum(tmp_path, monkeypatch):
     resident = datasets.load("drawn-digits", tmp_path, 40, limit=20).describe()
     assert not any(tmp_path.iterdir())
-    monkeypatch.setattr(support.data.images, "LARGE", 0)
+    monkeypatch.setattr(datasets, "LARGE", 0)
     assert datasets.load("drawn-digits", tmp_path, 40, limit=20).describe() == resident
     assert len([*tmp_path.glob(".cache/*.uint8")]) == 2

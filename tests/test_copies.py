@@ -15,10 +15,10 @@ from tiny_runs import run
 import datasets
 import diagnose
 import inbiased
-import support.data.copies
-from support.data.copies import likeness, relate, seen_in_training
-from support.data.fingerprints import fingerprints
-from support.data.splitting import BY_BURST
+import toolkit.data.copies
+from toolkit.data.copies import likeness, relate, seen_in_training
+from toolkit.data.fingerprints import fingerprints
+from toolkit.data.splitting import BY_BURST
 
 CHANGES = {
     "same.bmp": Image.Image.copy,
@@ -71,9 +71,10 @@ def test_the_x_rays_have_six_copies_among_their_test_images(data_dir):
     assert seen_in_training(data.test, data.train).sum() == 6
 
 
-@pytest.mark.real_data("solar-cells")
-def test_solar_cells_under_one_camera_are_no_copies(data_dir):
-    data = datasets.load(data_dir / "solar-cells")
+@pytest.mark.real_data("solar-cells", "solar-cells-more")
+@pytest.mark.parametrize("name", ["solar-cells", "solar-cells-more"])
+def test_solar_cells_under_one_camera_are_no_copies(data_dir, name):
+    data = datasets.load(data_dir / name)
     relate(data, Path("data"))
     assert seen_in_training(data.test, data.train).float().mean() <= 0.02
 
@@ -269,7 +270,7 @@ def test_every_class_that_can_be_is_tested(sites, is_tested):
 def test_one_flag_turns_the_search_off(monkeypatch):
     write("set/train", range(20))
     write("set/test", range(6), "mirrored.png")
-    monkeypatch.delattr(support.data.copies, "search")
+    monkeypatch.delattr(toolkit.data.copies, "search")
     assert run(inbiased, "run", "--dataset set --no-find-copies")["test_accuracy"] is not None
     assert measure("run")["accuracy"]["images"] == 6
     diagnose.diagnose(diagnose.parse_args(["--dataset", "set", "--no-find-copies"]))
@@ -277,14 +278,14 @@ def test_one_flag_turns_the_search_off(monkeypatch):
 
 def test_a_command_searches_once(monkeypatch):
     write("set", range(60))
-    searches, search = [], support.data.copies.search
-    monkeypatch.setattr(support.data.copies, "search", lambda *a: searches.append(1) or search(*a))
+    searches, search = [], toolkit.data.copies.search
+    monkeypatch.setattr(toolkit.data.copies, "search", lambda *a: searches.append(1) or search(*a))
     for command in (
-        lambda: run(inbiased, "run", "--dataset set --balance-cues --limit 100"),
+        lambda: run(inbiased, "run", "--dataset set --limit 100"),
         lambda: measure("run", "accuracy ece fourier"),
         lambda: diagnose.diagnose(diagnose.parse_args(["--dataset", "set"])),
     ):
-        monkeypatch.setattr(support.data.copies, "SEARCHED", {})
+        monkeypatch.setattr(toolkit.data.copies, "SEARCHED", {})
         searches.clear()
         command()
         assert searches == [1]
@@ -315,7 +316,7 @@ def test_many_black_corners_do_not_crash_a_script():
     """The scripts flush the smallest numbers to zero, which a k-d tree may never recover from."""
     code = """
 import torch
-from support.data.bursts import neighbours
+from toolkit.data.bursts import neighbours
 torch.set_flush_denormal(True)
 points = torch.rand(200, 4)
 points[:150] = 0

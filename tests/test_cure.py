@@ -15,7 +15,7 @@ from torchvision.transforms.functional import to_pil_image
 
 import cure
 import datasets
-from support import curing
+from toolkit import curing
 
 SMALL = "--arch timm/test_resnet.r160_in1k --image-size 32"
 
@@ -150,9 +150,7 @@ def test_copies_and_subjects_stay_in_one_fold():
         subject = "" if path.stem in ("30", "copy") else int(path.stem) // 6
         lines.append(f"{path},{path.parent.name},{path.parts[1]},{subject}")
     Path("list.csv").write_text("\n".join(lines))
-    images = curing.read_images(
-        cure.parse_args(f"--dataset list.csv {SMALL}".split()), datasets.load
-    )
+    images = curing.read_images(cure.parse_args(f"--dataset list.csv {SMALL}".split()))
     train = images.data.train
     folds = dict(
         zip((Path(name).stem for name in train.names), images.folds(0).tolist(), strict=True)

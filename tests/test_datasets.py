@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from tiny_runs import make_folders
 
 import datasets
-from support.training import loader
 
 UNCACHED = datasets.DATASETS["drawn-digits"]
 RED, GREEN, YELLOW, BLUE = [255, 0, 0], [0, 255, 0], [255, 255, 0], [0, 0, 255]
@@ -235,15 +235,36 @@ def test_read_image_matches_training(tmp_path):
 
 @pytest.mark.parametrize("count, sizes", [(10, [4, 4, 2]), (9, [4, 4]), (8, [4, 4]), (3, [3])])
 def test_batches_drop_only_a_last_batch_of_one(count, sizes):
-    batches = loader.shuffled_batches(torch.zeros(count), 4)
+    batches = datasets.shuffled_batches(grey_levels([0], count), 4)
     assert [len(batch) for batch in batches] == sizes
     assert len(torch.cat(batches).unique()) == sum(sizes)
+    assert datasets.step_count(count, 4) == len(sizes)
 
 
 def test_balanced_batches_draw_each_class_as_often():
     labels = torch.tensor([0] * 2900 + [1] * 99 + [3])
-    drawn = labels[torch.cat(loader.shuffled_batches(labels, 64, balance=True))]
+    split = datasets.Split(labels, labels)
+    split.chances = datasets.equal_chances(split, by_group=False)
+    drawn = labels[torch.cat(datasets.shuffled_batches(split, 64))]
     assert drawn.bincount().tolist() == pytest.approx([1000, 1000, 0, 1000], abs=80)
+
+
+def test_a_new_biased_set_is_one_recipe_with_any_number_of_classes(tmp_path, monkeypatch):
+    def stripe(split, groups):
+        images = split.images.clone()
+        images[:, :, 0] = 0 if groups is None else groups.byte().view(-1, 1, 1)
+        return datasets.Split(images, split.labels, groups)
+
+    make_folders(tmp_path / "cifar100", classes=[f"{i:02}" for i in range(12)], count=1)
+    monkeypatch.setitem(datasets.DATASETS, "mine", datasets.Recipe(datasets.cifar100, stripe))
+    data = datasets.load("mine", tmp_path)
+    assert data.train.images[:, 0, 0, 0].tolist() == [*range(12)]
+    assert not data.test.images[:, :, 0].any()
+    monkeypatch.setitem(
+        datasets.DATASETS, "mine", datasets.Recipe(datasets.cifar100, datasets.tint)
+    )
+    with pytest.raises(ValueError, match="ten forms, one for a class, and there are 12"):
+        datasets.load("mine", tmp_path)
 
 
 @pytest.mark.parametrize("padding, flip", [(0, False), (0, True), (2, False), (2, True)])
@@ -252,5 +273,5 @@ def test_crop_and_flip_gives_every_window_and_nothing_else(padding, flip):
     padded, shifts = F.pad(image, [padding] * 4), range(2 * padding + 1)
     windows = [padded[:, top : top + 5, left : left + 7] for top in shifts for left in shifts]
     windows += [window.flip(2) for window in windows if flip]
-    crops = loader.crop_and_flip(image.repeat(1000, 1, 1, 1), padding, flip)
+    crops = datasets.crop_and_flip(image.repeat(1000, 1, 1, 1), padding, flip)
     assert distinct(crops) == distinct(windows)

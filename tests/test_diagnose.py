@@ -11,13 +11,13 @@ from torchvision.transforms.functional import gaussian_blur, to_pil_image
 
 import datasets
 import diagnose
-import support.training.backbones
-from support.data.copies import firsts_of, likeness
-from support.data.fingerprints import fingerprints
-from support.shortcuts import objects
-from support.shortcuts.marks import fixed_mark, local_marks, mark_masks, pair_accuracies
-from support.shortcuts.sample import Sample, choose_images
-from support.shortcuts.scores import judge, probe
+import toolkit.networks.backbones
+from toolkit.data.copies import firsts_of, likeness
+from toolkit.data.fingerprints import fingerprints
+from toolkit.shortcuts import objects
+from toolkit.shortcuts.marks import fixed_mark, local_marks, mark_masks, pair_accuracies
+from toolkit.shortcuts.sample import Sample, choose_images
+from toolkit.shortcuts.scores import judge, probe
 
 COUNT, SIZE = 60, 32
 LABELS = torch.arange(3).repeat_interleave(COUNT)
@@ -242,13 +242,13 @@ def test_another_report_is_not_overwritten(tmp_path):
 
 
 def test_the_attention_is_the_model_s_own():
-    model = support.training.backbones.timm_model(
+    model = toolkit.networks.backbones.timm_model(
         objects.VIT, objects.VIT_SIZE, False, depth=1
     ).eval()
     attention, saved = model.blocks[-1].attn, []
     attention.fused_attn = False  # so that timm computes the whole matrix
     attention.attn_drop.register_forward_hook(lambda module, inputs, output: saved.append(output))
-    shares = support.training.backbones.attend(model, clouds(2, objects.VIT_SIZE) / 255)[1]
+    shares = toolkit.networks.backbones.attend(model, clouds(2, objects.VIT_SIZE) / 255)[1]
     expected = F.normalize(saved[0][:, :, 0, model.num_prefix_tokens :], p=1, dim=2).mean(1)
     torch.testing.assert_close(shares, expected)
 
@@ -262,7 +262,7 @@ def test_rough_attention_becomes_each_image_s_own_object(monkeypatch):
         shares = F.adaptive_avg_pool2d((images[:, :1] > 0).float(), 12).flatten(1) ** 0.3
         return shares[..., None] + torch.rand(*shares.shape, 2) / 100, F.normalize(shares, p=1)
 
-    model = support.training.backbones.timm_model(objects.VIT, objects.VIT_SIZE, False, depth=1)
+    model = toolkit.networks.backbones.timm_model(objects.VIT, objects.VIT_SIZE, False, depth=1)
     monkeypatch.setattr(objects, "timm_model", lambda *args, **options: model)
     monkeypatch.setattr(objects, "attend", attend)
     masks = objects.object_masks(255 * true.byte().repeat(1, 3, 1, 1), "cpu")

@@ -1,7 +1,6 @@
 """The mathematics of entropic_aug.py: networks, each term's value and reach, our additions."""
 
 import copy
-import inspect
 import math
 
 import pytest
@@ -12,7 +11,7 @@ from scipy import stats
 from torch import nn
 
 import entropic_aug
-from support.training.saved import settings
+from toolkit.saved import settings
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
 SMALL = "--preset paper --width 0.125"
@@ -116,33 +115,50 @@ def test_every_term_matches_the_equations():
 
 
 @pytest.mark.parametrize(
-    "flags, name",
+    "flags",
     [
-        ("--arch lenet", "whole_image_step"),
-        ("--arch resnet18-cifar", "whole_image_step"),
-        ("--no-running-statistics", "whole_image_step"),
-        ("--arch torch.nn:Flatten", "whole_image_step"),  # a network of the user's
-        ("--method no-entropy", "whole_image_step"),
-        ("--method no-disentanglement", "step_without_hybrids"),
+        "--arch lenet",
+        "--arch resnet18-cifar",
+        "--no-running-statistics",
+        "--arch torch.nn:Flatten",  # a network of the user's
+        "--method no-entropy",
+        "--method no-disentanglement",
     ],
 )
-def test_the_papers_step_runs_with_no_addition_and_ours_agrees_with_it(flags, name, monkeypatch):
+def test_the_papers_step_runs_with_no_addition_and_ours_agrees_with_it(flags, monkeypatch):
+    torch.manual_seed(0)
+    twin, _ = build(f"{SMALL} {flags} --decoder-momentum 0.5")  # which changes no loss
+    torch.manual_seed(0)
     step, x = build(f"{SMALL} {flags}")
-    twin, our_step = copy.deepcopy(step), getattr(entropic_aug, name)
-    monkeypatch.delattr(entropic_aug, name)
-    both = step(x, LABELS), our_step(twin, x, LABELS, None)
+    with monkeypatch.context() as patch:
+        patch.delattr(entropic_aug, "our_step")
+        theirs = step(x, LABELS)
+    monkeypatch.delattr(entropic_aug, "figure_2")
+    both = theirs, twin(x, LABELS)
     torch.testing.assert_close(*both)
     for losses, _ in both:
         sum(losses.values()).backward()
     torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (step, twin)))
 
 
-def test_the_defaults_are_the_fast_preset_on_digits():
-    args = entropic_aug.parse_args(["--preset", "fast", "--dataset", "colored-mnist-mean"])
-    keywords = inspect.getfullargspec(entropic_aug.EntropicAugmentation).kwonlydefaults
-    assert keywords.pop("disentangle") and keywords.items() <= vars(args).items()
-    decoder = entropic_aug.EntropicAugmentation(nn.LazyLinear(3), 3, 16).optimiser().param_groups[3]
+@pytest.mark.parametrize(
+    "kind, preset",
+    [(entropic_aug.AsPublished, "paper"), (entropic_aug.EntropicAugmentation, "fast")],
+)
+def test_the_components_defaults_are_the_presets_on_digits(kind, preset):
+    args = entropic_aug.parse_args(["--preset", preset, "--dataset", "colored-mnist-mean"])
+    method = kind(nn.LazyLinear(3), 3, 16)
+    keywords = vars(method.settings) | vars(getattr(method, "additions", method.settings))
+    assert keywords.items() <= vars(args).items()
+    decoder = method.optimiser().param_groups[-1]
     assert (decoder["lr"], decoder["betas"][0]) == (args.lr, args.decoder_momentum)
+
+
+def test_the_published_component_takes_none_of_our_additions():
+    with pytest.raises(TypeError, match="no keyword 'gate'"):
+        entropic_aug.AsPublished(nn.LazyLinear(3), 3, 16, gate=0.1)
+    with pytest.raises(TypeError, match="no keyword 'gait'"):
+        entropic_aug.EntropicAugmentation(nn.LazyLinear(3), 3, 16, gait=0.1)
 
 
 CLASSIFIERS = {"first_ce": {"first"}, "final_ce": {"final"}}
@@ -242,7 +258,7 @@ def test_instance_norm_takes_each_channels_mean_from_the_codes(flag, normalised)
 @pytest.mark.parametrize("overshoot, darkest", [(0, 0), (0.1, -0.05)])
 def test_overshoot_lets_the_decoder_reach_past_black(overshoot, darkest):
     step, x = build(f"--overshoot {overshoot}")
-    step.decoder[-1][-2].bias.data.fill_(-100)
+    step.decoder[-1][-3].bias.data.fill_(-100)
     assert step.eval().figure_3(x)["entropic x1"].min() == pytest.approx(darkest)
 
 
@@ -252,7 +268,7 @@ GATED = "--dataset cifar10"
 @pytest.mark.parametrize("bias, opening", [(-100, 0), (100, 1)])
 def test_the_gate_chooses_between_the_original_and_the_drawing_at_a_cost(bias, opening):
     step, x = build(f"{GATED} --overshoot 0 --gate 0.2")
-    step.decoder[-1][-2].bias.data[3:] = torch.tensor([100, 100, 100, bias])  # it draws white
+    step.decoder[-1][-3].bias.data[3:] = torch.tensor([100, 100, 100, bias])  # it draws white
     expected = torch.ones_like(x) if opening else x
     torch.testing.assert_close(step.eval().figure_3(x)["entropic x1"], expected)
     assert step(x, LABELS)[0]["gate"].item() == pytest.approx(0.2 * opening)
@@ -276,7 +292,7 @@ def test_the_fast_preset_treats_a_folder_as_it_does_our_own_photographs(name, tm
         settings(vars(entropic_aug.parse_args(["--preset", "fast", "--dataset", dataset])))
         for dataset in (name, str(tmp_path))
     )
-    assert ours | {"left_open": None} == theirs | {"left_open": None}
+    assert ours == theirs
 
 
 def test_decoys_come_through_small_gates_only():
@@ -292,8 +308,8 @@ def test_decoys_come_through_small_gates_only():
 
 def test_a_gate_needs_the_shallow_decoder():
     assert entropic_aug.parse_args(["--dataset", "cifar10", "--arch", "lenet"]).gate == 0
-    with pytest.raises(ValueError, match="--gate needs"):
-        build("--dataset cifar10 --arch lenet --gate 0.1")
+    with pytest.raises(ValueError, match="a gate needs"):
+        entropic_aug.EntropicAugmentation(nn.LazyLinear(3), 3, 16, arch="lenet", gate=0.1)
 
 
 def test_decoder_momentum_leaves_the_classifiers_alone():
@@ -351,7 +367,7 @@ def test_presets(flags, expected):
 @pytest.mark.parametrize("leak", [0, 0.01])
 def test_a_blank_decoder_still_learns_through_the_leak(leak):
     step, x = build(f"--leak {leak}")
-    last = step.decoder[-1][-2]
+    last = step.decoder[-1][-3]
     last.bias.data.fill_(-100)
     drawn = step.decoder(step.encoder(x), step.first.features(x))[0]
     assert drawn.max().item() == pytest.approx(-0.005, abs=1e-6)  # the leak changes no value

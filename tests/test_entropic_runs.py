@@ -31,7 +31,9 @@ def test_a_run_saves_a_model_that_scores_as_reported(tmp_path, capsys, flags, ro
         assert samples.size == (170 + 10 * 132 + 4, rows * 132 + 4)  # labels, then 8 times 16
     if rows > 1:
         assert 0 < curve(tmp_path)[0]["entropy"] <= math.log(10)
-        assert "entropy=" in capsys.readouterr().err
+        printed = capsys.readouterr().out
+        assert ", entropy " in printed
+        assert ("step is figure_2" if "paper" in flags else "step is our_step") in printed
 
     model = entropic_aug.load_model(tmp_path)
     assert (model.training, model.classes, model.image_size) == (False, list("0123456789"), 16)

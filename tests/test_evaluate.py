@@ -20,10 +20,9 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-from support.data.images import View
-from support.evaluation import corruptions
-from support.evaluation.batches import batch_size
-from support.evaluation.classes import CATEGORIES
+from toolkit.reports import corruptions
+from toolkit.reports.batches import batch_size
+from toolkit.reports.classes import CATEGORIES
 
 # In make_folders, a picture's mean is about 30 for the first class, 90 for the next, and so on.
 NETWORKS = '''
@@ -138,7 +137,11 @@ def test_load_model_gives_a_shape_runs_only_network():
 
 def test_large_images_go_in_smaller_batches_and_lack_of_memory_gets_one_line(monkeypatch):
     study = open_study("runs/mlp")
-    assert [batch_size(View(size), study.args) for size in (32, 224, 1024)] == [128, 128, 6]
+    assert [batch_size(datasets.View(size), study.args) for size in (32, 224, 1024)] == [
+        128,
+        128,
+        6,
+    ]
     monkeypatch.setattr(evaluate, "low_pass", lambda images, cutoff: torch.empty(2**50))
     assert "can't allocate memory" in measure("runs/mlp", "fourier")["failed"]["fourier"]
 

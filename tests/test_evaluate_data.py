@@ -13,7 +13,6 @@ from tiny_runs import make_folders, picture, run
 
 import datasets
 import inbiased
-import support.training.saved
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +39,7 @@ def open_test_set(flags):
 @pytest.mark.parametrize("flags", ["--label-noise 0.01 --counter-examples 0.3", "--holdout"])
 def test_a_run_meets_its_own_test_set(flags):
     result, test = train(flags), open_test_set("run")
-    options = support.training.saved.data_options(result["config"])
+    options = datasets.load_options(result["config"])
     assert test.largest().equal(datasets.load("drawn-digits", image_size=16, **options).test.images)
     assert mean(measure("run")["accuracy"])["accuracy"] == result["test_accuracy"]
 

@@ -25,5 +25,5 @@ def test_an_example_uses_public_names_only(path):
 @each_example
 def test_an_example_takes_the_digits_from_chance_to_over_80(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
-    plain, cured = map(float, re.findall(r"[\d.]+(?=%)", capsys.readouterr().out))
-    assert plain < 25 and cured > 80
+    plain, published, ours = map(float, re.findall(r"[\d.]+(?=%)", capsys.readouterr().out))
+    assert plain < 25 and ours > 80 and published < ours

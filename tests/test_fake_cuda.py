@@ -37,14 +37,14 @@ def test_inbiased(flags):
     args = inbiased.parse_args([*flags.split(), "--bf16"])
     args.device, (images, labels) = "cuda", batch()
     with torch.device("cuda"):
-        networks = inbiased.build_networks(args, args.arch, 16, 2, False)
+        networks = inbiased.build_networks(args, None, {"image_size": 16, "classes": "ab"}, False)
     views = {"rgb": images, "shape": inbiased.EDGES[args.edges](images), "adversarial": images}
     with torch.autocast("cuda", torch.bfloat16):
-        losses = inbiased.step_losses(networks, args, views, labels)
+        losses = inbiased.Method(networks, args)(views, labels)
     check(losses, networks["rgb"].encoder)
 
 
-@pytest.mark.parametrize("method", entropic_aug.PAPER_METHODS)
+@pytest.mark.parametrize("method", entropic_aug.METHODS)
 @pytest.mark.parametrize("flags", ["", "--dataset cifar10 --preset fast", "--preset paper"])
 def test_entropic_aug(method, flags):
     args = entropic_aug.parse_args([*flags.split(), "--method", method])

@@ -10,8 +10,8 @@ from comparing import compare, mean, measure, open_study, report
 from tiny_runs import make_folders
 from torch import nn
 
-import support.training.backbones
-from support.evaluation.class_order import far_better_order
+import toolkit.networks.backbones
+from toolkit.reports.class_order import far_better_order
 
 
 class Levels(nn.Module):
@@ -41,7 +41,7 @@ def offer(tmp_path, monkeypatch):
     make_folders(Path("pets"), count=12)
 
     def offer(network):
-        monkeypatch.setattr(support.training.backbones, "find_function", lambda _: lambda: network)
+        monkeypatch.setattr(toolkit.networks.backbones, "find_function", lambda _: lambda: network)
         return "--model mine=a:b --no-find-copies"
 
     return offer

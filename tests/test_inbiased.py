@@ -13,8 +13,6 @@ from torch import nn
 import datasets
 import entropic_aug
 import inbiased
-from support import training
-from support.training.loader import crop_and_flip
 
 LN3 = math.log(3)  # logits (LN3, 0) are probabilities (3/4, 1/4)
 
@@ -24,12 +22,13 @@ def settings(flags=""):
 
 
 def build_networks(args, size, classes):
-    return nn.ModuleDict(inbiased.build_networks(args, args.arch, size, classes, download=False))
+    about = {"image_size": size, "classes": range(classes)}
+    return inbiased.Method(inbiased.build_networks(args, None, about, is_new=False), args)
 
 
 def make_views(pairs, labels, rgb, args):
-    images = crop_and_flip(pairs, args.crop_padding, args.flip) / 255
-    return inbiased.make_views(training.Batch(images, labels, None, None), rgb, args)
+    images = datasets.crop_and_flip(pairs, args.crop_padding, args.flip) / 255
+    return inbiased.make_views(images, labels, rgb, args)
 
 
 # Edges
@@ -141,7 +140,7 @@ class Echo(nn.Module):
 def worked_losses(flags, **views):
     args = settings(f"--decision-weights 2 3 --feature-weights 5 7 {flags}")
     views = {name: torch.tensor([view]) for name, view in views.items()}
-    losses = inbiased.step_losses({"rgb": Echo(), "shape": Echo()}, args, views, torch.tensor([0]))
+    losses = inbiased.Method({"rgb": Echo(), "shape": Echo()}, args)(views, torch.tensor([0]))
     return {name: loss.item() for name, loss in losses.items()}
 
 
@@ -190,7 +189,7 @@ def test_each_loss_reaches_only_its_own_network(flags, count):
     networks = build_networks(args, 8, 3)
     pairs = inbiased.stack_edges(torch.randint(256, (4, 3, 8, 8)).byte(), inbiased.sobel)
     labels, rgb = torch.tensor([0, 1, 2, 0]), inbiased.classifiers(networks, None).get("rgb")
-    losses = inbiased.step_losses(networks, args, make_views(pairs, labels, rgb, args), labels)
+    losses = networks(make_views(pairs, labels, rgb, args), labels)
     assert len(losses) == count
     for name, loss in losses.items():
         networks.zero_grad()
@@ -288,6 +287,15 @@ def test_a_folder_gets_the_papers_weights_unless_the_strong_preset_is_named(tmp_
     assert alignment(folder) == alignment("--dataset stl10 --preset paper")
     assert alignment(f"{folder} --preset strong") == ([20, 0], [20, 0], "invariant", True)
     assert alignment(f"{folder} --preset fast") == alignment(f"{folder} --preset strong")
+
+
+@pytest.mark.parametrize("preset", ["strong", "gentle"])
+def test_a_preset_that_is_named_is_obeyed_with_a_pretrained_network_too(preset):
+    own, theirs = (
+        vars(settings(f"--dataset stl10 --preset {preset} --arch {arch}"))
+        for arch in ("convnet", "timm/resnet18")
+    )
+    assert own | {"arch": None} == theirs | {"arch": None}
 
 
 @pytest.mark.parametrize("preset", ["paper", "fast"])

@@ -122,7 +122,7 @@ def test_inbiased_beats_plain_on_cuda(tmp_path):
     ],
 )
 def test_advice_never_names_what_is_already_set(tmp_path, monkeypatch, flags, remedy):
-    scores = iter([10.0, 100.0, 100.0, None])  # the RGB network, its peer, both, and validation
-    monkeypatch.setattr(inbiased.training, "accuracy", lambda *_: next(scores))
+    scores = iter([10.0, 10.0, 100.0, 100.0, None])  # RGB twice, its peer, both, and validation
+    monkeypatch.setattr(datasets, "accuracy", lambda *_: next(scores))
     warnings = run(inbiased, tmp_path, flags)["warnings"]
     assert [text.rpartition(": ")[2] for text in warnings if "its peer" in text] == [remedy]

@@ -3,12 +3,18 @@
 import importlib.metadata
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from tiny_runs import contents, files, make_folders
+import torch
+from PIL import Image
+from tiny_runs import contents, curve, files, make_folders, weights
+
+import entropic_aug
+import inbiased
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +46,7 @@ def test_the_installed_package(tmp_path, work, route, script):
         *(ROOT / n for n in ("pyproject.toml", "README.md", "LICENSE")),
     ]:
         shutil.copy(file, source)
-    shutil.copytree(ROOT / "support", source / "support")
+    shutil.copytree(ROOT / "toolkit", source / "toolkit")
     if route == "wheel":
         call(*PIP, "wheel", *OFFLINE, source, cwd=tmp_path)
         (package,) = tmp_path.glob("*.whl")
@@ -67,40 +73,112 @@ evaluate.compare(evaluate.parse_args([*glob.glob("runs/*"), "--tests", "accuracy
     assert "## Accuracy" in (work / "runs/evaluation/report.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    "script, start", [("inbiased", "mine/{}.py"), ("entropic_aug", "-m mine.{}")]
-)
-def test_a_script_trains_when_copied_with_datasets_and_support(work, script, start):
-    (work / "mine").mkdir()
+def copy(script, folder):
+    folder.mkdir(exist_ok=True)
     for name in (f"{script}.py", "datasets.py"):
-        shutil.copy(ROOT / name, work / "mine")
-    shutil.copytree(ROOT / "support", work / "mine/support")
-    out = call(sys.executable, *start.format(script).split(), *FLAGS, cwd=work)
-    assert "train: 10 images (cat: 5, dog: 5)" in out and "test accuracy" in out
-    assert set(contents(next(work.glob("runs/pets-*-0")))) == files(script)
+        shutil.copy(ROOT / name, folder)
+
+
+def refusal(*command, cwd):
+    done = subprocess.run([sys.executable, *command], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize("script", [inbiased, entropic_aug], ids=["inbiased", "entropic_aug"])
+def test_two_copied_files_train_resume_and_open_a_run_with_the_checkouts_numbers(script, work):
+    name = script.__name__
+    copy(name, work)
+    for file in work.glob("pets/*/*/*.png"):  # oblong, so that they are seen whole
+        Image.open(file).resize((32, 16)).save(file)
+    flags = [*FLAGS, "--epochs", "2", "--resume", "--out"]
+    flags[:0] = ["--first-steps", "2"] if script is entropic_aug else []
+    assert "Time is up" in call(
+        sys.executable, f"{name}.py", *flags, "a", "--time-limit=0", cwd=work
+    )
+    out = call(sys.executable, f"{name}.py", *flags, "a", cwd=work)
+    assert "train: 10 images (cat: 5, dog: 5)" in out and "nothing looked for copies" in out
+    assert set(contents(work / "a")) == files(script)
+
+    call(sys.executable, ROOT / f"{name}.py", *flags, "b", cwd=work)
+    torch.testing.assert_close(weights(work / "a"), weights(work / "b"), rtol=0, atol=0)
+    code = (
+        f"import sys, {name}; m = {name}.load_model('a'); print(m.classes, m.whole, *sys.modules)"
+    )
+    opened = call(sys.executable, "-c", code, cwd=work)
+    assert opened.startswith("['cat', 'dog'] True") and "toolkit" not in opened
+
+
+def test_two_copied_files_train_under_torchrun_on_a_built_in_set(work):
+    copy("inbiased", work)
+    launch = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    make_folders(work / "data/stl10")
+    flags = "inbiased.py --dataset tinted-stl10 --preset fast --epochs 1 --device cpu --out run"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    words = f"{launch} {port} {flags}".split()
+    out = call(sys.executable, *words, cwd=work, GLOO_SOCKET_IFNAME=loopback)
+    assert out.count("test accuracy, rgb") == 1 and set(contents(work / "run")) == files(inbiased)
+
+
+def test_a_copy_in_a_package_finds_the_toolkit_there_and_without_it_says_what_to_copy(work):
+    copy("entropic_aug", work / "mine")
+    command = "-m", "mine.entropic_aug", *FLAGS, "--dataset", "pets/train", "--first-steps", "1"
+    (line,) = refusal(*command, cwd=work).splitlines()
+    assert "copy noshortcuts' folder toolkit/ beside datasets.py" in line
+    shutil.copytree(ROOT / "toolkit", work / "mine/toolkit")
+    assert "test accuracy" in call(sys.executable, *command, cwd=work)
 
 
 USES = {
     "inbiased": "m.feature_alignment(m.sobel(x), m.invariant_sobel(x))",
-    "entropic_aug": "m.EntropicAugmentation(network, 2, 16)(x, torch.arange(2))[0]['final_ce']",
+    "entropic_aug": "sum(kind(network, 2, 16)(x, torch.arange(2))[0]['final_ce'] "
+    "for kind in (m.AsPublished, m.EntropicAugmentation))",
 }
 
 
 @pytest.mark.parametrize("script", USES)
 def test_a_method_lifts_out_as_one_file(work, script):
     shutil.copy(ROOT / f"{script}.py", work)
-    for name in ("datasets", "support"):
+    for name in ("datasets", "toolkit"):
         (work / f"{name}.py").write_text("raise SystemExit('this belongs to the other project')")
     code = f"import torch, {script} as m; x = torch.rand(2, 3, 16, 16); "
     code += "network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 2)); "
     assert float(call(sys.executable, "-c", f"{code}print({USES[script]}.item())", cwd=work)) > 0
+    assert "copy noshortcuts' datasets.py" in refusal(f"{script}.py", cwd=work)
+    for use in ("parse_args([])", "load_model('run')"):
+        code = f"import {script} as m\ntry: m.{use}\nexcept ImportError as error: exit(str(error))"
+        assert "copy noshortcuts' datasets.py" in refusal("-c", code, cwd=work)
 
 
-@pytest.mark.parametrize("script", USES)
-def test_a_method_script_loads_no_report_writer(script):
-    code = f"import sys, {script}; print(*sys.modules)"
-    loaded = call(sys.executable, "-c", code, cwd=ROOT).split()
-    assert "support.training" in loaded and "support.evaluation" not in loaded
+NEW_LOSS = {  # in three places: the flag, the step, and the call of that step
+    '    add("--width",': '    add("--smooth", type=float, default=0.0)\n    add("--width",',
+    "    disentangle: bool = True,": "    smooth: float = 0.0,\n    disentangle: bool = True,",
+    "    # The final classifier learns from the": (
+        '    drawing["smooth"] = smooth * entropic.diff().abs().mean()\n'
+        "    # The final classifier learns from the"
+    ),
+    "            disentangle=settings": "            smooth=settings.smooth,\n"
+    "            disentangle=settings",
+}
+
+
+def test_a_new_loss_with_a_flag_is_logged_and_leaves_earlier_runs_readable(work):
+    copy("entropic_aug", work)
+    flags = [*FLAGS, "--preset=paper", "--arch=lenet", "--width=0.1", "--epochs=2", "--resume"]
+    call(sys.executable, "entropic_aug.py", *flags, "--out=old", "--time-limit=0", cwd=work)
+    text = (work / "entropic_aug.py").read_text(encoding="utf-8")
+    for place, changed in NEW_LOSS.items():
+        assert text.count(place) == 1
+        text = text.replace(place, changed)
+    (work / "entropic_aug.py").write_text(text, encoding="utf-8")
+
+    call(sys.executable, "entropic_aug.py", *flags, "--out=new", "--smooth=2", cwd=work)
+    assert curve(work / "new")[0]["smooth"] > 0
+    call(sys.executable, "-c", "import entropic_aug as m; m.load_model('old')", cwd=work)
+    call(sys.executable, "entropic_aug.py", *flags, "--out=old", cwd=work)
+    assert curve(work / "old")[1]["smooth"] == 0
 
 
 @pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "evaluate", "diagnose", "cure"])

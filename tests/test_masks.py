@@ -10,7 +10,7 @@ from tiny_runs import batches_seen, run, weights
 import datasets
 import entropic_aug
 import inbiased
-import support.data.masks
+import toolkit.data.masks
 
 SIZE = "--dataset set --image-size 16 --batch-size 8 --epochs 2"
 
@@ -30,7 +30,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def masks_of(split, path="masks", whole=False):
-    return support.data.masks.load_masks(Path(path), split, Path("data"), whole)
+    return toolkit.data.masks.load_masks(Path(path), split, Path("data"), whole)
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -44,12 +44,12 @@ def test_masks_are_resized_cropped_and_chosen_with_their_images(options, whole):
 @pytest.mark.parametrize("source", ["set", "drawn-digits"])
 def test_saved_masks_follow_their_images_into_any_subset(source):
     whole = datasets.load(source, image_size=16, limit=40 if source == "drawn-digits" else None)
-    support.data.masks.save_masks(
+    toolkit.data.masks.save_masks(
         Path("out/masks"), whole.train.names, whole.train.images[:, 1:2] / 255
     )
     part = whole.train[torch.tensor([7, 3, 20])]
     assert masks_of(part, "out/masks").equal(part.images[:, 1:2])
-    support.data.masks.save_masks(Path("out/masks"), whole.train.names, torch.eye(8)[None, None])
+    toolkit.data.masks.save_masks(Path("out/masks"), whole.train.names, torch.eye(8)[None, None])
     assert masks_of(part, "out/masks").shape == (1, 1, 16, 16)
 
 

@@ -14,8 +14,8 @@ from torchvision.models import VisionTransformer
 
 import datasets
 import evaluate
-import support.evaluation.classes
-import support.evaluation.scores
+import toolkit.reports.classes
+import toolkit.reports.scores
 
 
 def convnet():
@@ -64,11 +64,11 @@ def test_accuracy_over_images_classes_and_groups():
 def test_a_paired_interval_rests_on_the_images_where_two_models_disagree():
     a, b = torch.ones(2, 1, 1000, dtype=torch.bool)
     a[0, :410], b[0, :400], b[0, 500:540] = False, False, False  # a gains 40 images, and loses 10
-    lead = support.evaluation.scores.paired_difference(a, b)
+    lead = toolkit.reports.scores.paired_difference(a, b)
     margin = 1.962 * 100 * (50 - 30**2 / 1000 + 1) ** 0.5 / 1000
     assert lead["difference"] == pytest.approx(3)
     assert lead["interval"] == pytest.approx([3 - margin, 3 + margin], abs=0.001)
-    low, high = support.evaluation.scores.paired_difference(torch.cat([a, a | True]), b)["interval"]
+    low, high = toolkit.reports.scores.paired_difference(torch.cat([a, a | True]), b)["interval"]
     assert low < 0 < high  # two seeds so far apart prove nothing
 
 
@@ -302,6 +302,6 @@ def test_the_published_answers_give_the_published_shape_bias(data_dir, files, pu
 def test_classes_match_by_name_or_wnid_and_never_by_position():
     classes = ["n01443537 goldfish", "Tabby_Cat", "caf\u00e9", "n02012849 crane"]
     names = ["cafe\u0301", "n01443537", "tabby cat", "dog", "n03126707 crane"]
-    assert support.evaluation.classes.match(names, classes) == [2, 0, 1, -1, -1]
+    assert toolkit.reports.classes.match(names, classes) == [2, 0, 1, -1, -1]
     with pytest.raises(ValueError, match="several classes"):
-        support.evaluation.classes.match(["goldfish", "n01443537"], classes)
+        toolkit.reports.classes.match(["goldfish", "n01443537"], classes)

@@ -16,8 +16,8 @@ from tiny_runs import contents, make_folders, picture, run
 import datasets
 import evaluate
 import inbiased
-import support.data.masks
-import support.training.backbones
+import toolkit.data.masks
+import toolkit.networks.backbones
 
 INSIDE = np.pad(np.ones((8, 8), bool), 4)
 
@@ -53,8 +53,8 @@ def test_masks_load_as_tools_write_them(mask, ending):
     for name in map(Path, train.names):
         (folder := Path("masks", name.parent.name)).mkdir(parents=True, exist_ok=True)
         mask.save(folder / f"{name.stem}{ending}.png")
-    masks = support.data.masks.load_masks(Path("masks"), train, Path("data"))
-    assert (support.data.masks.kept(masks).numpy() == INSIDE).all()
+    masks = toolkit.data.masks.load_masks(Path("masks"), train, Path("data"))
+    assert (toolkit.data.masks.kept(masks).numpy() == INSIDE).all()
 
 
 @pytest.mark.parametrize("place", ["{}_mask.png", "masks/{}.png"])
@@ -129,14 +129,14 @@ class Hub(torch.nn.Module):
 def test_a_model_is_scored_as_it_declares(monkeypatch):
     network = timm.create_model("resnet10t", num_classes=2).eval()
     monkeypatch.setattr(
-        support.training.backbones, "find_function", {"a:hub": Hub, "a:timm": lambda: network}.get
+        toolkit.networks.backbones, "find_function", {"a:hub": Hub, "a:timm": lambda: network}.get
     )
     assert mean(measure("--model a:hub --dataset pets")["accuracy"])["accuracy"] == 100
     (model,), config = open_study("--model a:timm --dataset pets").models(), network.pretrained_cfg
     assert model.view == (config["input_size"][-1], None, config["crop_pct"], False)
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(
-        model.network(images), network(support.training.backbones.Normalise()(images))
+        model.network(images), network(toolkit.networks.backbones.Normalise()(images))
     )
 
 
@@ -178,8 +178,8 @@ def test_no_image_is_its_own_mask_however_the_folder_is_named(path):
     for file in [*Path("pets").rglob("*.png")]:
         grey(255 * INSIDE).save(file.with_stem(f"{file.stem}_mask"))
     split = datasets.load("pets", image_size=16).test
-    masks = support.data.masks.load_masks(Path(path), split, Path("data"))
-    assert (support.data.masks.kept(masks) == torch.from_numpy(INSIDE)).all()
+    masks = toolkit.data.masks.load_masks(Path(path), split, Path("data"))
+    assert (toolkit.data.masks.kept(masks) == torch.from_numpy(INSIDE)).all()
 
 
 def test_a_set_of_float_tiffs_is_refused_by_a_files_name():

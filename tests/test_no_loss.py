@@ -1,10 +1,11 @@
 """No command replaces or hides what it did not write, nor masks that a run depends on."""
 
 import errno
+import fcntl
+import os
 import shutil
 from pathlib import Path
 
-import filelock
 import pytest
 import torch
 from comparing import measure
@@ -15,7 +16,7 @@ import diagnose
 import entropic_aug
 import evaluate
 import inbiased
-from support.data.masks import save_masks
+from toolkit.data.masks import save_masks
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +30,7 @@ def test_training_replaces_no_file_of_the_users(name, flags):
     Path("out").mkdir()
     picture(0, 0).save(Path("out", name), "png")
     before = contents(Path("out"))
-    with pytest.raises(ValueError, match=f"{name} is of no run"):
+    with pytest.raises(ValueError, match=f"{name} would be lost"):
         run(entropic_aug, "out", flags)
     assert contents(Path("out")) == before
 
@@ -37,7 +38,7 @@ def test_training_replaces_no_file_of_the_users(name, flags):
 def test_a_run_that_failed_before_its_first_checkpoint_can_start_again():
     with pytest.raises(ValueError, match="not finite"):
         run(inbiased, "out", "--lr 1e30")
-    assert set(contents(Path("out"))) == {"samples.png"} and run(inbiased, "out")
+    assert not Path("out").exists() and run(inbiased, "out")
 
 
 @pytest.mark.parametrize("out", ["set/test", "set/test/dog", "set", "set/train/cat"])
@@ -79,10 +80,13 @@ def test_an_evaluation_does_not_take_other_masks_for_a_runs_own():
     assert "is not as it was" in found["skipped"]["reliance on masks"]
 
 
-def test_a_disk_that_cannot_lock_is_named(monkeypatch):
-    def refuse(self):
-        raise OSError(errno.ENOLCK, "No locks available")
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS])
+def test_a_disk_that_cannot_lock_is_named_and_gets_no_lock_that_outlives_a_kill(
+    number, monkeypatch
+):
+    def refuse(file, operation):
+        raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
-    with pytest.raises(ValueError, match="cannot lock files: choose an --out"):
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(ValueError, match="cannot lock files.*choose an --out"):
         run(inbiased, "out")

@@ -10,7 +10,7 @@ from comparing import mean, measure, open_study, warned
 from PIL import Image
 from tiny_runs import make_folders
 
-import support.evaluation.foreign
+import toolkit.reports.foreign
 
 # In make_folders, a cat's mean is about 30 and a dog's 90.
 NETWORKS = """
@@ -77,7 +77,7 @@ def test_every_form_of_output_scores_as_the_logits_do(source):
 
 @pytest.mark.slow
 def test_an_exported_model_is_scored():
-    network = support.evaluation.foreign.build_network("mine.py:form=logits", "cpu")[0].network
+    network = toolkit.reports.foreign.build_network("mine.py:form=logits", "cpu")[0].network
     example, any_batch = torch.rand(2, 3, 16, 16), [{0: torch.export.Dim.AUTO}]
     program = torch.export.export(network, (example,), dynamic_shapes=any_batch)
     torch.export.save(program, "model.pt2")

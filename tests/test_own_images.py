@@ -82,6 +82,16 @@ def test_two_levels_that_could_be_the_classes_need_a_choice(load, tmp_path, layo
     assert load(root, split_rule=1).classes == ["art", "photo"]  # as an earlier run took them
 
 
+def test_two_levels_are_noticed_even_beside_a_flat_folder(load, tmp_path, capsys):
+    root = make_folders(tmp_path / "5pct", ["align", "conflict"], "01")
+    (root / "valid").mkdir()
+    picture(0, 0).save(root / "valid/0_0_0.png")
+    with pytest.raises(ValueError, match="For align, conflict, valid, add .* For 0, 1, add"):
+        load(root)
+    assert load(root, columns=["label=inner"]).classes == ["0", "1"]
+    assert "skipped the images in valid" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("inner", ["", "unknown", "test"])
 def test_an_unlabelled_test_folder_is_skipped(load, root, capsys, inner):
     val = load(root).val
@@ -262,6 +272,16 @@ def test_deep_grey_keeps_its_contrast(tmp_path, bits, dtype):
     assert np.array_equal(
         datasets.read_image(tmp_path / "a.tif", 16, 16)[0], (values / 257).round()
     )
+
+
+def test_an_image_that_a_scale_would_clip_to_white_is_refused(tmp_path):
+    Image.fromarray(DEEP - DEEP // 999).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match=r"a\.png.*has 16 bits.*white on a scale of 12"):
+        datasets.read_image(tmp_path / "a.png", 16, grey_bits=12)
+    labelled = DEEP // 17
+    labelled[0] = 65535  # a caption that is burnt in may be clipped
+    Image.fromarray(labelled).save(tmp_path / "a.png")
+    assert datasets.read_image(tmp_path / "a.png", 16, grey_bits=12)[0, 1].max() < 32
 
 
 def test_a_dark_image_widened_to_16_bits_stays_dark(tmp_path):

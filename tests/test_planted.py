@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import datasets
-import support.data.masks
+import toolkit.data.masks
 
 SCENES = {"attic": (0, 0, 200), "sea": (0, 200, 0)}
 FUR = (200, 0, 0)
@@ -54,7 +54,7 @@ def test_pets_train_before_one_scene_and_are_tested_before_all(sources, tmp_path
     assert data.groups == ["attic", "sea"] and pairs(data.train) == {(0, 1), (1, 0), (2, 1)}
     assert len(pairs(data.test)) == len(pairs(twin.train)) == 6
     assert not pets(data.train) & pets(data.test) and len(pets(data.train) | pets(data.test)) == 29
-    masks = support.data.masks.load_masks(root / "true-masks", data.train, tmp_path)
+    masks = toolkit.data.masks.load_masks(root / "true-masks", data.train, tmp_path)
     assert torch.equal(masks > 127, data.train.images[:, :1] > 100)  # the red is the pet
 
 

@@ -27,10 +27,7 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-from support import training
-from support.training import saved
-from support.training.loader import batch_count
-from support.training.resuming import settle
+from toolkit.saved import settings
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {
@@ -118,29 +115,30 @@ def test_the_tuning_tier_alone_is_scored_on_held_out_images():
     for tier in layouts.TIERS:
         for run in reproduce.runs_of(tier):
             if record.trains(run.script):
-                held_out = bool({"--holdout", plans.ATYPICAL} & {*run.command.split()})
+                held_out = "--holdout" in run.command
                 assert held_out == (tier == "tuning"), run.name
 
 
 def stale_settings(found, args):
     """The settings of a record, just as it has them, that `args` would not give today."""
-    args = settle(args, {"dataset": found["config"]["dataset"]}, None)
-    steps = batch_count(found["data"]["train"], args.batch_size)
-    epoch_steps = vars(args).get("epoch_steps") or steps
-    args.epochs = training.epoch_count(args, min(steps, epoch_steps))
-    today = saved.settings(json.loads(json.dumps(vars(args)).replace(f"{Path.cwd()}/", "")))
-    recorded = saved.settings(found["config"])
-    # Before there was a setting, a run did as these say, or else did without it.
-    absent = {key: value for key, value in today.items() if not value} | saved.ABSENT
-    if "entropy_weight" in today:
-        absent |= saved.ABSENT_IN_ENTROPIC
+    steps = datasets.step_count(found["data"]["train"], args.batch_size)
+    steps = min(steps, vars(args).get("epoch_steps") or steps)
+    epochs = args.epochs or datasets.epoch_count(steps, args.least_epochs, args.least_steps)
+    config = vars(args) | {"epochs": epochs}
+    today = settings(json.loads(json.dumps(config).replace(f"{Path.cwd()}/", "")))
+    recorded = settings(found["config"])
+    # Before there was a setting, a run did without it.
+    absent = {key: value for key, value in today.items() if not value}
+    absent |= {"optimiser": "sgd", "find_copies": True}
 
     gone = {key for key in recorded.keys() - today.keys() if recorded[key]}
     changed = {key for key in today if today[key] != (absent | recorded).get(key)}
     if args.method == "plain":  # it has no peer to align with
         changed.discard("decision_weights")
+    if args.preset == "pretrained":  # which a record may call "fast"
+        changed.discard("preset")
     # The data decides these. No recorded set is oblong or deep grey, or needs a split of ours.
-    by_the_data = {"grey_bits", "whole", "head_boost", "least_steps", "split_rule", "keep_together"}
+    by_the_data = {"grey_bits", "whole", "head_boost", "split_rule", "keep_together"}
     return (gone | changed) - by_the_data
 
 
@@ -242,10 +240,10 @@ def test_a_papers_table_appears_once_it_has_a_record(results):
     assert layouts.CAPTIONS.keys() == layouts.PAPER.keys()
     assert "|" not in table.at_the_papers_size()
     keep(results, "stl10-paper-plain-0", 80)
-    caption, rows, settings, rest = table.at_the_papers_size().split("\n\n")
+    caption, rows, differences, rest = table.at_the_papers_size().split("\n\n")
     assert "Table 8" in caption and "reproduce.py paper" in rest
     assert rows == "|  | stl10 |\n| --- | --- |\n| Baseline | 80.0 *[81.0]* |"
-    assert settings == "These runs have the paper's settings."
+    assert differences == "These runs have the paper's settings."
 
 
 def test_a_table_lists_every_setting_that_differs_from_the_papers(results):
@@ -276,7 +274,7 @@ def test_the_narrow_runs_change_only_the_width_and_the_batch():
             cell = row[name]
             ours = vars(SCRIPTS[cell.run.script].parse_args(planned(cell.run)[1:]))
             theirs = departures.papers_settings(cell.theirs)
-            keys = ours.keys() - departures.NO_DIFFERENCE - {"left_open", "bf16"}
+            keys = ours.keys() - departures.NO_DIFFERENCE - {"bf16"}
             changed = {key for key in keys if ours[key] != theirs[key]}
             assert changed == {"width", "batch_size", "epochs", "epoch_steps"}
             assert ours["epochs"] * ours["epoch_steps"] == 100 * (50_000 // 128)

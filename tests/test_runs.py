@@ -16,8 +16,6 @@ from tiny_runs import TINY, batches_seen, contents, curve, files, make_folders, 
 import datasets
 import entropic_aug
 import inbiased
-import support.training.devices
-import support.training.run
 
 SCRIPTS = [inbiased, entropic_aug]
 MISTAKES = [
@@ -36,7 +34,9 @@ MISTAKES = [
     ("--arch resnet50", "is not .*timm/NAME or FILE.py:FUNCTION"),
     ("--arch timm/resnet18.tv_in1", "did you mean timm/resnet18.tv_in1k"),
     ("--freeze", "only pretrained layers"),
-    ("--freeze 2", "from 0 to 1"),
+    ("--arch timm/resnet18 --freeze 2", "from 0 to 1"),
+    ("--arch timm/resnet18 --weights none --freeze", "only pretrained layers"),
+    ("--zoom", "unrecognized arguments: --zoom"),
     ("--masks absent", "no such folder or picture"),
 ]
 
@@ -70,7 +70,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(script, tmp_path, flag
 
 @pytest.mark.parametrize(  # the writes of a two-epoch run
     "script, fatal",
-    [(inbiased, n) for n in range(1, 9)] + [(entropic_aug, n) for n in (1, 2, 5, 8, 9, 10)],
+    [(inbiased, n) for n in range(1, 10)] + [(entropic_aug, n) for n in (1, 2, 5, 8, 9, 10)],
 )
 def test_a_run_killed_while_writing_resumes(script, tmp_path, monkeypatch, fatal):
     run(script, tmp_path / "whole", "--epochs 2")
@@ -112,7 +112,7 @@ def test_a_finished_run_is_left_alone(script, tmp_path):
 def test_a_model_kept_alone_is_not_overwritten(script, tmp_path):
     (tmp_path / "model.pt").write_bytes(b"precious")
     for flags in ("", "--resume"):
-        with pytest.raises(ValueError, match="holds a model but no checkpoint"):
+        with pytest.raises(ValueError, match="model.pt would be lost: choose another --out"):
             run(script, tmp_path, flags)
     assert contents(tmp_path) == {"model.pt": b"precious"}
 
@@ -136,7 +136,7 @@ def test_resume_refuses_other_settings_or_images_but_not_another_path(
 def test_a_non_finite_loss_stops_the_run(script, tmp_path):
     with pytest.raises(ValueError, match="not finite in epoch 1.*lower --lr"):
         run(script, tmp_path, "--lr 1e30")
-    assert set(contents(tmp_path)) <= {"samples.png"}
+    assert not contents(tmp_path)
 
 
 def test_foreign_files_are_refused(script, tmp_path):
@@ -207,6 +207,12 @@ def test_wrong_weights_are_refused(script, tmp_path):
         *((script, *mistake) for script in SCRIPTS for mistake in MISTAKES),
         (inbiased, "--method shape --adversarial madry", "--method shape has none"),
         (inbiased, "--adversarial madry --eps 0.031", "give 8"),
+        (inbiased, "--eps 4", "--eps does nothing without --adversarial"),
+        (entropic_aug, "--preset paper --arch lenet --leak 0.5", "--leak does nothing without"),
+        (entropic_aug, "--preset paper --decoys 8", "--decoys does nothing without a --gate"),
+        (entropic_aug, "--method no-disentanglement --nu 3", "--nu does nothing without hybrids"),
+        (entropic_aug, "--dataset cifar10 --arch lenet --gate 0.1", "--gate needs"),
+        (entropic_aug, "--alpha -1", "--alpha must be 0 or more"),
         (entropic_aug, "--arch lenet --image-size 8", "16 or more"),
         (entropic_aug, "--dataset bar --arch lenet", "--weights none"),
         (entropic_aug, "--method no-entropy --entropy-weight 1", "has no --entropy-weight"),
@@ -220,7 +226,8 @@ def test_mistakes_get_a_message(script, tmp_path, monkeypatch, capsys, flags, me
     monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
     with pytest.raises(SystemExit) as stop:
         script.main()
-    (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
+    *usage, line = (capsys.readouterr().err or stop.value.code).splitlines()
+    assert len(usage) <= 1
     assert stop.value.code and re.search(message, line)
     assert not contents(tmp_path)
 
@@ -248,7 +255,7 @@ def test_a_folder_trains_at_any_size(script, pets, arch, size):
 
 def test_a_memory_mapped_set_trains_like_a_resident_one(script, pets, monkeypatch):
     run(script, "resident", "--dataset pets --epochs 2")
-    monkeypatch.setattr(support.training.devices, "LARGE", 0)
+    monkeypatch.setattr(datasets, "LARGE", 0)
     run(script, "mapped", "--dataset pets --epochs 2")
     torch.testing.assert_close(weights(Path("mapped")), weights(Path("resident")), rtol=0, atol=0)
 
@@ -271,6 +278,55 @@ def test_balance_classes_reaches_the_batches(script, tmp_path, monkeypatch):
     seen = batches_seen(script, monkeypatch)
     run(script, "run", "--dataset pets --limit 100 --balance-classes")
     assert 20 < (torch.cat([y for _, y in seen]) == 0).sum() < 41  # of 61
+
+
+def test_balance_groups_draws_each_pair_of_a_class_and_a_group_as_often(script, pets, monkeypatch):
+    labels = torch.tensor([0] * 190 + [1] * 210)
+    groups = (torch.arange(400) >= 180) ^ (torch.arange(400) // 10 == 19)
+    groups[190:200] = False  # so the pairs have 180, 10, 10 and 200 images
+    images = (255 * groups).byte()[:, None, None, None].expand(-1, 3, 8, 8)
+    split = datasets.Split(images, labels, groups.long())
+    seen = batches_seen(script, monkeypatch)
+    size = "--method plain --epochs 1 --crop-padding 0 --no-find-copies --balance-groups"
+    run(script, "run", size=size, data=datasets.Data(["a", "b"], split, None, split))
+    drawn = [2 * y + (x["rgb"] if script is inbiased else x)[:, 0, 0, 0].long() for x, y in seen]
+    assert torch.cat(drawn).bincount().tolist() == pytest.approx([100] * 4, abs=30)
+    with pytest.raises(ValueError, match="needs a list with a `group` column"):
+        run(script, "other", "--dataset pets --balance-groups")
+
+
+def test_a_checkpoint_is_written_at_most_every_30_seconds_and_on_stopping(
+    script, pets, monkeypatch
+):
+    epochs, save = [], script.save
+    monkeypatch.setattr(script, "save", lambda *a: epochs.append(len(a[4])) or save(*a))
+    monkeypatch.setattr(script, "SAVE_EVERY", 1e9)
+    run(script, "seldom", "--epochs 4")
+    monkeypatch.setattr(script, "SAVE_EVERY", 0)
+    run(script, "often", "--epochs 3")
+    assert epochs[:5] == [1, 4, 1, 2, 3] and len(curve(Path("seldom"))) == 4
+
+
+def test_a_run_opens_with_its_settings_and_says_if_it_mirrors(script, pets, capsys):
+    for flag in ("--flip", "--no-flip"):
+        run(script, flag[2:], f"--dataset pets --lr 0.125 {flag}")
+        opening = capsys.readouterr().out.partition("epoch 1,")[0]
+        assert "lr=0.125" in opening and ("add --no-flip" in opening) == (flag == "--flip")
+
+
+def test_only_a_refusal_loses_its_traceback(script, pets, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["script.py", *TINY.split()])
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
+    monkeypatch.setattr(datasets, "accuracy", lambda *_: int("a fault of ours"))
+    with pytest.raises(ValueError, match="a fault of ours"):
+        script.main()
+
+
+def test_the_help_has_a_usage_an_example_and_each_preset(script):
+    parser = script.make_parser()
+    text = parser.format_help()
+    assert text.startswith("usage:") and f"python {script.__name__}.py --dataset" in text
+    assert all(name in parser.epilog for name in ("paper", "fast", "pretrained"))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(script, tmp_path, monkeypatch):
@@ -299,7 +355,7 @@ def test_a_damaged_checkpoint_is_refused_and_kept(script, tmp_path):
 
 
 def test_ctrl_c_and_the_time_limit_say_how_to_go_on(script, pets, monkeypatch, capsys):
-    def interrupt(*args):
+    def interrupt(*args, **options):
         raise KeyboardInterrupt
 
     flags = f"script.py --dataset pets --method plain {TINY} --epochs 2 --time-limit 0 --resume"
@@ -307,7 +363,7 @@ def test_ctrl_c_and_the_time_limit_say_how_to_go_on(script, pets, monkeypatch, c
     monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
     script.main()
     assert "same command with --resume" in capsys.readouterr().out
-    monkeypatch.setattr(support.training.run.Run, "log", interrupt)
+    monkeypatch.setattr(torch.Tensor, "backward", interrupt)
     with pytest.raises(SystemExit, match="same command with --resume"):
         script.main()
     assert len(curve(Path("runs/pets-plain-0"))) == 1

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.shortcuts import shell
+from toolkit.shortcuts import shell
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

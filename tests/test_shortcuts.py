@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from tiny_runs import contents, run
 
+import datasets
 import entropic_aug
 import evaluate
-import support.training.saved
 
 
 def draw(out, *runs):
@@ -30,7 +30,7 @@ def test_the_map_finds_a_patch_and_its_colour(tmp_path):
     run(entropic_aug, tmp_path / "run", "--epochs 30 --first-steps 20 --width 0.5", size)
 
     found = draw(tmp_path / "out", tmp_path / "run")["shortcuts"]["run"]
-    saved = support.training.saved.read_saved(tmp_path / "run" / "shortcuts.pt")
+    saved = datasets.read_saved(tmp_path / "run" / "shortcuts.pt")
     for name, removed in zip(saved["data"]["classes"], saved["removed"], strict=True):
         (top, left), (row, column) = places[name], found[name]["row_and_column"]
         assert -1 <= row - top <= 4 and -1 <= column - left <= 4  # so short a run is blurred
@@ -49,7 +49,7 @@ def test_the_map_is_the_mean_change_of_a_class(tmp_path, monkeypatch):
                 Image.new("L", (8, 8), level).save(f"set/{split}/{name}/{k}.png")
     monkeypatch.setattr(entropic_aug.EntropicAugmentation, "redraw", lambda _, x, f: x / 4)
     run(entropic_aug, "run", "--epochs 1 --first-steps 1", "--dataset set --image-size 72")
-    assert support.training.saved.read_saved(Path("run/shortcuts.pt"))["removed"].shape == (
+    assert datasets.read_saved(Path("run/shortcuts.pt"))["removed"].shape == (
         14,
         3,
         64,

@@ -173,7 +173,7 @@ def test_a_quota_page_is_not_kept_and_a_manual_copy_is_verified(tiny_zip, tmp_pa
     tiny_zip.write_text("<html>quota exceeded</html>")
     with pytest.raises(ValueError, match=f"cannot download.*put a copy at {re.escape(str(copy))}"):
         datasets.load("tiny-imagenet", copy.parent)
-    assert not any(copy.parent.iterdir())
+    assert not any(copy.parent.glob("[!.]*"))
     copy.write_bytes(genuine[:-9])
     with pytest.raises(ValueError, match="does not have the MD5"):
         datasets.load("tiny-imagenet", copy.parent)

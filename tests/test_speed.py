@@ -11,11 +11,10 @@ from tiny_runs import curve, run, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import datasets
 import entropic_aug
+import evaluate
 import inbiased
-import support.training.devices
-import support.training.flags
-import support.training.run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SCRIPTS = pytest.mark.parametrize("script", [inbiased, entropic_aug], ids=["inbiased", "entropic"])
@@ -36,14 +35,17 @@ def trained(script, out, flags):
 
 @SCRIPTS
 @pytest.mark.parametrize("device", DEVICES)
-def test_each_switch_can_be_turned_off(script, device, tmp_path):
+def test_the_layout_and_where_the_images_live_change_no_result(
+    script, device, tmp_path, monkeypatch
+):
     flags = f"--device {device} --no-bf16"
-    expected = trained(script, tmp_path / "on", flags)
-    for switch in ("--no-channels-last", "--no-fused", "--no-on-device"):
-        result = trained(script, tmp_path / switch, f"{flags} {switch}")
-        torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
-    for folder, contiguous in (("on", False), ("--no-channels-last", True)):
-        kernels = [w for w in weights(tmp_path / folder).values() if w.shape[2:] == (3, 3)]
+    expected = trained(script, tmp_path / "fast", flags)
+    monkeypatch.setattr(datasets, "is_users_network", lambda arch: True)  # so no channels-last
+    monkeypatch.setattr(datasets, "fits", lambda images, device: False)
+    result = trained(script, tmp_path / "slow", flags)
+    torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
+    for found, contiguous in ((expected, False), (result, True)):
+        kernels = [w for w in found.values() if w.shape[2:] == (3, 3)]
         assert {kernel.is_contiguous() for kernel in kernels} == {contiguous}
 
 
@@ -61,17 +63,33 @@ def test_a_step_compiled_into_cuda_graphs_trains_as_the_plain_one(script, flags,
     """With a falling rate, a short last batch and a resumed run."""
     flags += " --device cuda --no-bf16 --limit 100 --epochs 2"
     expected = trained(script, tmp_path / "plain", flags)
-    trained(script, tmp_path / "graphs", f"{flags} --cuda-graph --time-limit 0")
-    result = trained(script, tmp_path / "graphs", f"{flags} --cuda-graph --resume")
+    trained(script, tmp_path / "graphs", f"{flags} --compile cuda-graph --time-limit 0")
+    result = trained(script, tmp_path / "graphs", f"{flags} --compile cuda-graph --resume")
     torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
 
 
-@pytest.mark.parametrize("device, mode", [("cuda", "reduce-overhead"), ("cpu", "not compiled")])
-def test_cuda_graphs_are_torch_compiles_own_and_only_for_a_gpu(device, mode, monkeypatch):
+@SCRIPTS
+@pytest.mark.parametrize("value, mode", [("", "default"), ("cuda-graph", "reduce-overhead")])
+def test_cuda_graphs_are_torch_compiles_own(script, value, mode, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda step, dynamic, mode: mode)
-    args = inbiased.parse_args(["--cuda-graph"])
-    args.device = device
-    assert support.training.accelerate("not compiled", None, args) == mode
+    assert script.accelerate(None, script.parse_args(f"--compile {value}".split())) == mode
+
+
+@SCRIPTS
+def test_tf32_is_on_in_training_and_off_in_evaluation(script, monkeypatch):
+    def look(args):
+        seen.append((torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32))
+        raise KeyboardInterrupt
+
+    seen = []
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
+    monkeypatch.setattr("sys.argv", ["script.py"])
+    monkeypatch.setattr(script, "train", look)
+    monkeypatch.setattr(evaluate, "compare", look)
+    for main in (script.main, evaluate.main):
+        with pytest.raises(SystemExit):
+            main()
+    assert seen == [(True, True), (False, False)]
 
 
 @pytest.mark.parametrize("arch", ["resnet18", "resnet18-cifar"])
@@ -82,9 +100,11 @@ def test_a_very_thin_resnet_avoids_the_layout_that_crashes(arch, width, contiguo
 
 
 @SCRIPTS
-def test_the_switches_may_change_on_resume(script, tmp_path):
+def test_the_layout_may_change_on_resume(script, tmp_path, monkeypatch):
     expected = trained(script, tmp_path / "whole", "--epochs 2")
-    trained(script, tmp_path / "a", "--epochs 2 --time-limit 0 --no-channels-last --no-fused")
+    with monkeypatch.context() as patch:
+        patch.setattr(datasets, "is_users_network", lambda arch: True)
+        trained(script, tmp_path / "a", "--epochs 2 --time-limit 0")
     result = trained(script, tmp_path / "a", "--epochs 2 --resume")
     torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-3)
 
@@ -125,13 +145,14 @@ def test_bf16_leaves_edges_and_attacks_in_float32(tmp_path, monkeypatch):
             return function(*args)
 
         monkeypatch.setattr(inbiased, name, watched)
-    run(inbiased, tmp_path, "--bf16 --adversarial madry --no-on-device")
+    monkeypatch.setattr(datasets, "fits", lambda images, device: False)
+    run(inbiased, tmp_path, "--bf16 --adversarial madry")
     assert set(states) == {("attack", False), ("edge_magnitude", False)}
 
 
 def test_bf16_is_the_default_only_on_a_gpu_that_has_it(monkeypatch):
     assert not inbiased.parse_args(["--device", "cpu"]).bf16
-    monkeypatch.setattr(support.training.flags, "choose_device", lambda name: "cuda")
+    monkeypatch.setattr(datasets, "choose_device", lambda name: "cuda")
     for capability, expected in (((7, 5), False), ((8, 0), True)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, c=capability: c)
         for script in (inbiased, entropic_aug):
@@ -143,7 +164,7 @@ def test_bf16_is_the_default_only_on_a_gpu_that_has_it(monkeypatch):
 def test_a_gpu_that_is_listed_but_does_not_work_gives_way_to_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     args = inbiased.parse_args([])
-    assert args.device == "cpu" and not args.cuda_graph
+    assert args.device == "cpu"
     assert "cuda does not work here" in capsys.readouterr().err
     with pytest.raises(ValueError, match="cuda does not work here"):
         inbiased.parse_args(["--device", "cuda"])
@@ -180,7 +201,7 @@ class OneDevice(TorchDispatchMode):
     "script, flags",
     [
         (inbiased, "--edges paper --crop-padding 2 --shuffle-channels --clip 1"),
-        (inbiased, "--arch mlp --adversarial trades --no-on-device"),
+        (inbiased, "--arch mlp --adversarial trades --balance-classes"),
         (entropic_aug, "--transplant --flip --entropy-weight auto"),
         (entropic_aug, "--preset paper --arch lenet --width 0.1 --first-steps 0"),
     ],
@@ -188,17 +209,28 @@ class OneDevice(TorchDispatchMode):
 def test_an_epoch_stays_on_its_device_and_reads_nothing_back(script, flags, tmp_path, monkeypatch):
     """The meta device has no values, so any read from it is an error."""
 
-    def epoch_over(model, split, batch_size):
-        assert all(weight.is_meta for weight in model.parameters())
+    def epoch_over(totals):
+        assert totals.is_meta
         raise StopIteration
+
+    def watch(method, args):
+        monkeypatch.setattr(torch.Tensor, "tolist", epoch_over)  # the first thing to be read
+        return method
 
     autocast = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda _, *args, **kw: autocast("cpu", *args, **kw))
-    monkeypatch.setattr(support.training.flags, "choose_device", lambda name: "meta")
-    monkeypatch.setattr(support.training, "accuracy", epoch_over)
-    monkeypatch.setattr(support.training.run.Run, "save_samples", lambda out, rows: None)
+    monkeypatch.setattr(datasets, "choose_device", lambda name: "meta")
+    monkeypatch.setattr(datasets, "one_of_each_class", lambda split: torch.arange(2))
+    monkeypatch.setattr(datasets, "introduce", lambda data, args: None)
+    monkeypatch.setattr(script, "accelerate", watch)
+    for optimiser in (torch.optim.SGD, torch.optim.Adam):  # there is no fused update here
+        monkeypatch.setattr(torch.optim, optimiser.__name__, partial(unfused, optimiser))
     with pytest.raises(StopIteration), OneDevice():
-        run(script, tmp_path, f"{flags} --no-fused --limit 16")
+        run(script, tmp_path, f"{flags} --limit 16")
+
+
+def unfused(optimiser, *args, fused=None, **options):
+    return optimiser(*args, **options)
 
 
 @pytest.mark.parametrize(
@@ -222,13 +254,18 @@ def test_the_losses_stay_in_float32_where_autocast_leaves_them_alone(
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("case", speed.CASES)
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_benchmark_times_every_loop(case, device, tmp_path):
-    tiny = "--dataset drawn-digits --limit 10 --batch-size 10 --image-size 16"
+def test_the_benchmark_times_every_loop(case, tmp_path):
+    tiny = "--batch-size 4 --image-size 16"
     tiny += " --first-steps 1 --width 0.25" if case.startswith("entropic") else ""
-    speed.main(f"--cases {case} --rounds 1 --device {device} --out {tmp_path} {tiny}".split())
-    record = json.loads((tmp_path / f"{device}-{case}.json").read_text())
-    assert record["images"] == 10 and record["peak_megabytes"]["host"] > 100
+    speed.main(f"--cases {case} --rounds 1 --device cpu --out {tmp_path} {tiny}".split())
+    record = json.loads((tmp_path / f"cpu-{case}.json").read_text())
+    assert record["images"] % 4 == 0 and record["peak_megabytes"]["host"] > 100
     assert {"ours", "floor", "baseline, 0 workers"} < record["seconds"].keys()
     assert {len(each) for each in record["seconds"].values()} == {2}
-    assert ("--cuda-graph" in record["median"]) == (device == "cuda")
+
+
+@pytest.mark.parametrize("case", speed.CASES)
+def test_a_case_keeps_its_network_on_another_data_set(case):
+    script = inbiased if case.startswith("inbiased") else entropic_aug
+    args = script.parse_args([*speed.CASES[case].flags.split(), "--dataset", "drawn-digits"])
+    assert args.arch == case.partition("-")[2].removesuffix("-cifar10")

@@ -8,9 +8,9 @@ from comparing import compare, report
 from stripes import LABELS, scenes, write
 from torch import nn
 
-import support.training.backbones
-from support.evaluation.markdown import escape
-from support.evaluation.page import to_html
+import toolkit.networks.backbones
+from toolkit.reports.markdown import escape
+from toolkit.reports.page import to_html
 
 UNBIASED = torch.arange(120) // 2 % 2
 
@@ -34,7 +34,7 @@ class Reader(nn.Module):
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(support.training.backbones, "find_function", lambda name: Reader)
+    monkeypatch.setattr(toolkit.networks.backbones, "find_function", lambda name: Reader)
 
 
 def opening():

@@ -15,7 +15,7 @@ import datasets
 import diagnose
 import evaluate
 import inbiased
-from support.data.masks import load_masks, save_masks
+from toolkit.data.masks import load_masks, save_masks
 
 LEARNS = "--dataset set --method plain --arch mlp --epochs 15 --lr 0.01 --no-flip --crop-padding 0"
 
@@ -65,7 +65,7 @@ def test_a_run_its_evaluation_its_predictions_and_its_export_see_the_ends():
 def test_a_run_that_had_the_crop_keeps_it(monkeypatch):
     write()
     with monkeypatch.context() as patch:
-        patch.setattr(datasets, "needs_whole_images", lambda *_: False)
+        patch.setattr(datasets, "survey", lambda *_: (None, False))
         run(inbiased, "run", f"{LEARNS} --time-limit 0")
     checkpoint = torch.load("run/checkpoint.pt")
     del checkpoint["config"]["whole"]  # as in the releases before there was a choice

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 
 import entropic_aug
-from support import training
 
 TINY = "--limit 40 --image-size 16 --batch-size 16 --epochs 1"
 FILES = {"model.pt", "checkpoint.pt", "metrics.jsonl", "result.json", "samples.png"}
@@ -29,13 +28,13 @@ def run(script, out, flags="", size=TINY, **options):
 
 def batches_seen(script, monkeypatch):
     """A list that gains the inputs and the labels of each training step."""
-    seen, accelerate = [], training.accelerate
+    seen, accelerate = [], script.accelerate
 
-    def watch(step, networks, args):
-        step = accelerate(step, networks, args)
-        return lambda *batch: seen.append(batch[:2]) or step(*batch)
+    def watch(method, args):
+        step = accelerate(method, args)
+        return lambda *batch: seen.append(batch) or step(*batch)
 
-    monkeypatch.setattr(training, "accelerate", watch)
+    monkeypatch.setattr(script, "accelerate", watch)
     return seen
 
 

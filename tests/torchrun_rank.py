@@ -13,29 +13,20 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import entropic_aug
 import inbiased
-from support import training
 
 
 def watch(script, flags):
-    seen = {"scored": 0}
-    accuracy, write_checkpoint = training.accuracy, training.Run.write_checkpoint
+    seen, save = {}, script.save
 
-    def counting(model, split, batch_size):
-        def count(_, inputs):
-            seen["scored"] += len(inputs[0])
-
-        seen["scored"] *= split is None  # the last split that is there counts
-        with model.register_forward_pre_hook(count):
-            return accuracy(model, split, batch_size)
-
-    def keeping(run, checkpoint):
-        seen["weights"] = {key: tensor.cpu() for key, tensor in checkpoint["networks"].items()}
-        write_checkpoint(run, checkpoint)
+    def keeping(args, record, method, *rest):
+        seen["weights"] = {
+            name: weight.detach().cpu() for name, weight in method.named_parameters()
+        }
+        save(args, record, method, *rest)
 
     with (
-        patch.object(training, "accuracy", counting),
-        patch.object(training.Run, "write_checkpoint", keeping),
-        patch.object(training.command.atexit, "register"),  # once, below, and not for each command
+        patch.object(script, "save", keeping),
+        patch.object(torch.distributed, "destroy_process_group"),  # once, below
         patch.object(sys, "argv", ["script", *flags]),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
