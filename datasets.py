@@ -1289,7 +1289,7 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argpa
     if args.masks:
         args.masks = os.path.abspath(os.path.expanduser(args.masks))
     set_name = Path(args.dataset).name.removesuffix(".csv")
-    args.out = args.out or f"runs/{set_name}-{args.method}-{args.seed}"
+    args.out = os.path.expanduser(args.out or f"runs/{set_name}-{args.method}-{args.seed}")
     args.device = choose_device(args.device)
     if args.bf16 is None:
         args.bf16 = is_gpu_with_bfloat16(args.device)
@@ -1316,7 +1316,7 @@ def check_network_flags(
     is_from_scratch = args.weights == "none" or (args.arch in archs and not args.weights)
     if args.freeze and is_from_scratch:
         parser.error(
-            "only pretrained layers can be frozen: give --arch timm/NAME, with its weights"
+            "only pretrained layers can be frozen: give --arch timm/NAME, or resnet18 --weights"
         )
     if args.freeze and args.freeze > 1:
         parser.error("--freeze is a share of the layers, from 0 to 1")
@@ -2107,7 +2107,7 @@ def choose_device(name: str | None) -> str:
         with blaming(f"{device} does not work here"):
             torch.ones(1, device=device).add(1).item()
     except Refusal as error:
-        if name:
+        if name or "LOCAL_RANK" in os.environ:  # the other processes would wait for this one
             raise
         note(f"{error}, so the CPU is used")
         return "cpu"

@@ -9,14 +9,16 @@ well as the originals, so it must learn the rest too. Only it is needed afterwar
 Duboudin, Dellandréa, Abgrall, Hénaff and Chen, "Look Beyond Bias with Entropic Adversarial Data
 Augmentation", 2022. Equation, figure and table numbers are theirs.
 
-    python entropic_aug.py --dataset colored-patch-cifar10 --preset paper  # theirs, for a GPU
-    python entropic_aug.py --dataset colored-patch-cifar10 --preset fast  # ours, for a laptop
+    python entropic_aug.py --dataset colored-patch-cifar10 --preset paper --out runs/paper
+    python entropic_aug.py --dataset colored-patch-cifar10 --preset fast --out runs/fast
 
+The first is their Table V, for a GPU. The second is our variant, for a laptop.
 Then look at samples.png in the run folder: the shortcut should be gone from the entropic images.
 For a loop of your own, take `AsPublished`, or `EntropicAugmentation` for our variant.
 
 The file has the paper's networks, equations and step, then the loop, saving and the flags. If you
-want only the paper, stop at the heading "Our additions". It trains with datasets.py beside it.
+want only the paper, stop at the heading "Our additions": the few calls that lead below it change no
+step of `--preset paper`. To train, the file needs datasets.py beside it.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 if __name__ == "__main__":  # before torch loads: idle threads that spin would slow other runs
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -78,7 +80,10 @@ def lenet(w: int, size: Size, class_count: int) -> Parts:
 
 
 def resnet18(w: int, size: Size, class_count: int, cifar: bool = False) -> Parts:
-    """torchvision's network and names, at any width. CIFAR's stem keeps the resolution."""
+    """torchvision's network and names, at any width. CIFAR's stem keeps the resolution.
+
+    Its F is the map before the pooling, since a pooled vector would lose where a shortcut is.
+    """
     from torchvision.models.resnet import BasicBlock  # slow to import
 
     kernel, stride = (3, 1) if cifar else (7, 2)
@@ -273,7 +278,7 @@ def neighbours(batch: Tensor) -> Tensor:
     return batch.detach().roll(1, 0)
 
 
-def fixed(network: nn.Module) -> Callable[[Tensor], Tensor]:
+def fixed(network: nn.Module) -> Callable[[Tensor], Any]:
     """The network as a function that trains its input only: no weight or statistic of it moves."""
     weights = {name: weight.detach() for name, weight in network.named_parameters()}
     statistics = {name: buffer.clone() for name, buffer in network.named_buffers()}
@@ -309,6 +314,7 @@ def equation_1(
     """The losses that teach E and D to swap the shortcut and nothing else, and the hybrids.
 
     A hybrid is x_1 with x_2's shortcut. It must have x_1's code, and yet look like x_2 to C_0.
+    As printed, the second term pulls on both codes. x_1 and C_0's answer on x_2 are fixed targets.
     """
     alpha, beta, gamma = loss_weights
     reconstructed = D(codes, f1)[0]  # D_R(E(x_1), F_0(x_1))
@@ -340,7 +346,7 @@ def equation_2(
     is D_R's, as the paper's prose says, though the printed equation has D_H.
     """
     eps, mu, nu = loss_weights
-    entropic_codes = [*fixed(E)(entropic)]
+    entropic_codes = fixed(E)(entropic)
     logits = judge(Cf, entropic, running_statistics)
     losses = {
         "uniform_ce": eps * uniform_cross_entropy(logits),
@@ -409,7 +415,8 @@ class AsPublished(nn.Module):
     """The paper's method around any `classifier` from RGB in [0, 1] to logits. See examples/.
 
     It brings its own first classifier, encoder and decoder: Table IV's, unless you name an `arch`.
-    The keywords, and their defaults, are the flags in `add_method_flags`.
+    The keywords, and their defaults, are the flags in `add_method_flags`. But `weights` only makes
+    the first classifier ready for ImageNet's: it is for you to load them.
     """
 
     def __init__(
@@ -423,6 +430,14 @@ class AsPublished(nn.Module):
         super().__init__()
         settings = self.settings = with_defaults(add_method_flags, keywords)
         settings.arch = settings.arch or "lenet"
+        if settings.method not in WITH_A_DECODER:
+            raise ValueError(f"method must be one of {sorted(WITH_A_DECODER)}")
+        if settings.method == "no-entropy" and settings.entropy_weight:
+            raise ValueError(
+                f"for no-entropy, pass the ablation's weights: {METHODS['no-entropy']}"
+            )
+        if settings.entropy_weight == "auto" and type(self) is AsPublished:
+            raise ValueError("`auto` is not in the paper: give a number, or use our variant")
         size = (image_size, image_size) if isinstance(image_size, int) else image_size
         with torch.device("meta"):  # a network with no weights, only to count F_0's channels
             channels = own_classifier(settings, size, class_count).channels
@@ -654,7 +669,7 @@ def fit(  # noqa: C901 (the loop stays in one piece)
     method = build_method(args, final, size, len(data.classes))
     layout = datasets.place(method, args.device, args.arch)
     frozen = []
-    if args.freeze or not args.head_boost:  # a pretrained start
+    if args.freeze or args.preset == "pretrained":  # this also settles args.head_boost
         frozen = datasets.toolkit("networks").fine_tune([final.extractor], data.train, args)
 
     # The optimiser
@@ -676,7 +691,7 @@ def fit(  # noqa: C901 (the loop stays in one piece)
         method.train()
         for layer in frozen:
             layer.eval()  # or BatchNorm's statistics would move
-        totals = torch.zeros((), device=args.device)
+        totals = torch.zeros((), device=args.device)  # it becomes a sum for each term
 
         batches = datasets.shuffled_batches(split, args.batch_size)[:steps]
         for step, index in enumerate(datasets.progress_bar(batches, epoch, args.epochs)):
@@ -715,7 +730,8 @@ def fit(  # noqa: C901 (the loop stays in one piece)
     advice = ""
     if isinstance(method, AsPublished):
         save_shortcuts(method, split, args, record)
-        advice = "Raise --entropy-weight if samples.png ends with the shortcut."
+    if args.method in ("entropic", "no-disentanglement"):
+        advice = "If samples.png ends with the shortcut, try a higher --entropy-weight."
     scores = datasets.Saved(
         test_accuracy=history[-1]["test_accuracy"],
         val_accuracy=datasets.accuracy(final, data.val, args.batch_size),
@@ -738,10 +754,8 @@ def accelerate(method: nn.Module, args: argparse.Namespace) -> Callable[..., tup
 
 # Saving and resuming. inbiased.py has its own, so that each script stands alone.
 
-MAY_CHANGE = {  # when a run is resumed. The images may move, since their checksum is compared.
-    *("dataset", "data_dir", "images_dir", "columns", "masks"),
-    *("out", "device", "resume", "time_limit", "bf16", "compile"),
-}
+EACH_START = {"out", "device", "resume", "time_limit", "bf16", "compile"}  # never a run's own
+MAY_MOVE = {"dataset", "data_dir", "images_dir", "columns", "masks"}  # a checksum guards these
 RETIRED = "zoom", "balance_cues", "attend", "noise", "entropic_encoder"  # see CHANGELOG.md
 
 
@@ -841,8 +855,9 @@ def find_run(args: argparse.Namespace) -> datasets.Saved | None:
             cause = f"{args.out} used {datasets.flag_of(key)}, which is retired"
             raise datasets.Refusal(f"{cause}: release 4854639 can finish it")
     for key, now in vars(args).items():
-        if key in MAY_CHANGE or key not in config:
+        if key in EACH_START | MAY_MOVE or key not in config:
             continue
+        # Only the first process has read the run's flags, since another may not share its disk.
         if now not in (None, config[key]) and datasets.rank() == 0:
             raise datasets.Refusal(f"cannot resume {args.out}: {key} was {config[key]}, not {now}")
         setattr(args, key, config[key])
@@ -914,10 +929,13 @@ HELP = """example:
   python entropic_aug.py --dataset located-patch-cifar10 --preset fast
 
 presets:
-  paper       The paper's settings, and the default on its data sets. It needs a GPU.
-  fast        Our variant, with small networks and our additions. It takes minutes on a CPU,
-              and is the default on other data.
+  paper       The paper's settings, and the default on its data sets. It needs a GPU. It has the
+              LeNet of Table V, but a ResNet on BAR; for Table I, add --arch resnet18-cifar.
+  fast        Our variant, with small networks and our additions. It takes minutes on a CPU, and is
+              the default on other data. Its epochs have 350 steps at most.
   pretrained  Our variant around a pretrained --arch, and the default for one. It needs the toolkit.
+
+A run starts by printing the settings that its preset and flags gave.
 """
 
 
@@ -930,14 +948,15 @@ def add_method_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the method").add_argument
     about = "train the method, the final classifier alone, or an ablation of Table II"
     add("--method", choices=METHODS, default="entropic", help=about)
-    add("--alpha", type=float, default=1.0, help="in Eq. 1, the weight of the reconstruction")
-    add("--beta", type=float, default=0.1, help="in Eq. 1, the weight of the hybrid's code")
-    add("--gamma", type=float, default=0.1, help="in Eq. 1, the weight of C_0's consistency")
-    about = "eps, the weight of the entropy term in Eq. 2; `auto` is our addition, and steers it"
+    about = "in Eq. 1, the weight of the reconstruction (the paper has 1)"
+    add("--alpha", type=float, default=1.0, help=about)
+    add("--beta", type=float, default=0.1, help="in Eq. 1, the weight of the hybrid's code (0.1)")
+    add("--gamma", type=float, default=0.1, help="in Eq. 1, the weight of C_0's consistency (0.1)")
+    about = "in Eq. 2, the weight of the entropy term (0.001); `auto` is ours, and steers it"
     add("--entropy-weight", type=number_or_auto, default=0.001, metavar="EPS", help=about)
-    add("--mu", type=float, default=1.0, help="in Eq. 2, the weight of the expected image")
-    add("--nu", type=float, default=0.1, help="in Eq. 2, the weight of the entropic image's code")
-    about = "attack the classifiers under their own BatchNorm statistics, and not the batch's"
+    add("--mu", type=float, default=1.0, help="in Eq. 2, the weight of the expected image (1)")
+    add("--nu", type=float, default=0.1, help="in Eq. 2, the weight of the image's code (0.1)")
+    about = "attack a classifier under its running BatchNorm statistics; the paper does not say"
     add("--running-statistics", action=argparse.BooleanOptionalAction, default=True, help=about)
     add("--arch", help=f"the networks: {', '.join(ARCHS)}, timm/NAME or FILE.py:FUNCTION")
     add("--weights", help="start resnet18 from `imagenet` or a file; `none` starts from scratch")
@@ -985,13 +1004,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--first-steps", type=datasets.at_least(0, int), default=0, metavar="N", help=about)
     about = "how many passes to make over the training images"
     add("--epochs", type=datasets.at_least(1, int), default=100, help=about)
-    add("--epoch-steps", type=datasets.at_least(1, int), metavar="N", help="end each after N steps")
-    about = "how many images a step has, over all processes"
+    about = "end each epoch after N steps, even if images are left"
+    add("--epoch-steps", type=datasets.at_least(1, int), metavar="N", help=about)
+    about = "how many images a step has; under torchrun, each process takes a share of them"
     add("--batch-size", type=datasets.at_least(2, int), default=128, help=about)
     add("--optimiser", choices=["sgd", "adam"], default="adam", help="SGD with momentum, or Adam")
     add("--lr", type=number, default=1e-4, help="the highest learning rate")
     add("--schedule", choices=SCHEDULES, default="constant", help="how the learning rate falls")
-    # With no flag: a preset may leave --epochs to the size of the set, and speed up a new head.
+    # These have no flag. A preset may leave --epochs to the size of the set, with these bounds,
+    # and a new head on a pretrained network may learn `head_boost` times as fast as the rest.
     parser.set_defaults(least_epochs=1, least_steps=0, head_boost=1)
 
     add = parser.add_argument_group("the run").add_argument
@@ -1002,7 +1023,7 @@ def make_parser() -> argparse.ArgumentParser:
     about = "stop at the end of the first epoch after this time"
     add("--time-limit", type=number, metavar="SECONDS", help=about)
     add("--device", help="where to train (default: cuda, else mps, else cpu)")
-    about = "run the networks in bfloat16 (default: on a GPU that has it)"
+    about = "run the training step in bfloat16, but not the scoring (default: on a GPU that has it)"
     add("--bf16", action=switch, help=about)
     about = "compile the step, which is slow to start; cuda-graph also replays it as a CUDA graph"
     add("--compile", nargs="?", const="default", choices=["default", "cuda-graph"], help=about)
@@ -1037,7 +1058,10 @@ def read_flags(
     earlier = read_run(args.out) if args.resume else None
     if earlier:
         then = vars(settings_of(earlier))
-        open_keys = vars(args).keys() & then.keys() - MAY_CHANGE - {"method", "seed"}
+        open_keys = vars(args).keys() & then.keys() - EACH_START - {
+            "method",
+            "seed",
+        }  # those name the run
         parser.set_defaults(**{key: then[key] for key in open_keys})
     else:
         parser.set_defaults(**preset(args))
@@ -1072,7 +1096,7 @@ def main() -> None:
         datasets.print_result(train(args), args)
 
 
-# Our additions. Nothing from here on is in the paper, and `--preset paper` has none of it on.
+# Our additions. Nothing from here on is in the paper, and `--preset paper` trains with none of it.
 #
 # The final classifier finds the faintest trace of a shortcut, and most of these work against that.
 # The rest make a run short enough for a laptop. docs/results.md says what each is worth.
@@ -1088,7 +1112,7 @@ def add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--decoys", type=int, default=0, metavar="N", help=about)
     about = "show the final classifier the hybrids too"
     add("--train-on-hybrids", action=switch, default=False, help=about)
-    about = "add to each entropic image a share of what another one lost"
+    about = "add to each entropic image a random share of what the decoder removed from another"
     add("--transplant", action=switch, default=False, help=about)
     about = "normalise the encoder's first stage within each image"
     add("--instance-norm", action=switch, default=False, help=about)
@@ -1096,7 +1120,9 @@ def add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--overshoot", type=float, default=0.0, help=about)
     about = "let this share of the gradient lead a saturated decoder back to grey"
     add("--leak", type=float, default=0.0, help=about)
-    about = "send only N images a step through Eq. 1 and Eq. 2; 0 sends them all"
+    about = (
+        "only N images of a process go through Eq. 1 and 2, and are shown as originals; 0 is all"
+    )
     add("--decoder-batch", type=int, default=0, metavar="N", help=about)
     about = (
         "redraw a copy of N pixels a side, and keep the finer detail; 0 redraws the image itself"
@@ -1119,9 +1145,11 @@ def has_our_decoder(args: argparse.Namespace) -> bool:
 
 def check_additions(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     """Refuse what cannot work, and any flag that was given but would do nothing."""
-    needs_hybrids = args.train_on_hybrids or args.entropy_weight == "auto"
+    needs_hybrids = args.train_on_hybrids or args.gate or args.entropy_weight == "auto"
     if args.method == "no-disentanglement" and needs_hybrids:
-        parser.error("--method no-disentanglement has no hybrids to train on, or to steer eps by")
+        parser.error(
+            "--method no-disentanglement has no hybrids, for a gate, for auto or to train on"
+        )
     if args.gate and (args.decoder_size or not has_our_decoder(args)):
         parser.error("--gate needs --arch stridenet's decoder, and no --decoder-size")
     if 0 < args.decoder_size < 16:
@@ -1327,15 +1355,15 @@ EPS_RANGE = 0.002, 0.1
 
 @torch.no_grad()
 def steer(
-    eps: Tensor, entropic: Tensor, x: Tensor, hybrids: Tensor, highest: float = EPS_RANGE[1]
+    eps: Tensor, drawn: Tensor, x: Tensor, hybrids: Tensor, highest: float = EPS_RANGE[1]
 ) -> Tensor:
     """Change eps in place, and return its new value.
 
     Taking the shortcut away brings an image nearer to its hybrids, and taking more moves it off
-    again. So eps grows while the entropic images are well nearer to them than the originals are,
+    again. So eps grows while the drawn images are well nearer to them than the originals are,
     and shrinks when they are not.
     """
-    drifted = image_distance(entropic, hybrids)
+    drifted = image_distance(drawn, hybrids)
     original = image_distance(x, hybrids)
     error = (DRIFT - drifted / (original + 1e-8)).clamp(min=-1)
     new = (eps * (EPS_RATE * error).exp()).clamp(EPS_RANGE[0], highest)
@@ -1344,12 +1372,17 @@ def steer(
 
 
 # --gate. A decoder blurs a photograph, and a shortcut is often a small part of it. So the drawing
-# replaces the image only where a seventh channel of the decoder, the gate, is open.
+# replaces the image only where a seventh channel of the decoder, the gate, is open. Eq. 2 is then
+# about that blend, and gains two terms. One is the open area, whose weight is --gate. The other, of
+# weight 1, holds the drawing near the hybrid, so that it learns even behind a shut gate.
+
+EPS_PER_GATE = 5  # --gate over the highest automatic eps. More would pay for opening on the object.
 
 
 def through_gate(D: Decoder, x: Tensor, codes: Codes, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The entropic images, what the decoder drew for them, and the gate (0 is shut, 1 open)."""
-    # F_0's features tell the label, which the drawing would leak. So zeros stand in for them.
+    # F_0's features tell the label, and a small drawing would soon learn to pass it on. The paper's
+    # decoder reads them all the same; here zeros stand in for them.
     _, drawn, gate = D(codes, torch.zeros_like(f))  # seven channels split into 3, 3 and 1
     return x.lerp(drawn, gate), drawn, gate
 
@@ -1410,9 +1443,10 @@ class EntropicAugmentation(AsPublished):
             self.first.normalise = nn.Sequential(Shrink(size), self.first.normalise)
             self.encoder = CoarseEncoder([*self.encoder], size)
             self.decoder = CoarseDecoder([*self.decoder], size)
-        if self.settings.entropy_weight == "auto":  # as a buffer, it is saved with the weights
-            if self.settings.method == "no-disentanglement":
-                raise ValueError("without hybrids there is nothing to steer eps by: give a number")
+        is_auto = self.settings.entropy_weight == "auto"
+        if is_auto and self.settings.method == "no-disentanglement":
+            raise ValueError("without hybrids there is nothing to steer eps by: give a number")
+        if is_auto:  # as a buffer, eps is saved with the weights
             self.decoder.register_buffer("eps", torch.tensor(EPS_RANGE[0]))
 
     def forward(self, x: Tensor, y: Tensor) -> tuple[Terms, Terms]:
@@ -1479,7 +1513,7 @@ def our_step(method: EntropicAugmentation, x: Tensor, y: Tensor) -> tuple[Terms,
             # The gate does not see F_0, so only the encoder can tell it where the shortcut is.
             # That is why these codes are not detached: with a gate, Eq. 2 trains the encoder too.
             entropic, drawn, gate = through_gate(D, x1, codes, f1)
-            highest_eps = ours.gate / 5  # more would pay for opening the gate on the object too
+            highest_eps = ours.gate / EPS_PER_GATE
         else:
             entropic = drawn = D(detached(codes), f1)[1]
             highest_eps = EPS_RANGE[1]
@@ -1491,7 +1525,7 @@ def our_step(method: EntropicAugmentation, x: Tensor, y: Tensor) -> tuple[Terms,
         losses |= eq_1 | eq_2
         if ours.gate:
             losses["gate"] = ours.gate * gate.abs().mean()  # --overshoot lets a gate dip below 0
-            losses["drawn"] = image_distance(drawn, hybrids)  # it learns even behind a shut gate
+            losses["drawn"] = image_distance(drawn, hybrids)
 
     # Each of these is a version of the whole batch, or of its first n images.
     shown = [x1, entropic_images(method, x, f, entropic)]
@@ -1504,14 +1538,17 @@ def our_step(method: EntropicAugmentation, x: Tensor, y: Tensor) -> tuple[Terms,
 
 
 @torch.no_grad()
-def entropic_images(method: EntropicAugmentation, x: Tensor, f: Tensor, first: Tensor) -> Tensor:
-    """An entropic image of each of x for the final classifier, given those of the `first` few."""
+def entropic_images(method: EntropicAugmentation, x: Tensor, f: Tensor, done: Tensor) -> Tensor:
+    """An entropic image of each of x for the final classifier. The first few are `done` already.
+
+    Only these have the decoys and transplants: samples.png and the logged entropy are without.
+    """
     ours = method.additions
-    entropic = first
+    entropic = done
     if ours.gate:  # decoys need every image's gate, so all are drawn again
         entropic, _, gate = through_gate(method.decoder, x, method.encoder(x), f)
-    elif len(first) < len(x):
-        entropic = torch.cat([first, method.redraw(x[len(first) :], f[len(first) :])])
+    elif len(done) < len(x):
+        entropic = torch.cat([done, method.redraw(x[len(done) :], f[len(done) :])])
     removed = x - entropic  # mostly the shortcut
     if ours.gate and ours.decoys:
         entropic = method.redraw(with_decoys(x, gate, ours.decoys), f)

@@ -2,8 +2,8 @@
 
 Two networks train side by side. The RGB network sees the images and the ShapeNet sees their
 edges. Each learns the labels, and is also pulled towards the other's predictions and features.
-Colour and tint barely show in edges, so the RGB network cannot agree with its peer by leaning
-on them. Only the RGB network is needed afterwards.
+Edges carry far less of a colour or a tint, so the RGB network cannot agree with its peer by leaning
+on those. Only the RGB network is needed afterwards.
 
 Gowda, Zonooz and Arani, "InBiaseD: Inductive Bias Distillation to Improve Generalization and
 Robustness through Shape-awareness", 2022. Equation, algorithm and table numbers are theirs.
@@ -14,7 +14,7 @@ scores over 90% in under 3 minutes on 2 CPU cores; with `--method plain` it is n
 is our variant, with other edges and a pull in one direction only. `--preset paper` is the paper's.
 
 The file has the paper first, then our few additions, the training loop, saving, and the flags.
-It trains with datasets.py beside it, and gives its losses and edges with nothing else.
+Its losses and edge filters need only torch. To train, it needs datasets.py beside it.
 """
 
 from __future__ import annotations
@@ -67,14 +67,14 @@ def edge_magnitude(images: Tensor) -> Tensor:
 
 
 def resize(images: Tensor, height: int, width: int) -> Tensor:
-    # Before torch 2.14, a Mac's GPU cannot take the gradient of this resizing.
+    # Before torch 2.14, a Mac's GPU cannot take this gradient, which an attack on edges needs.
     if images.is_mps and images.requires_grad:
         return resize(images.cpu(), height, width).to(images.device)
     return F.interpolate(images, (height, width), mode="bicubic", antialias=True).clamp(0, 1)
 
 
 def sobel(images: Tensor) -> Tensor:
-    """Algorithm 1. The grey image, sigma = 3 and the clipping follow the authors' code."""
+    """Algorithm 1. The grey image, sigma = 3 and the ceiling of 1 follow the authors' code."""
     height, width = images.shape[-2:]
     large = resize(images, 2 * height, 2 * width)
     red, green, blue = large.expand(-1, 3, -1, -1).split(1, dim=1)  # a grey image has one channel
@@ -164,12 +164,15 @@ def kl_divergence(p_logits: Tensor, q_logits: Tensor) -> Tensor:
 
 
 def decision_alignment(logits: Tensor, peer_logits: Tensor) -> Tensor:
-    """Eq. 1, as KL(peer || self), the direction in the authors' code. The peer does not move."""
+    """Eq. 1, as KL(peer || self), the direction in the authors' code.
+
+    The peer's outputs are detached, here and in Eq. 2, so each term trains one network alone.
+    """
     return kl_divergence(peer_logits.detach(), logits)
 
 
 def feature_alignment(features: Tensor, peer_features: Tensor) -> Tensor:
-    """Eq. 2, as a mean over the features, as in the authors' code. The peer does not move."""
+    """Eq. 2, but a mean over the features and not their sum, as in the authors' code."""
     return F.mse_loss(features, peer_features.detach())
 
 
@@ -277,7 +280,7 @@ def algorithm_3(
         **l_adv,
         "rgb_decision": lambda_ * decision_alignment(logits, logits_ib),
         "rgb_feature": gamma * feature_alignment(z, z_ib),
-        # The ShapeNet learns from the labels alone.
+        # The ShapeNet learns from the labels alone, though section A.4 lists weights for it too.
         "shape_ce": F.cross_entropy(logits_ib, y),
     }
 
@@ -346,7 +349,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: min(1, 2 * (1 - progress)),  # constant, then to 0 in the second half
-    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,
+    "multistep": lambda progress: 1 if progress < 0.6 else 0.1,  # as in InBiaseD's authors' code
 }
 SAVE_EVERY = 30  # seconds. On a GPU, writing a checkpoint can take longer than an epoch.
 
@@ -443,15 +446,18 @@ def stack_edges(images: Tensor, edges: EdgeFunction, batch_size: int = 128) -> T
 
 
 def make_views(
-    pairs: Tensor, y: Tensor, model: nn.Module, args: argparse.Namespace
+    batch: Tensor, y: Tensor, model: nn.Module, args: argparse.Namespace
 ) -> dict[str, Tensor]:
-    """What each network sees of a batch, and with --adversarial the attack on `model`."""
-    images = pairs[:, :3]
+    """What each network sees, and with --adversarial the attack on `model`, which is in float32.
+
+    The batch has three channels of RGB and then, if there is a ShapeNet, three of edges.
+    """
+    images = batch[:, :3]
     if args.shuffle_channels:
         images = shuffle_channels(images)
     views = {}
     for name in METHODS[args.method]:
-        views[name] = pairs[:, 3:] if name == "shape" else images
+        views[name] = batch[:, 3:] if name == "shape" else images
     if args.adversarial:
         views["adversarial"] = attack(model, images, y, args.eps / 255, args.adversarial)
     return views
@@ -504,7 +510,7 @@ def fit(  # noqa: C901 (the loop stays in one piece)
     models = classifiers(networks, edges)
     model = models[METHODS[args.method][0]]  # the one to keep
     frozen = []
-    if args.freeze or not args.head_boost:  # a pretrained start
+    if args.freeze or args.preset == "pretrained":  # this also settles args.head_boost
         encoders = [network.encoder for network in networks.values()]
         frozen = datasets.toolkit("networks").fine_tune(encoders, data.train, args)
 
@@ -515,15 +521,16 @@ def fit(  # noqa: C901 (the loop stays in one piece)
     earlier_seconds = history[-1]["seconds"] if history else 0
     losses_of = accelerate(method, args)
 
-    # The edges. A filter in each step would outweigh a small network, so they are made beforehand,
-    # unless masks will redraw the images or there is no room.
+    # The edges. They are taken before any crop, flip or shuffle, and rounded to 8 bits. A filter in
+    # each step would outweigh a small network, so they are made now, unless masks will redraw the
+    # images or there is no room. In those cases `add_edges` makes them for each batch.
     add_edges = partial(stack_edges, edges=edges) if "shape" in networks else None
     if add_edges and split.masks is None and datasets.fits(split.images, args.device):
         split = replace(split, images=add_edges(split.images))
         add_edges = None
     augment = args.crop_padding, args.flip
-    pairs, y = datasets.take_batch(split, examples, args.device, *augment, add_edges)
-    samples = make_views(pairs.contiguous(memory_format=layout), y, model, args)
+    batch, y = datasets.take_batch(split, examples, args.device, *augment, add_edges)
+    samples = make_views(batch.contiguous(memory_format=layout), y, model, args)
 
     datasets.introduce(data, args)
     saved_at = -math.inf
@@ -533,7 +540,7 @@ def fit(  # noqa: C901 (the loop stays in one piece)
         method.train()
         for layer in frozen:
             layer.eval()  # or BatchNorm's statistics would move
-        totals = torch.zeros((), device=args.device)
+        totals = torch.zeros((), device=args.device)  # it becomes a sum for each term
 
         batches = datasets.shuffled_batches(split, args.batch_size)
         for step, index in enumerate(datasets.progress_bar(batches, epoch, args.epochs)):
@@ -541,8 +548,8 @@ def fit(  # noqa: C901 (the loop stays in one piece)
             for group, highest in zip(optimiser.param_groups, highest_rates, strict=True):
                 group["lr"] = share * highest
 
-            pairs, y = datasets.take_batch(split, index, args.device, *augment, add_edges)
-            views = make_views(pairs.contiguous(memory_format=layout), y, model, args)
+            batch, y = datasets.take_batch(split, index, args.device, *augment, add_edges)
+            views = make_views(batch.contiguous(memory_format=layout), y, model, args)
             with torch.autocast(y.device.type, torch.bfloat16, enabled=args.bf16):
                 losses = losses_of(views, y)
             terms = torch.stack([*losses.values()])
@@ -590,10 +597,8 @@ def accelerate(method: Method, args: argparse.Namespace) -> Callable[..., Losses
 
 # Saving and resuming. entropic_aug.py has its own, so that each script stands alone.
 
-MAY_CHANGE = {  # when a run is resumed. The images may move, since their checksum is compared.
-    *("dataset", "data_dir", "images_dir", "columns", "masks"),
-    *("out", "device", "resume", "time_limit", "bf16", "compile"),
-}
+EACH_START = {"out", "device", "resume", "time_limit", "bf16", "compile"}  # never a run's own
+MAY_MOVE = {"dataset", "data_dir", "images_dir", "columns", "masks"}  # a checksum guards these
 RETIRED = "zoom", "balance_cues", "attend"  # release 4854639 is the last to have these flags
 
 
@@ -635,14 +640,14 @@ def finish(
     score = scores[main]
 
     shape_score = scores.get("shape")
-    if score is not None and shape_score and shape_score > score + 10:
+    if score is not None and shape_score and shape_score > score + 10 and not args.adversarial:
         gap = f"the RGB network is far below its peer ({score:.1f} to {shape_score:.1f})"
-        remedy = "train for longer, or raise --decision-weights"
+        remedy = "start again with more --epochs, or raise --decision-weights"
         if args.preset not in ("fast", "strong"):
             remedy = "try --preset strong"
         elif not args.shuffle_channels:
             remedy = "try --shuffle-channels"
-        datasets.warn(data, f"{gap}, and leans on colour: {remedy}")
+        datasets.warn(data, f"{gap}, and may lean on colour: {remedy}")
     advice = "Or lower --decision-weights and --feature-weights. " if len(models) > 1 else ""
     advice += "If it fell, a shortcut has won: diagnose.py names it, and its cure."
     datasets.warn_if_near_chance(data, score, args.flip, advice)
@@ -707,8 +712,9 @@ def find_run(args: argparse.Namespace) -> datasets.Saved | None:
             cause = f"{args.out} used {datasets.flag_of(key)}, which is retired"
             raise datasets.Refusal(f"{cause}: release 4854639 can finish it")
     for key, now in vars(args).items():
-        if key in MAY_CHANGE or key not in config:
+        if key in EACH_START | MAY_MOVE or key not in config:
             continue
+        # Only the first process has read the run's flags, since another may not share its disk.
         if now not in (None, config[key]) and datasets.rank() == 0:
             raise datasets.Refusal(f"cannot resume {args.out}: {key} was {config[key]}, not {now}")
         setattr(args, key, config[key])
@@ -769,12 +775,17 @@ HELP = """example:
   python inbiased.py --dataset colored-mnist-fg --preset fast
 
 presets:
-  paper       The paper's Table 4, and the default on its data sets. Photographs need a GPU.
-  gentle      The paper's weights and edges on a small network. It is the default on other
-              photographs, and suits images that may have no shortcut.
-  fast        Our variant, for a colour that gives the label away. It takes minutes on a CPU,
-              and is the default on other digits. It is also called strong.
+  paper       The paper's Table 4, and the default on its data sets. Photographs need a GPU. It has
+              the appendix's weight decay, and our --clip 2 on colored-mnist-bg and -both.
+  gentle      The paper's losses and edges on a small network, at 64 pixels. It is the default on
+              other photographs, and suits images that may have no shortcut.
+  fast        Our variant of gentle, for a colour that gives the label away: other edges, a harder
+              pull in one direction, and on photographs shuffled channels. It takes minutes on a
+              CPU, and is the default on other digits.
+  strong      Another name for fast.
   pretrained  Gentle fine-tuning, and the default for a pretrained --arch. It needs the toolkit.
+
+A run starts by printing the settings that its preset and flags gave.
 """
 
 
@@ -798,7 +809,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--decision-weights", type=number, nargs=2, default=[1.0, 1.0], metavar=pair, help=about)
     about = "gamma, the weight of the feature alignment, in Eq. 3 and in Eq. 4"
     add("--feature-weights", type=number, nargs=2, default=[1.0, 5.0], metavar=pair, help=about)
-    add("--adversarial", choices=["madry", "trades"], help="train adversarially, by Algorithm 3")
+    about = "train adversarially by Algorithm 3, in which the PEER weights have no part"
+    add("--adversarial", choices=["madry", "trades"], help=about)
     add("--eps", type=number, default=8.0, help="the attack's radius, out of 255 (default: 8)")
 
     add = parser.add_argument_group("our additions").add_argument
@@ -820,14 +832,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--freeze", type=number, nargs="?", const=1.0, metavar="SHARE", help=about)
     about = "how many passes to make over the training images"
     add("--epochs", type=datasets.at_least(1, int), default=200, help=about)
-    about = "how many images a step has, over all processes"
+    about = "how many images a step has; under torchrun, each process takes a share of them"
     add("--batch-size", type=datasets.at_least(2, int), default=128, help=about)
     add("--optimiser", choices=["sgd", "adam"], default="sgd", help="SGD with momentum, or AdamW")
     add("--lr", type=number, default=0.1, help="the highest learning rate")
     add("--schedule", choices=SCHEDULES, default="cosine", help="how the learning rate falls")
     # As in section A.3 and the authors' commands. Table 4's caption says 1e-4.
     add("--weight-decay", type=number, default=5e-4, help="the optimiser's weight decay")
-    # With no flag: a preset may leave --epochs to the size of the set, and speed up a new head.
+    # These have no flag. A preset may leave --epochs to the size of the set, with these bounds,
+    # and a new head on a pretrained network may learn `head_boost` times as fast as the rest.
     parser.set_defaults(least_epochs=1, least_steps=0, head_boost=1)
 
     add = parser.add_argument_group("the run").add_argument
@@ -838,7 +851,7 @@ def make_parser() -> argparse.ArgumentParser:
     about = "stop at the end of the first epoch after this time"
     add("--time-limit", type=number, metavar="SECONDS", help=about)
     add("--device", help="where to train (default: cuda, else mps, else cpu)")
-    about = "run the networks in bfloat16 (default: on a GPU that has it)"
+    about = "run the training step in bfloat16, but not the scoring (default: on a GPU that has it)"
     add("--bf16", action=switch, help=about)
     about = "compile the step, which is slow to start; cuda-graph also replays it as a CUDA graph"
     add("--compile", nargs="?", const="default", choices=["default", "cuda-graph"], help=about)
@@ -932,7 +945,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     earlier = read_run(args.out) if args.resume else None
     if earlier:
         then = vars(settings_of(earlier))
-        open_keys = vars(args).keys() - MAY_CHANGE - {"method", "seed"}
+        open_keys = vars(args).keys() - EACH_START - {"method", "seed"}  # those name the run
         parser.set_defaults(**{key: then[key] for key in open_keys})
     else:
         parser.set_defaults(**preset(args))
@@ -944,7 +957,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     if not args.adversarial and args.eps != parser.get_default("eps"):
         parser.error("--eps does nothing without --adversarial")
     if args.adversarial and (0 < args.eps < 0.25 or args.eps > 255):
-        parser.error("--eps is out of 255, from 0.25 up: for 8 / 255 or 0.031, give 8")
+        parser.error("--eps is 0, or from 0.25 to 255: for 8 / 255 or 0.031, give 8")
     return args
 
 

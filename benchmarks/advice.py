@@ -64,6 +64,7 @@ class Reliance(TypedDict):
 class Record(TypedDict):
     """One set's record. A model is "baseline", "cure" or, from cure.py, "chosen"."""
 
+    commit: str | None
     command: str  # of the diagnosis, which gave the next three
     suspects: list[str]
     cure: str | None
@@ -173,6 +174,7 @@ def follow(name: str, seeds: int) -> Record:
     measuring = f"{compare} {dataset} --tests reliance --sample 200 --out {out}/biased"
     setting = json.loads(scored)
     return Record(
+        commit=record.commit(),
         command=diagnosing,
         suspects=diagnosis["suspects"],
         cure=diagnosis["cure"],

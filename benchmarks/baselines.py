@@ -408,7 +408,7 @@ def fit(  # noqa: C901 (the loop stays in one piece)
     method = METHODS[args.method](args, data, build)
     layout = datasets.place(method, args.device, args.arch)
     frozen = []
-    if args.freeze or not args.head_boost:  # a pretrained start
+    if args.freeze or args.preset == "pretrained":  # this also settles args.head_boost
         encoders = [each.extractor for each in method.modules() if isinstance(each, Classifier)]
         frozen = datasets.toolkit("networks").fine_tune(encoders, data.train, args)
     optimiser = build_optimiser(method.parameter_groups(args.head_boost * args.lr), args)

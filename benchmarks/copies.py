@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
-from record import RESULTS, machine
+from record import RESULTS, commit, machine
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from toolkit.data.copies import likeness
@@ -71,6 +71,11 @@ if __name__ == "__main__":
     for name, pattern in SETS.items():
         with tempfile.TemporaryDirectory() as work:
             percent[name] = measure(pattern, Path(work))
-    record = {"command": "python benchmarks/copies.py", "percent": percent, "hardware": machine()}
+    record = {
+        "command": "python benchmarks/copies.py",
+        "commit": commit(),
+        "percent": percent,
+        "hardware": machine(),
+    }
     RECORD.write_text(json.dumps(record, indent=2) + "\n")
     print(json.dumps(percent, indent=2))

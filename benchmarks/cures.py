@@ -50,6 +50,7 @@ class Outcome(TypedDict):
 
 
 class Record(TypedDict):
+    commit: str | None
     without_field: list[Outcome]
     with_field: list[Outcome]
     versions: dict[str, str]
@@ -147,6 +148,7 @@ def measure(name: str, seeds: int) -> None:
         with_field += outcomes(name, draw, seeds)
     versions, machine = hardware()
     result = Record(
+        commit=record.commit(),
         without_field=outcomes(name, None, seeds),
         with_field=with_field,
         versions=versions,

@@ -165,6 +165,7 @@ def run(name: str, data_dir: Path) -> None:
     setting = environment("cpu")
     result = {
         "command": shlex.join(["python", "diagnose.py", *flags, *find]),
+        "commit": record.commit(),
         "versions": setting["versions"],
         "hardware": {**setting["hardware"], **record.machine()},
         "shortcut": SETS[name],

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from record import RESULTS, machine
+from record import RESULTS, commit, machine
 
 RECORD = RESULTS / "diagnoses" / "many-classes.json"
 DIAGNOSE = Path(__file__).parents[1] / "diagnose.py"
@@ -58,6 +58,7 @@ def rows() -> dict[str, dict[str, str]]:
 if __name__ == "__main__":
     record = {
         "command": "python benchmarks/many_classes.py",
+        "commit": commit(),
         "by_classes": {count: measure(count) for count in (30, 300, 1000)},
         "hardware": machine(),
     }

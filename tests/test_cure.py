@@ -14,7 +14,6 @@ from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
 import cure
-import datasets
 from toolkit import curing
 
 SMALL = "--arch timm/test_resnet.r160_in1k --image-size 32"

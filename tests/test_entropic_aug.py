@@ -154,6 +154,14 @@ def test_the_components_defaults_are_the_presets_on_digits(kind, preset):
     assert (decoder["lr"], decoder["betas"][0]) == (args.lr, args.decoder_momentum)
 
 
+@pytest.mark.parametrize(
+    "keywords", [{"method": "plain"}, {"method": "no-entropy"}, {"entropy_weight": "auto"}]
+)
+def test_the_published_component_never_passes_for_another_method(keywords):
+    with pytest.raises(ValueError, match="must be one of|ablation's weights|not in the paper"):
+        entropic_aug.AsPublished(nn.LazyLinear(3), 3, 16, **keywords)
+
+
 def test_the_published_component_takes_none_of_our_additions():
     with pytest.raises(TypeError, match="no keyword 'gate'"):
         entropic_aug.AsPublished(nn.LazyLinear(3), 3, 16, gate=0.1)

@@ -118,7 +118,10 @@ def test_inbiased_beats_plain_on_cuda(tmp_path):
     [
         ("--preset gentle", "try --preset strong"),
         ("--preset strong", "try --shuffle-channels"),
-        ("--preset fast --shuffle-channels", "train for longer, or raise --decision-weights"),
+        (
+            "--preset fast --shuffle-channels",
+            "start again with more --epochs, or raise --decision-weights",
+        ),
     ],
 )
 def test_advice_never_names_what_is_already_set(tmp_path, monkeypatch, flags, remedy):

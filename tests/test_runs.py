@@ -270,6 +270,16 @@ def test_a_run_follows_its_images_to_another_folder_but_not_other_images(script,
         assert run(script, "run", f"--dataset {moved} --epochs 2 --resume")
 
 
+def test_the_folder_alone_is_enough_to_resume(script, pets):
+    run(script, "run", "--dataset pets --epochs 2 --lr 0.125 --holdout --time-limit 0")
+    config = run(script, "run", "--resume", size="")["config"]
+    assert (config["dataset"], config["lr"], config["holdout"]) == (
+        str(pets.resolve()),
+        0.125,
+        True,
+    )
+
+
 def test_balance_classes_reaches_the_batches(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_folders(Path("pets"), count=60)

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -245,11 +245,11 @@ def without_its_head(
 
 def load_weights(source: str, resnet: nn.Module) -> None:
     """Start a ResNet-18 from "imagenet" or a file with torchvision's names, less its last layer."""
+    if source == "imagenet":
+        resnet.load_state_dict(datasets.imagenet_resnet18())
+        return
     with blaming(f"cannot load --weights {source}", "give a state dict of torchvision's ResNet-18"):
-        weights: dict[str, Any]
-        if source == "imagenet":
-            weights = datasets.imagenet_resnet18()
-        elif source.endswith(".safetensors"):
+        if source.endswith(".safetensors"):
             weights = importlib.import_module("safetensors.torch").load_file(source)
         else:
             with torch.serialization.safe_globals([argparse.Namespace]):  # as trainers save flags

@@ -105,7 +105,7 @@ class Sources:
             key = repr(("load", source, options, size))
             if key not in self.cache:
                 self.cache[key] = datasets.load(source, self.args.data_dir, size, **options)
-            # The retired --zoom changed the pixels, but a built-in set is the same all the same.
+            # The retired --zoom changed the pixels, but a built-in set itself never changes.
             was_zoomed = run.config.get("zoom") and not is_users(source)
             if was_zoomed or self.cache[key].describe()["sha256"] == run.data_record["sha256"]:
                 return self.cache[key]
