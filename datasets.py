@@ -1622,8 +1622,8 @@ def class_folders(
             note(problem)
         rows += [Row(file, nfc(class_folder.name), group) for file in files]
     if not rows:
-        remedy = "if a .csv list has the labels, give --dataset that list"
-        raise Refusal(f"{folder} needs a folder of images for each class: {remedy}")
+        remedy = "sort its images into those, or give a .csv list of their labels in its place"
+        raise Refusal(f"{folder} needs labels, as a folder of images for each class: {remedy}")
 
     visible = folder.glob("[!.]*.*")
     loose = {path.name for path in visible if path.suffix.lower() in image_extensions()}
@@ -2183,6 +2183,10 @@ def is_time_up(started: float, limit: float | None) -> bool:
 
 class Refusal(ValueError):
     """Input that we cannot take. Its message names the cause, so a command shows no traceback."""
+
+
+class NotApplicable(Refusal):
+    """A test cannot be run on this model or data. The message says why, and what to do."""
 
 
 def flag_of(setting: str) -> str:

@@ -32,7 +32,7 @@ if TYPE_CHECKING or not __package__:
     from toolkit.data.copies import joined_by_subject, relate
     from toolkit.data.masks import proportions, save_masks
     from toolkit.data.own import native_size
-    from toolkit.outputs import Outputs
+    from toolkit.reports import Outputs
     from toolkit.reports.page import PAGES
     from toolkit.shortcuts import features, report
     from toolkit.shortcuts.commands import recipe
@@ -60,7 +60,7 @@ else:
     from .toolkit.data.copies import joined_by_subject, relate
     from .toolkit.data.masks import proportions, save_masks
     from .toolkit.data.own import native_size
-    from .toolkit.outputs import Outputs
+    from .toolkit.reports import Outputs
     from .toolkit.reports.page import PAGES
     from .toolkit.shortcuts import features, report
     from .toolkit.shortcuts.commands import recipe

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import cure
 import diagnose
+from datasets import environment
 from toolkit import curing
 from toolkit.curing.field import read_field
-from toolkit.saved import environment
 
 RECORDS = record.RESULTS / "cures"
 LISTS = Path("data/shifts")

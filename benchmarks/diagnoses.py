@@ -23,8 +23,8 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import diagnose
+from datasets import environment
 from toolkit.data.masks import kept, load_masks
-from toolkit.saved import environment
 from toolkit.shortcuts.results import Cue, CueResult, best_class
 
 ROOT = Path(__file__).parents[1]

@@ -29,7 +29,7 @@ sys.path.insert(0, str(table.ROOT))
 import datasets
 import entropic_aug
 import inbiased
-from toolkit.reports.figures import COLOURS, MARKERS, STYLE, new_figure
+from evaluate import COLOURS, MARKERS, STYLE, new_figure
 
 OUT = table.ROOT / "docs" / "figures"
 

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import datasets
 import entropic_aug
 import inbiased
-from toolkit.reports.figures import COLOURS, STYLE, new_figure
+from evaluate import COLOURS, STYLE, new_figure
 
 BATCH_SIZE = 8
 ROW_LABEL = {"rotation": 0, "ha": "right", "va": "center"}

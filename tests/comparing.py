@@ -1,10 +1,12 @@
 """Start a quick evaluation in the working folder, and read what it wrote."""
 
+import re
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 import evaluate
-import toolkit.reports.study
-from toolkit.reports import plan
 
 QUICK = "--device cpu --sample 20 --pgd-steps 2 --out out"
 
@@ -18,19 +20,22 @@ def compare(flags):
 
 
 def open_study(flags):
-    args = parse(flags)
-    methods = evaluate.methods(args.arch)
-    return toolkit.reports.study.open_study(args, evaluate.measures(), methods)
+    return evaluate.open_study(parse(flags))
+
+
+def open_test_set(flags):
+    return evaluate.test_set(open_study(flags))
 
 
 def measure(flags, tests="accuracy"):
     """The results alone, since drawing takes most of the time."""
-    study = open_study(f"{flags} --tests {tests}")
-    plan.record_settings(study)
-    plan.place_networks(study)
-    for choice, its_tests in plan.chosen_tests(study).items():
-        plan.run_tests(study, choice, its_tests)
-    return study.results
+    blank = mock.Mock(return_value="")
+    with (
+        mock.patch.multiple(evaluate.Figures, gallery=blank, write=blank),
+        mock.patch.object(evaluate.Outputs, "check"),
+        mock.patch.object(evaluate.Outputs, "write_text"),
+    ):
+        return compare(f"{flags} --tests {tests}")
 
 
 def mean(result, name=None):
@@ -43,3 +48,14 @@ def warned(results, text):
 
 def report():
     return Path("out/report.md").read_text(encoding="utf-8")
+
+
+def paste_wrapper(source, **blanks):
+    """Save the wrapper that a refused --model is offered, with these values for its blanks."""
+    with pytest.raises(ValueError, match="Save this as wrapper.py") as refusal:
+        open_study(f"--model {source}")
+    code = str(refusal.value).partition("\n")[2]
+    for name, value in blanks.items():
+        code = re.sub(rf"\b{name}( ?= ?)\.\.\.", rf"{name}\g<1>{value}", code)
+    Path("wrapper.py").write_text(code)
+    return "wrapper.py:Wrapper"

@@ -27,6 +27,7 @@ def work(tmp_path, monkeypatch):
 
 class Reader(nn.Module):
     image_size = 32
+    classes = ["a", "b"]
 
     def __init__(self, what):
         super().__init__()

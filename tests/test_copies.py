@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from comparing import compare, measure, open_study, report, warned
+from comparing import compare, measure, open_test_set, report, warned
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from tiny_runs import run
 
@@ -113,10 +113,7 @@ def test_adding_a_photograph_moves_no_training_image_into_the_test_set():
     trained = seeds_in(datasets.load("set").train)
     write("set", [100, 101])
     shutil.copy("set/a/2-original.png", "set/a/2-again.png")
-    assert (
-        seeds_in(open_study("run").test_set().split)
-        == {*map(str, [*range(40), 100, 101])} - trained
-    )
+    assert seeds_in(open_test_set("run").split) == {*map(str, [*range(40), 100, 101])} - trained
 
 
 # Fixed cameras and clips

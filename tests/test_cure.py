@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from comparing import compare
+from comparing import compare, open_study
 from stripes import LABELS, scenes, write
 from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
 import cure
+import evaluate
 from toolkit import curing
 
 SMALL = "--arch timm/test_resnet.r160_in1k --image-size 32"
@@ -275,3 +276,27 @@ def test_a_gpu_scores_as_the_processor_does():
     write("set", scenes())
     on_cpu = run()["test"]["baseline"]["accuracy"]
     assert run("--device cuda")["test"]["baseline"]["accuracy"] == pytest.approx(on_cpu, abs=4)
+
+
+def test_a_field_with_no_labels_is_told_so():
+    write("set", scenes())
+    write_field()
+    with pytest.raises(ValueError, match="--field: .* needs labels"):
+        run("--field field/a")
+
+
+def test_heads_on_one_frozen_network_share_its_pass(backbone):
+    write("set", scenes())
+    write("shifted", scenes(1 - LABELS))
+    write_field()
+    run("--field field")
+    alone = compare("cured/chosen --ood shifted --tests ood gradcam")["ood"]["shifted"]
+    shutil.rmtree("out")
+    results = compare("cured/baseline cured/chosen --ood shifted --tests ood gradcam")
+    assert results["ood"]["shifted"]["models"]["chosen"] == alone["models"]["chosen"]
+    assert results["gradcam"]["answers"].keys() == {"baseline", "chosen"}
+
+    study = open_study("cured/baseline cured/chosen")
+    backbone.clear()
+    evaluate.scored(study, str(Path("shifted").resolve()))
+    assert sum(backbone) == 30

@@ -11,7 +11,7 @@ from scipy import stats
 from torch import nn
 
 import entropic_aug
-from toolkit.saved import settings
+from evaluate import settings
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
 SMALL = "--preset paper --width 0.125"

@@ -20,13 +20,12 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-from toolkit.reports import corruptions
-from toolkit.reports.batches import batch_size
-from toolkit.reports.classes import CATEGORIES
+from toolkit.reports.imagenet import CATEGORIES
 
 # In make_folders, a picture's mean is about 30 for the first class, 90 for the next, and so on.
 NETWORKS = '''
 import torch
+from torchvision.models import ResNet18_Weights
 
 class Brightness(torch.nn.Module):
     image_size = 16
@@ -43,7 +42,10 @@ def backwards(): return Brightness({"fox": 150, "dog": 90, "cat": 30})
 def rounding(): return Brightness({"cat": 30, "dog": 90}, lambda x: (255 * x).round() / 255)
 def detached(): return Brightness({"cat": 30, "dog": 90}, torch.Tensor.detach)
 def always_wrong(): return Brightness({"cat": 90, "dog": 30})
-def nameless(): return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(7))
+def seven():
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(7))
+    network.image_size, network.classes = 16, ["cat", "dog"]
+    return network
 def number(): return 3
 
 def imagenet():
@@ -51,7 +53,9 @@ def imagenet():
     layer = torch.nn.Linear(3, 1000).requires_grad_(False)
     layer.weight.zero_(), layer.bias.fill_(-20)
     layer.bias[281], layer.bias[499] = 1, 0
-    return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), layer)
+    network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), layer)
+    network.image_size, network.classes = 16, ResNet18_Weights.DEFAULT.meta["categories"]
+    return network
 '''
 
 
@@ -137,11 +141,7 @@ def test_load_model_gives_a_shape_runs_only_network():
 
 def test_large_images_go_in_smaller_batches_and_lack_of_memory_gets_one_line(monkeypatch):
     study = open_study("runs/mlp")
-    assert [batch_size(datasets.View(size), study.args) for size in (32, 224, 1024)] == [
-        128,
-        128,
-        6,
-    ]
+    assert [study.batch_size(datasets.View(size)) for size in (32, 224, 1024)] == [128, 128, 6]
     monkeypatch.setattr(evaluate, "low_pass", lambda images, cutoff: torch.empty(2**50))
     assert "can't allocate memory" in measure("runs/mlp", "fourier")["failed"]["fourier"]
 
@@ -182,12 +182,15 @@ def test_the_19_corruptions_come_from_the_library(monkeypatch):
         return image if severity < 5 else np.zeros_like(image)
 
     images = torch.rand(2, 3, 16, 16)
-    once, again = (corruptions.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab")
+    once, again = (evaluate.corrupt(images, "impulse_noise", 3, iter([0, 1])) for _ in "ab")
     assert torch.equal(once, again) and once.shape == images.shape and not once.equal(images)
     monkeypatch.setattr(imagecorruptions, "corrupt", corrupt)
     flags = "--model mine.py:backwards --dataset pets --tests ood --ood corruptions"
     scores = mean(compare(flags)["ood"]["corruptions"], "mine.py:backwards")
     assert len(set(calls)) == 19 * 5 and scores["per_severity"] == [100, 100, 100, 100, 50]
+    assert "15 corruptions at ImageNet-C's strengths" in report() and "--ood cifar10-c" in report()
+    monkeypatch.setattr(imagecorruptions, "corrupt", lambda image, severity, name: image)
+    assert "pip install imagecorruptions-imaug" in measure(flags)["failed"]["ood corruptions"]
     monkeypatch.setitem(sys.modules, "imagecorruptions", None)
     assert "pip install imagecorruptions-imaug" in compare(flags)["failed"]["ood corruptions"]
 
@@ -268,7 +271,7 @@ def test_shape_bias_scores_a_category_by_the_mean_of_its_classes():
         ("--model mine", "must be MODULE:FUNCTION"),
         ("--model mine.py:absent", "has no absent"),
         ("--model mine.py:number", "must return an nn.Module"),
-        ("--model mine.py:nameless --dataset pets", "7 outputs for 2 classes"),
+        ("--model mine.py:seven --dataset pets", "7 outputs for 2 classes"),
     ],
 )
 def test_mistakes_get_a_message(monkeypatch, capsys, flags, message):
@@ -276,7 +279,8 @@ def test_mistakes_get_a_message(monkeypatch, capsys, flags, message):
     with pytest.raises(SystemExit) as stop:
         evaluate.main()
     error = stop.value.code
-    (line,) = (error if isinstance(error, str) else capsys.readouterr().err).splitlines()
+    *usage, line = (error if isinstance(error, str) else capsys.readouterr().err).splitlines()
+    assert len(usage) <= 1
     assert message in line
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from comparing import mean, measure, open_study, warned
+from comparing import compare, mean, measure, open_test_set, report, warned
 from PIL import Image
 from tiny_runs import make_folders, picture, run
 
@@ -30,10 +30,6 @@ def train(flags, out="run", released=False):
         del saved["trained"], saved["config"]["split_rule"], saved["config"]["grey_bits"]
         torch.save(saved, f"{out}/model.pt")
     return result
-
-
-def open_test_set(flags):
-    return open_study(flags).test_set()
 
 
 @pytest.mark.parametrize("flags", ["--label-noise 0.01 --counter-examples 0.3", "--holdout"])
@@ -136,3 +132,17 @@ def test_what_any_run_was_trained_on_is_left_out_for_all():
     train("--dataset pets", "fair"), train("--dataset leaky", "cheat")
     found = measure("fair cheat --dataset pets")["accuracy"]
     assert (found["images"], found["copies"]) == (1, 9)
+
+
+def test_a_domain_that_was_trained_on_is_not_called_a_shift():
+    make_folders(Path("set"), ["first", "second", "third"], count=10)
+    train("--dataset set --columns label=inner")
+    results = compare("run --tests ood --ood set/third")
+    assert not results["ood"]["third"]["shifted"] and warned(results, "it was trained on")
+    assert "hifted images" not in report()
+
+
+def test_a_folder_with_no_labels_is_told_so():
+    train("--dataset pets")
+    ((name, why),) = measure("run --ood flat/cat", "ood")["failed"].items()
+    assert name.startswith("ood") and "needs labels" in why and "--dataset" not in why

@@ -1,7 +1,9 @@
 """The scripts run when installed or copied, away from the checkout and beside Hugging Face."""
 
 import importlib.metadata
+import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -107,6 +109,37 @@ def test_two_copied_files_train_resume_and_open_a_run_with_the_checkouts_numbers
     )
     opened = call(sys.executable, "-c", code, cwd=work)
     assert opened.startswith("['cat', 'dog'] True") and "toolkit" not in opened
+
+
+def test_three_copied_files_give_the_checkouts_numbers(work):
+    copy("inbiased", work)
+    shutil.copy(ROOT / "evaluate.py", work)
+    for file in make_folders(work / "shifted", [""]).rglob("*.png"):
+        Image.open(file).rotate(90).save(file)
+    for seed in "01":
+        call(sys.executable, "inbiased.py", *FLAGS, "--seed", seed, "--out", f"a-{seed}", cwd=work)
+    flags = ["a-0", "a-1", "--ood", "shifted", "--device", "cpu", "--out"]
+    call(sys.executable, "evaluate.py", *flags, "copy", cwd=work)
+    call(sys.executable, ROOT / "evaluate.py", *flags, "checkout", cwd=work)
+
+    alone, whole = (
+        json.loads((work / f"{n}/results.json").read_text()) for n in ("copy", "checkout")
+    )
+    for key in ("fourier", "texture", "pgd", "ece", "gradcam", "curves"):
+        assert alone[key] == whole[key]
+    assert alone["accuracy"].items() < whole["accuracy"].items()
+    assert alone["ood"]["shifted"].items() < whole["ood"]["shifted"].items()
+    assert alone["accuracy"]["models"]["a"]["sd"] and not alone["failed"]
+
+    report = (work / "copy/report.md").read_text(encoding="utf-8")
+    figures = set(re.findall(r"\(([\w-]+\.png)\)", report))
+    assert figures == {path.name for path in work.glob("copy/*.png")} and len(figures) == 9
+    assert report.count("nothing looked for copies") == 1
+    for flags in ("--predict pets", "--export", "--tests reliance", "--model a:b"):
+        assert "toolkit/" in refusal("evaluate.py", "a-0", *flags.split(), cwd=work)
+    (work / "inbiased.py").unlink()
+    assert "copy inbiased.py beside" in refusal("evaluate.py", "a-0", cwd=work)
+    call(sys.executable, "-c", "from evaluate import pgd", cwd=work)
 
 
 def test_two_copied_files_train_under_torchrun_on_a_built_in_set(work):

@@ -29,11 +29,12 @@ def imported(path):
 @pytest.mark.parametrize("folder", FORBIDDEN)
 def test_a_folder_uses_no_method_script_and_no_later_folder(folder):
     names = {name for path in ROOT.glob(f"toolkit/{folder}/*.py") for name in imported(path)}
-    assert "torch" in names and not names & (FORBIDDEN[folder] | SCRIPTS - {"datasets"})
+    allowed = {"datasets", "evaluate"} if folder == "reports" else {"datasets"}
+    assert "torch" in names and not names & (FORBIDDEN[folder] | SCRIPTS - allowed)
 
 
-@pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "datasets"])
-def test_the_training_files_import_nothing_of_ours_but_datasets(script):
+@pytest.mark.parametrize("script", ["inbiased", "entropic_aug", "evaluate", "datasets"])
+def test_the_four_files_import_nothing_of_ours_but_datasets(script):
     ours = {*imported(ROOT / f"{script}.py")} & {*SCRIPTS, "toolkit"}
     assert ours == {"datasets"} - {script}
 

@@ -14,8 +14,7 @@ from torchvision.models import VisionTransformer
 
 import datasets
 import evaluate
-import toolkit.reports.classes
-import toolkit.reports.scores
+from toolkit.reports.leads import paired_difference
 
 
 def convnet():
@@ -64,11 +63,11 @@ def test_accuracy_over_images_classes_and_groups():
 def test_a_paired_interval_rests_on_the_images_where_two_models_disagree():
     a, b = torch.ones(2, 1, 1000, dtype=torch.bool)
     a[0, :410], b[0, :400], b[0, 500:540] = False, False, False  # a gains 40 images, and loses 10
-    lead = toolkit.reports.scores.paired_difference(a, b)
+    lead = paired_difference(a, b)
     margin = 1.962 * 100 * (50 - 30**2 / 1000 + 1) ** 0.5 / 1000
     assert lead["difference"] == pytest.approx(3)
     assert lead["interval"] == pytest.approx([3 - margin, 3 + margin], abs=0.001)
-    low, high = toolkit.reports.scores.paired_difference(torch.cat([a, a | True]), b)["interval"]
+    low, high = paired_difference(torch.cat([a, a | True]), b)["interval"]
     assert low < 0 < high  # two seeds so far apart prove nothing
 
 
@@ -86,11 +85,19 @@ def test_ece_agrees_with_torchmetrics(sharpness, bins):
 def test_ece_keeps_confidences_of_0_and_1_and_refuses_logits():
     probabilities, labels = torch.tensor([[0.95, 0.05], [1, 0]]), torch.tensor([0, 1])
     assert evaluate.expected_calibration_error(probabilities, labels) == pytest.approx(47.5)
-    edges = torch.tensor([[0, 0], [0.5, 0.5], [1, 0]])
-    bins = evaluate.reliability(edges, torch.zeros(3), 4)
+    bins = evaluate.reliability(torch.tensor([0, 0.5, 1]), torch.ones(3, dtype=torch.bool), 4)
     assert [each["count"] for each in bins] == [1, 1, 0, 1]
     with pytest.raises(ValueError, match="softmax"):
         evaluate.expected_calibration_error(5 * probabilities, labels)
+
+
+@pytest.mark.parametrize("count", [60, 3000])
+def test_a_calibrated_models_ece_is_what_chance_alone_gives(count):
+    confidence = 0.5 + torch.rand(count) / 2
+    probabilities = torch.stack([confidence, 1 - confidence], 1)
+    draws = [torch.multinomial(probabilities, 1)[:, 0] for _ in range(200)]
+    found = np.mean([evaluate.expected_calibration_error(probabilities, y) for y in draws])
+    assert evaluate.if_calibrated(confidence, 15) == pytest.approx(found, rel=0.1)
 
 
 @pytest.mark.parametrize("eps", [4 / 255, 8 / 255])
@@ -103,6 +110,17 @@ def test_pgd_agrees_with_torchattacks(trained, eps):
     ours = score(model, evaluate.pgd(model, images, labels, eps), labels)
     assert ours == pytest.approx(theirs, abs=1)
     assert 5 < ours < score(model, images, labels) - 5
+
+
+def test_stopping_early_fools_every_image_that_the_whole_attack_does(trained):
+    model, images, labels = trained[0], trained[1][:300], trained[2][:300]
+    whole, early = (
+        evaluate.pgd(model, images, labels, 0.03, generator=datasets.seeded(0), stop_early=stop)
+        for stop in (False, True)
+    )
+    resists_whole, resists_early = (model(each).argmax(1) == labels for each in (whole, early))
+    assert not (resists_early & ~resists_whole).any() and 30 < resists_early.sum() < 270
+    assert F.cross_entropy(model(early), labels) < F.cross_entropy(model(whole), labels)
 
 
 def test_pgd_stays_within_eps_and_the_pixel_range(trained):
@@ -302,6 +320,6 @@ def test_the_published_answers_give_the_published_shape_bias(data_dir, files, pu
 def test_classes_match_by_name_or_wnid_and_never_by_position():
     classes = ["n01443537 goldfish", "Tabby_Cat", "caf\u00e9", "n02012849 crane"]
     names = ["cafe\u0301", "n01443537", "tabby cat", "dog", "n03126707 crane"]
-    assert toolkit.reports.classes.match(names, classes) == [2, 0, 1, -1, -1]
+    assert evaluate.match(names, classes) == [2, 0, 1, -1, -1]
     with pytest.raises(ValueError, match="several classes"):
-        toolkit.reports.classes.match(["goldfish", "n01443537"], classes)
+        evaluate.match(["goldfish", "n01443537"], classes)

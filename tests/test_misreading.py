@@ -3,13 +3,11 @@
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import timm
 import torch
-from comparing import compare, mean, measure, open_study
+from comparing import compare
 from PIL import Image
 from tiny_runs import contents, make_folders, picture, run
 
@@ -116,28 +114,6 @@ def test_training_from_inside_the_photographs(monkeypatch):
     monkeypatch.chdir("pets/train")
     for seed in (0, 1):
         assert run(inbiased, f"runs/{seed}", "--dataset .")["data"]["classes"] == ["cat", "dog"]
-
-
-class Hub(torch.nn.Module):
-    config = SimpleNamespace(id2label={0: "dog", 1: "cat"})
-
-    def forward(self, pixel_values):
-        brightness = 255 * pixel_values.mean((1, 2, 3)) - 60
-        return SimpleNamespace(logits=torch.stack([brightness, -brightness], 1))
-
-
-def test_a_model_is_scored_as_it_declares(monkeypatch):
-    network = timm.create_model("resnet10t", num_classes=2).eval()
-    monkeypatch.setattr(
-        toolkit.networks.backbones, "find_function", {"a:hub": Hub, "a:timm": lambda: network}.get
-    )
-    assert mean(measure("--model a:hub --dataset pets")["accuracy"])["accuracy"] == 100
-    (model,), config = open_study("--model a:timm --dataset pets").models(), network.pretrained_cfg
-    assert model.view == (config["input_size"][-1], None, config["crop_pct"], False)
-    images = torch.rand(2, 3, 32, 32)
-    torch.testing.assert_close(
-        model.network(images), network(toolkit.networks.backbones.Normalise()(images))
-    )
 
 
 @pytest.mark.parametrize("name", ["report.md", "results.json", "errors.png"])

@@ -1,25 +1,28 @@
 """evaluate.py on networks that our scripts did not train."""
 
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import timm
 import torch
-from comparing import mean, measure, open_study, warned
-from PIL import Image
+from comparing import mean, measure, open_study, paste_wrapper, warned
 from tiny_runs import make_folders
 
-import toolkit.reports.foreign
+import datasets
+import evaluate
 
 # In make_folders, a cat's mean is about 30 and a dog's 90.
 NETWORKS = """
 from types import SimpleNamespace
 import torch
 from torch import nn
+from torchvision.models import ResNet18_Weights
 
 class Levels(nn.Module):
     image_size = 16
+    classes = ["cat", "dog"]
 
     def __init__(self, wrap=lambda z: z, levels=(30, 90)):
         super().__init__()
@@ -45,9 +48,10 @@ FORMS = {
 }
 def form(name): return Levels(FORMS[name])
 def precision(name): return Levels().to(getattr(torch, name))
-def exported(): return torch.export.load("model.pt2").module()
-def twelve(): return Levels(levels=range(0, 240, 20))
-def imagenet(): return Levels(levels=[999] * 134 + [30] + [999] * 382 + [90] + [999] * 482)
+def imagenet():
+    network = Levels(levels=[999] * 134 + [30] + [999] * 382 + [90] + [999] * 482)
+    network.classes = ResNet18_Weights.DEFAULT.meta["categories"]
+    return network
 """
 
 
@@ -76,23 +80,13 @@ def test_every_form_of_output_scores_as_the_logits_do(source):
 
 
 @pytest.mark.slow
-def test_an_exported_model_is_scored():
-    network = toolkit.reports.foreign.build_network("mine.py:form=logits", "cpu")[0].network
+def test_somebody_elses_export_is_scored_through_the_wrapper_that_it_is_offered():
+    network = runpy.run_path("mine.py")["form"]("logits")
     example, any_batch = torch.rand(2, 3, 16, 16), [{0: torch.export.Dim.AUTO}]
     program = torch.export.export(network, (example,), dynamic_shapes=any_batch)
     torch.export.save(program, "model.pt2")
-    for source in ("model.pt2", "mine.py:exported"):
-        assert scores(source)[0] == pytest.approx(scores("mine.py:form=logits")[0])
-
-
-@pytest.mark.parametrize("prefix, order, right", [("", "numeric", 12), ("class", "text", 2)])
-def test_numbered_folders_get_a_warning_that_names_the_order(prefix, order, right):
-    for i in range(12):
-        Path(f"set/{prefix}{i}").mkdir(parents=True)
-        Image.new("L", (8, 8), 20 * i).save(f"set/{prefix}{i}/0.png")
-    results = measure("--model mine.py:twelve --dataset set")
-    assert mean(results["accuracy"])["accuracy"] == 100 * right / 12
-    assert warned(results, f"in {order} order ({prefix}0, {prefix}1, ")
+    wrapper = paste_wrapper("model.pt2", image_size=16, classes=["cat", "dog"], mean=0, std=1)
+    assert scores(wrapper)[0] == pytest.approx(scores("mine.py:form=logits")[0])
 
 
 def test_an_imagenet_model_meets_wordnet_ids(monkeypatch):
@@ -113,6 +107,20 @@ def test_a_timm_model_has_its_own_size_and_normalisation_and_may_be_named(monkey
     (model,) = study.rows["ViT"]
     images = torch.rand(2, 3, 160, 160)
     torch.testing.assert_close(model.network(images), network(2 * images - 1))
-    assert model.view[0] == 160 and model.classes[1] == "goldfish"
+    assert (
+        model.view == (160, None, network.pretrained_cfg["crop_pct"], False)
+        and model.classes[1] == "goldfish"
+    )
     with pytest.raises(ValueError, match="has no classifier: train one with --arch"):
         measure("--model timm/vit_small_patch14_dinov2.lvd142m")
+
+
+def test_imagenet_c_is_not_cropped_again(monkeypatch):
+    name = "test_vit.r160_in1k"
+    network = timm.create_model(name).eval()
+    monkeypatch.setattr(timm, "create_model", lambda name, **options: network)
+    make_folders(Path("data/ImageNet-C/fog"), ["1"], ["n01440764", "n01443537"])
+    study = open_study(f"--model timm/{name} --ood imagenet-c")
+    test = evaluate.test_set(study, "imagenet-c")
+    assert study.models()[0].view.crop < 1
+    assert test.largest()[0].equal(datasets.read_image(test.split.names[0], 160))

@@ -33,13 +33,18 @@ def test_every_image_gets_a_row_that_a_spreadsheet_shows_as_it_is(monkeypatch, c
     Path("new/broken.png").write_text("half")
     monkeypatch.chdir("new")
     compare("../run --predict . --batch-size 2")
-    assert "broken.png" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert (
+        "broken.png" in printed.err and "  1  =1+1\n" in printed.out and "  1  猫\n" in printed.out
+    )
     text = Path("out/predictions.csv").read_text(encoding="utf-8")
     header, first, broken, last = csv.reader(text.splitlines())
-    assert header == ["\ufeffpath", "class", "confidence"] and broken == ["broken.png", "", ""]
+    assert header == ["\ufeffpath", "class", "confidence", "p(=1+1)", "p(猫)"]
+    assert broken == ["broken.png", "", "", "", ""]
     assert first[:2] == ["'@a, b.png", "'=1+1"] and last[:2] == ["deep/er/é.png", "猫"]
     logits = evaluate.predict(evaluate.load_model("../run"), datasets.read_image(last[0], 16)[None])
-    assert float(last[2]) == pytest.approx(float(logits.softmax(1).max()), abs=1e-4)
+    cat, other = logits.softmax(1)[0].flip(0).tolist()
+    assert [*map(float, last[2:])] == pytest.approx([cat, other, cat], abs=1e-4)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ import torch
 
 class Threshold(torch.nn.Module):
     image_size = 16
+    classes = ["cat", "dog"]
 
     def __init__(self, level):
         super().__init__()
@@ -65,6 +66,15 @@ def test_a_cure_is_set_against_the_plain_run_most_like_it():
     assert "| long | plain | convnet | random | 16 | 2 | 1 |" in report()
 
 
+def test_a_run_is_described_by_whatever_differs_from_the_paper():
+    run(entropic_aug, "ours", "--preset paper --arch lenet --decoder-batch 8 --entropy-weight auto")
+    run(inbiased, "paper", "--preset paper --arch mlp --no-flip")
+    compare("ours paper --tests ece")
+    ours, paper = (report().split(f"\n| {name} | ")[1].split("\n")[0] for name in ("ours", "paper"))
+    assert "decoder-batch 8, entropy-weight auto" in ours and "alpha" not in ours
+    assert "edges" not in paper and "weights" not in paper
+
+
 def test_runs_of_two_scripts_are_named_if_they_saw_other_images():
     make_folders(Path("more"), count=12)
     run(inbiased, "plain", "--dataset pets --method plain")
@@ -89,6 +99,7 @@ def test_groups_that_are_named_as_the_classes_are_still_groups():
         f"pets/test/{c}/{i}.png,{y},{i % 2}" for y, c in enumerate(["cat", "dog"]) for i in range(4)
     ]
     Path("list.csv").write_text("\n".join(["path,label,group", *lines]))
+    Path("mine.py").write_text(THRESHOLD.replace('["cat", "dog"]', "[0, 1]"))
     compare("--model mine.py:Threshold=55 --dataset list.csv --tests accuracy")
     assert "| 0 / 1 | 2 | 100.0 |" in report() and "Follows the shortcut" not in report()
 

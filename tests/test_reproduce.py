@@ -27,7 +27,7 @@ import datasets
 import entropic_aug
 import evaluate
 import inbiased
-from toolkit.saved import settings
+from evaluate import settings
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {

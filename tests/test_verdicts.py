@@ -9,7 +9,7 @@ from stripes import LABELS, scenes, write
 from torch import nn
 
 import toolkit.networks.backbones
-from toolkit.reports.markdown import escape
+from evaluate import escape
 from toolkit.reports.page import to_html
 
 UNBIASED = torch.arange(120) // 2 % 2
@@ -17,6 +17,7 @@ UNBIASED = torch.arange(120) // 2 % 2
 
 class Reader(nn.Module):
     image_size = 32
+    classes = ["a", "b"]
 
     def __init__(self, what):
         super().__init__()
@@ -95,3 +96,30 @@ def test_a_name_at_the_start_of_a_line_stays_text(name):
     page = to_html(f"# Title\n\n- {escape(name)}\n", Path())
     shown = name.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     assert f"<li>{shown}</li>" in page
+
+
+class Slipping(Reader):
+    """It reads the shape, but is wrong where the first pixel is marked."""
+
+    def forward(self, x):
+        return torch.where(x[:, 0, 0, :1] > 0.99, -1, 1) * super().forward(x)
+
+
+@pytest.mark.parametrize("slips, is_best", [(1, False), (12, True)])
+def test_no_model_is_best_by_a_lead_that_could_be_chance(monkeypatch, slips, is_best):
+    networks = {"a:sure": Reader, "a:slipping": Slipping}
+    monkeypatch.setattr(toolkit.networks.backbones, "find_function", networks.get)
+    images = scenes(UNBIASED)
+    images[:slips, 0, 0, 0] = 1
+    models = "--model slipping=a:slipping=shape sure=a:sure=shape"
+    compare(f"{models} --ood {write('shifted', images)} --tests ood")
+    assert ("**sure** is best" in opening()) == is_best
+    assert ("Its lead over slipping could be chance" in opening()) != is_best
+
+
+def test_advice_never_names_what_was_done():
+    write("set", scenes())
+    write("shifted", scenes(UNBIASED))
+    compare("--model fair=a:b=shape --dataset set/train --ood shifted --tests accuracy")
+    assert "cannot tell a cheat" in opening() and "not a test score" in opening()
+    assert "--ood" not in report()

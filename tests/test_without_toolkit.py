@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
+from comparing import measure
 from tiny_runs import make_folders, picture, run, weights
 
 import datasets
@@ -69,3 +70,10 @@ def test_the_entropic_papers_start_on_bar_needs_no_toolkit(tmp_path, monkeypatch
     found = weights(Path("run"))
     for name in ("first", "final"):
         assert found[f"{name}.extractor.conv1.weight"].equal(resnet.conv1.weight)
+
+
+def test_a_changed_set_is_not_scored_since_its_new_images_cannot_be_told():
+    run(inbiased, "run", "--dataset pets")
+    Path("pets/train/cat/0.png").rename("pets/test/cat/moved.png")
+    with pytest.raises(datasets.Refusal, match="which images of .*pets are new"):
+        measure("run")

@@ -14,9 +14,8 @@ from .. import datasets
 from ..data.fingerprints import identities
 from ..data.masks import masks_checksum
 from ..data.splitting import BY_FAMILY
-from ..outputs import Outputs
+from ..reports import Outputs, evaluate
 from ..reports.page import PAGES
-from ..reports.scores import percent_or_none
 from .images import Images
 from .results import Fitted, Results
 
@@ -93,7 +92,7 @@ def write_run(
     hits = model.head(test_features).argmax(1) == data.test.labels
     result = {
         **about,
-        "test_accuracy": percent_or_none(hits[images.is_scored]),
+        "test_accuracy": evaluate.percent_or_none(hits[images.is_scored]),
         "val_accuracy": None,
         "warnings": results["warnings"],
         "seconds": results["seconds"],

@@ -12,7 +12,7 @@ from .. import Data, Refusal, Split, View, datasets, some
 from ..data.copies import joined_by_subject, likeness, of_these_subjects, subjects_of
 from ..data.fingerprints import fingerprints
 from ..data.own import own_images
-from ..reports.classes import match
+from ..reports import evaluate
 
 
 def list_field(args: argparse.Namespace, classes: list[str]) -> tuple[Split, list[str]]:
@@ -24,12 +24,15 @@ def list_field(args: argparse.Namespace, classes: list[str]) -> tuple[Split, lis
     has_flags = is_alike or not os.path.isabs(args.dataset)
     columns = args.columns if has_flags else None
     images_dir = args.images_dir if has_flags else None
-    listed = own_images(Path(args.field), Path(args.data_dir), columns, images_dir, split_rule=None)
+    try:
+        listed = own_images(Path(args.field), Path(args.data_dir), columns, images_dir, None)
+    except Refusal as error:
+        raise Refusal(f"--field: {error}") from error
 
     warnings = []
     if not listed.is_unsplit:
         warnings.append("the field has splits, and only its test images are used")
-    label_of = torch.tensor(match(listed.classes, classes))
+    label_of = torch.tensor(evaluate.match(listed.classes, classes))
     field = replace(listed.test, labels=label_of[listed.test.labels], groups=None)
     unknown = some(name for name, label in zip(listed.classes, label_of, strict=True) if label < 0)
     is_known = field.labels >= 0

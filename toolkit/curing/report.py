@@ -7,9 +7,7 @@ from pathlib import Path
 import torch
 
 from .. import datasets, some
-from ..outputs import Outputs
-from ..reports.figures import STYLE, WRONG, Figures, GalleryRow
-from ..reports.markdown import escape, table
+from ..reports import Figures, GalleryRow, Outputs, evaluate
 from ..reports.page import write_pages
 from ..shortcuts import shell
 from .results import Results, Score, Scores, Trial
@@ -42,7 +40,7 @@ def weakest_parts(scores: Scores, where: str) -> list[str]:
         return []
     weak.sort(key=lambda name: after[name])
     listed = [f"{name} {after[name]:.0f}% (baseline {before[name]:.0f}%)" for name in weak]
-    return [f"**Weak {where}:** {escape(some(listed, 4))}."]
+    return [f"**Weak {where}:** {evaluate.escape(some(listed, 4))}."]
 
 
 def field_verdict(results: Results, check: Scores) -> list[str]:
@@ -62,7 +60,7 @@ def field_verdict(results: Results, check: Scores) -> list[str]:
     paragraphs += weakest_parts(check, "in the field")
 
     if results["absent_from_field"]:
-        absent = escape(some(results["absent_from_field"]))
+        absent = evaluate.escape(some(results["absent_from_field"]))
         paragraphs.append(
             f"**The field has no image of {absent},** so these figures say nothing of that. A "
             "model that has met only the other classes there may take it for one of them."
@@ -144,7 +142,9 @@ def verdict(results: Results) -> list[str]:
         paragraphs = groups_verdict(results, check)
     if results["test"]:
         paragraphs += own_test_verdict(results, results["test"])
-    return paragraphs + [f"**Warning:** {escape(warning)}" for warning in results["warnings"]]
+    return paragraphs + [
+        f"**Warning:** {evaluate.escape(warning)}" for warning in results["warnings"]
+    ]
 
 
 # The evidence
@@ -166,7 +166,7 @@ def candidates_section(results: Results) -> list[str]:
         "Accuracy (%) by cross-validation, in which each image is scored by a head that never saw "
         "it, its copies or its subject. Here, as throughout this report, every class counts alike."
     )
-    return ["## The candidates", text, table(header, lines)]
+    return ["## The candidates", text, evaluate.table(header, lines)]
 
 
 def parts_section(title: str, scores: Scores | None, corner: str = "Class") -> list[str]:
@@ -177,13 +177,11 @@ def parts_section(title: str, scores: Scores | None, corner: str = "Class") -> l
     hardest = sorted(after, key=lambda name: after[name])[:MOST_LINES]
     lines = [[name, f"{before[name]:.0f}", f"{after[name]:.0f}"] for name in hardest]
     header = [f"{corner}, hardest first", "Baseline (%)", "Chosen (%)"]
-    return [f"## {title}", table(header, lines)]
+    return [f"## {title}", evaluate.table(header, lines)]
 
 
 def field_figure(outputs: Outputs, trial: Trial) -> list[str]:
     """The baseline's mistakes in the field, above training images of the classes that it says."""
-    import matplotlib  # slow to import
-
     images = trial.images
     if not images.field:
         return []
@@ -203,14 +201,14 @@ def field_figure(outputs: Outputs, trial: Trial) -> list[str]:
         truth = figures.label(images.data.classes[field.labels[index]])
         answer = figures.label(images.data.classes[answers[index]])
         members = (train.labels == answers[index]).nonzero()[:, 0]
-        titles.append(f"{truth}\n{WRONG} {answer}")
+        titles.append(f"{truth}\n{evaluate.WRONG} {answer}")
         said.append(answer)
         examples.append(members[place % len(members)])
     rows: list[GalleryRow] = [
         ("In the field", field.images[shown], titles),
         ("In training", train.images[torch.stack(examples)], said),
     ]
-    with matplotlib.rc_context(STYLE):
+    with evaluate.house_style():
         figure = figures.gallery("field", rows)
     text = (
         "Each field image stands above a training image of the class that the baseline took it "
@@ -236,7 +234,7 @@ def write_report(outputs: Outputs, results: Results, trial: Trial) -> None:
     outputs.write_text("results.json", json.dumps(results, indent=2))
     name = Path(str(results["config"]["dataset"])).name
     opening = verdict(results)
-    paragraphs = [f"# A cure for {escape(name)}", *opening]
+    paragraphs = [f"# A cure for {evaluate.escape(name)}", *opening]
     paragraphs += field_figure(outputs, trial)
     paragraphs += candidates_section(results)
     if results["checked_on"] == "field":

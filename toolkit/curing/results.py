@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import datasets
-from ..reports.scores import tally, wilson
-from ..saved import Environment, environment
+from ..reports import evaluate
 from .images import CheckedOn, Images
 
 
@@ -52,10 +51,12 @@ class CandidateScores(TypedDict):
     check: Score | None  # on the field images or, with none, on the pairs of a class and a group
 
 
-class Results(Environment):
+class Results(TypedDict):
     """The content of results.json."""
 
     format_version: int
+    versions: dict[str, str]
+    hardware: dict[str, object]
     chosen: str  # a candidate's name, or "baseline"
     checked_on: CheckedOn
     check: Scores | None  # on the field images or the groups
@@ -70,7 +71,7 @@ class Results(Environment):
 
 def score(hits: Tensor, parts: list[str], families: Tensor | None) -> Score:
     """The mean of the accuracies on the parts, of which each image names its own."""
-    by_part = {str(part): accuracy for part, accuracy in tally(hits, parts).items()}
+    by_part = {str(part): accuracy for part, accuracy in evaluate.tally(hits, parts).items()}
     accuracy = sum(by_part.values()) / len(by_part)
 
     # Kish's effective size allows for the unequal weights, and for a family's being drawn as one.
@@ -80,7 +81,7 @@ def score(hits: Tensor, parts: list[str], families: Tensor | None) -> Score:
     if families is not None:
         weights = families.bincount(weights)
     count = float(weights.sum().square() / weights.square().sum())
-    low, high = wilson(count * min(accuracy / 100, 1), count)
+    low, high = evaluate.wilson(count * min(accuracy / 100, 1), count)
     interval = [max(min(low, accuracy), 0.0), min(max(high, accuracy), 100.0)]  # despite rounding
     in_order = dict(sorted(by_part.items()))
     return Score(accuracy=accuracy, interval=interval, images=len(hits), parts=in_order)
@@ -160,6 +161,7 @@ def summarise(
     absent = []
     if images.field:
         absent = [name for k, name in enumerate(data.classes) if k not in images.field.labels]
+    machine = datasets.environment(args.device)
     return Results(
         format_version=datasets.FORMAT_VERSION,
         chosen=trial.chosen.name,
@@ -172,5 +174,6 @@ def summarise(
         config=vars(args) | {"whole": data.whole, "grey_bits": data.grey_bits},
         warnings=images.warnings,
         seconds=seconds,
-        **environment(args.device),
+        versions=machine["versions"],
+        hardware=machine["hardware"],
     )

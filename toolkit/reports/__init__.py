@@ -1,12 +1,50 @@
-"""Open models, apply the measures to them, and write the results up.
+"""What the toolkit adds to evaluate.py's results. That file comes in through `extras`.
 
-There are three parts, and none knows a later one.
-
-1. The measures take tensors and give numbers. Most are in evaluate.py. They stand on `models`,
-   which calls any network, and on `scores`, which counts right answers.
-2. The study takes models and data sets, and fills in results.json. Start at `study`, which opens
-   them. `plan` lists the tests, and the `apply_*` files hold them.
-3. The report takes the results, and writes a page with figures. Start at `report`.
-
-`inputs` has the types of what evaluate.py passes in, and `results` the types of what comes out.
+Its files take evaluate.py from here, with its commonest names, since that file is
+`noshortcuts.evaluate` once it is installed.
 """
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or __name__ == "toolkit.reports":
+    import evaluate
+    from evaluate import (
+        Charts,
+        Figures,
+        GalleryRow,
+        Json,
+        Model,
+        Outputs,
+        Paragraphs,
+        Run,
+        Study,
+        TestSet,
+    )
+else:
+    from ... import evaluate
+    from ...evaluate import (
+        Charts,
+        Figures,
+        GalleryRow,
+        Json,
+        Model,
+        Outputs,
+        Paragraphs,
+        Run,
+        Study,
+        TestSet,
+    )
+
+__all__ = [
+    "evaluate",
+    "Charts",
+    "Figures",
+    "GalleryRow",
+    "Json",
+    "Model",
+    "Outputs",
+    "Paragraphs",
+    "Run",
+    "Study",
+    "TestSet",
+]

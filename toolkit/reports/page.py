@@ -1,11 +1,11 @@
-"""Write a report twice: as report.md, and as report.html, one file with its figures inside."""
+"""report.html: a report as one file, with its figures inside."""
 
 import base64
 import html
 from pathlib import Path
 from urllib.parse import unquote
 
-from ..outputs import Outputs
+from . import evaluate
 
 PAGES = "report.md", "report.html"
 # The browser is told to run no script and to fetch nothing, whatever the page may hold.
@@ -65,7 +65,11 @@ def to_html(markdown: str, folder: Path) -> str:
     )
 
 
-def write_pages(outputs: Outputs, paragraphs: list[str]) -> None:
+def write_page(outputs: evaluate.Outputs, markdown: str) -> None:
+    outputs.write_text("report.html", to_html(markdown, outputs.folder))
+
+
+def write_pages(outputs: evaluate.Outputs, paragraphs: list[str]) -> None:
     markdown = "\n\n".join(paragraphs) + "\n"
     outputs.write_text("report.md", markdown)
-    outputs.write_text("report.html", to_html(markdown, outputs.folder))
+    write_page(outputs, markdown)

@@ -1,6 +1,8 @@
 """Which of a user's images are new to every model. Only those may be scored."""
 
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +12,9 @@ from torch import Tensor
 from .. import Data, Refusal, Split, datasets
 from ..data.copies import joined_by_subject, likeness, of_these_subjects, subjects_of
 from ..data.fingerprints import fingerprints, identities
-from .runs import Model, Run
-from .sources import Sources, is_users
+from ..data.own import own_images
+from ..data.splitting import BY_IMAGE, shared_scenes, untested_classes
+from . import Json, Run, Study, evaluate
 
 # If a smaller share of a run's training images can be found, they count as gone. A user may well
 # have deleted a few bad ones.
@@ -35,89 +38,81 @@ class Novelty(NamedTuple):
     families: Tensor  # a number that the images of one picture, clip or subject share
 
 
-def images_of_run(run: Run, sources: Sources) -> list[Images]:
+def dataset_for_training(study: Study) -> Data | None:
+    """--dataset with its training images, if it is the user's own and has any."""
+    args = study.args
+    if args.dataset and evaluate.is_users(args.dataset) and "for training" not in study.sets:
+        with suppress(ValueError, OSError):
+            path = Path(args.dataset)
+            data = own_images(path, args.data_dir, args.columns, args.images_dir, BY_IMAGE)
+            data.grey_bits, _ = datasets.survey(data.splits().values(), args.data_dir)
+            study.sets["for training"] = data
+    return study.sets.get("for training")
+
+
+def images_of_run(study: Study, run: Run) -> list[Images]:
     """A run's training images, as far as they can be found in its own set or in --dataset."""
     if run.data:
         return [Images(run.data.train, run.data.classes)]
-    sets: list[Data] = []
+    data = None
     with suppress(ValueError, OSError):
-        sets.append(sources.read(run.config["dataset"], datasets.load_options(run.config)))
-    dataset = sources.args.dataset
-    if not sets and run.trained is not None and dataset and is_users(dataset):  # it may have moved
-        with suppress(ValueError, OSError):
-            sets.append(sources.read_for_training(dataset))
+        data = evaluate.read_set(study, run.config["dataset"], datasets.load_options(run.config))
+    if not data and run.trained is not None:  # it may have moved
+        data = dataset_for_training(study)
+    if not data:
+        return []
 
     found = []
-    for data in sets:
-        # The set has changed, so a random split may now fall elsewhere than it did.
-        for split in [data.train, data.test] if data.random_split else [data.train]:
-            if run.trained is not None:
-                known = torch.isin(identities(split, sources.args.data_dir), run.trained)
-                split = split[known.any(1)]
-            found.append(Images(split, data.classes))
+    # The set has changed, so a random split may now fall elsewhere than it did.
+    for split in [data.train, data.test] if data.random_split else [data.train]:
+        if run.trained is not None:
+            split = split[torch.isin(identities(split, study.args.data_dir), run.trained).any(1)]
+        found.append(Images(split, data.classes))
     return found
 
 
-def field_images(run: Run, sources: Sources) -> list[Images]:
+def field_images(study: Study, run: Run) -> list[Images]:
     """Any images from the field that a run was trained on too, if they are still there."""
-    field = run.config.get("field")
-    if not field:
-        return []
-    try:
-        data = sources.read(field)
-    except (ValueError, OSError):
-        return []
-    assert run.trained is not None
-    was_trained_on = torch.isin(identities(data.test, sources.args.data_dir), run.trained).any(1)
-    return [Images(data.test[was_trained_on], data.classes)]
+    if run.config.get("field") and run.trained is not None:
+        with suppress(ValueError, OSError):
+            data = evaluate.read_set(study, run.config["field"])
+            was_trained_on = torch.isin(identities(data.test, study.args.data_dir), run.trained)
+            return [Images(data.test[was_trained_on.any(1)], data.classes)]
+    return []
 
 
-def training_images(models: list[Model], sources: Sources, is_ood: bool) -> list[Images]:
+def training_images(study: Study, is_ood: bool) -> list[Images]:
     """What the models were trained on. Unless the user vouches for a set, that must be known."""
-    dataset = sources.args.dataset
     found = []
-    for model in models:
-        if model.run:
-            images = images_of_run(model.run, sources)
-            count = sum(len(each.split) for each in images)
-            are_gone = count < LEAST_FOUND * model.run.data_record["train"]
-            if are_gone and not is_ood and is_users(model.run.config["dataset"]):
-                raise Refusal(
-                    f"there is no score: the training images of {model.run.path} are gone from "
-                    f"{model.run.config['dataset']}, and these may be copies of them. Put them "
-                    "back; or if these images are new, give them as --ood"
-                )
-            found += images + field_images(model.run, sources)
-        elif dataset and is_users(dataset):
-            # A --model is taken to have been trained on the training split, if there is one.
-            with suppress(ValueError, OSError):
-                data = sources.read_for_training(dataset)
-                if not data.random_split:
-                    found.append(Images(data.train, data.classes))
+    for run in study.runs():
+        images = images_of_run(study, run)
+        are_gone = sum(len(each.split) for each in images) < LEAST_FOUND * run.record["train"]
+        if are_gone and not is_ood and evaluate.is_users(run.config["dataset"]):
+            raise Refusal(
+                f"there is no score: the training images of {run.path} are gone from "
+                f"{run.config['dataset']}, and these may be copies of them. Put them "
+                "back; or if these images are new, give them as --ood"
+            )
+        found += images + field_images(study, run)
+    # A --model is taken to have been trained on the training split, if there is one.
+    data = dataset_for_training(study) if study.args.model else None
+    if data and not data.random_split:
+        found.append(Images(data.train, data.classes))
     distinct = {id(each.split): each for each in found if len(each.split)}  # seeds share theirs
     return list(distinct.values())
 
 
-def may_be_trained_on(data: Data, models: list[Model]) -> bool:
-    """Whether nothing says that some model has not seen these images of --dataset."""
-    has_no_test_split = data.is_unsplit or data.random_split
-    has_unknown_past = [
-        not model.run or model.run.config["dataset"] == datasets.CUSTOM for model in models
-    ]
-    return has_no_test_split and any(has_unknown_past)
-
-
-def novelty(test: Images, models: list[Model], sources: Sources, is_ood: bool) -> Novelty:
+def novelty(study: Study, test: Images, is_ood: bool) -> Novelty:
     split = test.split
-    args = sources.args
-    trained = training_images(models, sources, is_ood)
+    args = study.args
+    trained = training_images(study, is_ood)
 
     # The very files and pictures that a run recorded
     is_seen = torch.zeros(len(split), dtype=torch.bool)
     test_identities = identities(split, args.data_dir)
-    for model in models:
-        if model.run and model.run.trained is not None:
-            is_known = torch.isin(test_identities, model.run.trained)
+    for run in study.runs():
+        if run.trained is not None:
+            is_known = torch.isin(test_identities, run.trained)
             is_seen |= is_known.any(1) if args.find_copies else is_known[:, 1]
 
     # Their copies, and their scenes
@@ -142,3 +137,41 @@ def novelty(test: Images, models: list[Model], sources: Sources, is_ood: bool) -
     is_seen |= of_these_subjects(split, np.concatenate(subjects))
     families = joined_by_subject(clips, split.subjects)
     return Novelty(is_seen, shares_a_clip, shares_a_scene, families)
+
+
+def is_among_training_files(study: Study, split: Split) -> bool:
+    """Whether a run's own data set had some of these very files to train on."""
+    files = set(() if split.names is None else split.names)
+    trained = [images.split.names for run in study.runs() for images in images_of_run(study, run)]
+    return any(names is not None and not files.isdisjoint(names) for names in trained)
+
+
+def keep_new_images(
+    study: Study, split: Split, data: Data, shift: str | None
+) -> tuple[Split, Json]:
+    """The images that are new to every model, and what that changes in their `TestSet.about`."""
+    source = shift or study.args.dataset
+    found = novelty(study, Images(split, data.classes), is_ood=bool(shift))
+    if found.is_seen.all():
+        cause = f"all {len(split)} images from {source} were trained on, or are copies of such"
+        raise Refusal(f"there is no score: {cause}, or of the same subjects. Give new ones")
+    about: Json = {"copies": int(found.is_seen.sum())}
+    is_new = ~found.is_seen
+    new = replace(split, families=found.families)[is_new]
+
+    # Where the split is ours, we tell even of a scene that was too large to keep on one side.
+    is_shared = found.shares_a_scene if data.random_split else found.shares_a_clip
+    warnings = shared_scenes(is_shared[is_new])
+    if shift and is_among_training_files(study, data.test):
+        about["shifted"] = False
+        warnings.append("it was trained on, so what is left of it is no shift")
+    if not shift:
+        if all(min(evaluate.match(data.classes, each.classes)) >= 0 for each in study.models()):
+            warnings += untested_classes(new, data.classes)  # unknown classes are named elsewhere
+        has_unknown_past = any(run.config["dataset"] == datasets.CUSTOM for run in study.runs())
+        has_no_test_split = data.is_unsplit or data.random_split
+        about["maybe_trained_on"] = has_no_test_split and (
+            has_unknown_past or bool(study.args.model)
+        )
+    study.warn_each((source, warning) for warning in warnings)
+    return new, about

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import Data, Split, seeded
-from ..outputs import Outputs
+from ..reports import Outputs
 from ..reports.predictions import as_text
 from . import features
 from .marks import Mark

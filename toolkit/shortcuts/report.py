@@ -11,9 +11,7 @@ from torch import Tensor
 
 from .. import Data, Split, datasets
 from ..data.masks import redraw_unkept
-from ..outputs import Outputs
-from ..reports.figures import STYLE, WRONG, Figures, GalleryRow, heat
-from ..reports.markdown import escape, table
+from ..reports import Figures, GalleryRow, Outputs, evaluate
 from ..reports.page import write_pages
 from .features import GRID, each_cell
 from .guesses import Entry, Guesses
@@ -77,7 +75,7 @@ def suspicion(cue: Cue, result: CueResult) -> str:
         who = "a class"
         accuracy = result["accuracy"]
     else:
-        who = f"*{escape(name)}*"
+        who = f"*{evaluate.escape(name)}*"
         accuracy = best_accuracy
     return (
         f"**Suspected shortcut: {TITLES[cue]}.** By this alone, {who} can be told from other "
@@ -89,8 +87,8 @@ def counts(fact: Fact) -> str:
     own, own_total = fact["in_class"]
     others, others_total = fact["in_others"]
     return (
-        f"In training, {own:,} of {own_total:,} *{escape(fact['label'])}* images "
-        f"{escape(fact['words'])}, and {others:,} of the {others_total:,} others."
+        f"In training, {own:,} of {own_total:,} *{evaluate.escape(fact['label'])}* images "
+        f"{evaluate.escape(fact['words'])}, and {others:,} of the {others_total:,} others."
     )
 
 
@@ -113,7 +111,7 @@ def describe_findings(results: Results, fewest: int, asked_for_masks: bool) -> l
         )
     paragraphs.append(summary)
     for warning in results["warnings"]:
-        paragraphs.append(f"**Warning:** {escape(warning)}")
+        paragraphs.append(f"**Warning:** {evaluate.escape(warning)}")
     if results["masks"]:
         kept = results["masks"]["kept"]
         paragraphs.append(f"The masks keep {kept:.0f}% of an image. Check them in masks.png.")
@@ -168,7 +166,7 @@ def draw_leaks(
         label = sample.classes.index(name)
         brightness = 2 * leak_map(sample, label, marks) - 1  # guessing is 0, and certainty 1
         examples = sample.images[sample.truth[:, label]][:IMAGES_PER_CLASS]
-        rows.append((name, [heat(brightness), *examples], ()))
+        rows.append((name, [evaluate.heat(brightness), *examples], ()))
     figure = Figures(outputs).gallery("leaks", rows, ("Told by this place (%)", 50, 100))
     text = "Each map shows how well one place alone tells the class. Only objects should be bright."
     return f"## Where the label leaks\n\n{text}\n\n{figure}"
@@ -176,8 +174,6 @@ def draw_leaks(
 
 def draw_contradictions(outputs: Outputs, data: Data, guesses: Guesses) -> list[str]:
     """Write contradictions.png, of the classes that have the most. Returns its section, if any."""
-    import matplotlib  # slow to import
-
     train = data.train
     firmest_first = guesses.lead[: len(train)].argsort(descending=True, stable=True)
     found = firmest_first[guesses.contradicts[firmest_first]]
@@ -188,9 +184,11 @@ def draw_contradictions(outputs: Outputs, data: Data, guesses: Guesses) -> list[
     rows: list[GalleryRow] = []
     for label in labels[sizes.argsort(descending=True, stable=True)[:CLASSES_SHOWN]]:
         shown = found[train.labels[found] == label][:IMAGES_PER_CLASS]
-        titles = [f"{WRONG} {figures.label(data.classes[said])}" for said in guesses.said[shown]]
+        titles = [
+            f"{evaluate.WRONG} {figures.label(data.classes[said])}" for said in guesses.said[shown]
+        ]
         rows.append((data.classes[label], train.images[shown], titles))
-    with matplotlib.rc_context(STYLE):
+    with evaluate.house_style():
         figure = figures.gallery("contradictions", rows)
     text = (
         "Above each image is the class that the suspected cues take it for. If its label is right, "
@@ -229,7 +227,7 @@ def table_of_cues(cues: dict[str, CueResult]) -> str:
     rows = []
     for name, cue in cues.items():
         rows.append([TITLES[Cue(name)], with_interval(cue), FINDINGS[Finding(cue["finding"])]])
-    return table(["Cue", "Mean over classes", "Finding"], rows)
+    return evaluate.table(["Cue", "Mean over classes", "Finding"], rows)
 
 
 def table_of_classes(cues: dict[str, CueResult]) -> str:
@@ -238,7 +236,7 @@ def table_of_classes(cues: dict[str, CueResult]) -> str:
         scores = [with_interval(cue["classes"][name]) for cue in cues.values()]
         rows.append([name, *scores])
     headings = [name.capitalize() for name in cues]
-    return table(["Class", *headings], rows)
+    return evaluate.table(["Class", *headings], rows)
 
 
 def copies_section(images: list[Entry]) -> list[str]:
@@ -251,7 +249,10 @@ def copies_section(images: list[Entry]) -> list[str]:
     for image in copies[:COPIES_SHOWN]:
         paths = [os.path.relpath(path, root) for path in (image.path, image.copy_of)]
         rows.append([*paths, image.label, ", ".join(image.conflict)])
-    section = ["## Copies", table(["File", "Is a copy of", "Its class", "Also labelled"], rows)]
+    section = [
+        "## Copies",
+        evaluate.table(["File", "Is a copy of", "Its class", "Also labelled"], rows),
+    ]
     if len(copies) > COPIES_SHOWN:
         section.append(f"images.csv has the other {len(copies) - COPIES_SHOWN:,}.")
     return section
@@ -262,7 +263,7 @@ def write_report(
 ) -> None:
     """Write results.json and the report. `figures` are the sections that the drawing returned."""
     name = os.path.basename(results["dataset"])
-    paragraphs = [f"# Diagnosis of {escape(name)}", *results["verdict"], *figures]
+    paragraphs = [f"# Diagnosis of {evaluate.escape(name)}", *results["verdict"], *figures]
     if results["cues"]:
         paragraphs += [
             "## What each cue tells",

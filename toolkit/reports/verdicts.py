@@ -4,71 +4,77 @@ import math
 from typing import NamedTuple
 
 from .. import some
-from .charts import Report
-from .markdown import escape
-from .results import AccuracyResult, Comparison, Lead, RelianceResult, Results, ShiftResult
+from . import Json, Study, evaluate
+from .reliance import CUES
 
-CUES = {"border": "the border", "colours": "the overall colours", "masks": "what is masked out"}
+escape = evaluate.escape
 NEARLY_ALL = 0.75  # of the way from guessing to certainty, for the cues alone
 COLLAPSE = 25  # points by which a class falls short of the model's accuracy, or of the baseline's
 FEWEST_ERRORS = 2  # in a class, for it to have collapsed
 COLLAPSES_NAMED = 4
 
 
-def no_better_than_guessing(score: float, result: Comparison) -> bool:
+def no_better_than_guessing(score: float, result: Json) -> bool:
     """Whether an accuracy is within the 95% interval of guessing, on as many images."""
     chance = result["chance"]
     standard_error = math.sqrt(chance * (100 - chance) / result["independent"])
     return score <= chance + 1.96 * standard_error
 
 
-def cues_suffice(results: Results) -> bool:
+def cues_suffice(results: Json) -> bool:
     if "cues_alone" not in results:
         return False
     guessing = 100 / results["cues_alone"]["classes"]
     return results["cues_alone"]["balanced"] >= guessing + NEARLY_ALL * (100 - guessing)
 
 
-def cannot_tell(results: Results) -> list[str]:
+def cannot_tell(results: Json) -> list[str]:
     if not cues_suffice(results):
         return []
     cues = results["cues_alone"]
-    return [
+    text = (
         "**These test images cannot tell a cheat from an honest model.** The border, colours and "
-        f"texture alone get {cues['right']:,} of {cues['images']:,} right. Ten labelled images of "
-        "each class from the field, where the model will be used, would tell: give them as `--ood`."
-    ]
+        f"texture alone get {cues['right']:,} of {cues['images']:,} right."
+    )
+    if not results["config"]["ood"]:
+        text += (
+            " Ten labelled images of each class from the field, where the model will be used, "
+            "would tell: give them as `--ood`."
+        )
+    return [text]
 
 
-def relies_more_than_a_rival(name: str, results: Results) -> bool:
+def relies_more_than_a_rival(name: str, results: Json) -> bool:
     swaps = [
         each for each in results.get("reliance", {}).values() if not each["may_hide_the_object"]
     ]
     return any(swap["models"][name]["relies_more_than"] for swap in swaps)
 
 
-def doubt(report: Report, result: Comparison, best: list[str], top: float) -> str | None:
+def doubt(results: Json, result: Json, best: list[str], top: float) -> str | None:
     """Any reason not to call the models with the `top` score on a set the best."""
-    results = report.results
     if no_better_than_guessing(top, result):
         return "That is no better than guessing, as far as these images show."
     if result["maybe_trained_on"]:
-        return (
-            "**That is not a test score**, since the set has no test split. If these images are "
-            "new to the models, give them as --ood; if not, give some that are."
-        )
-    if result["shifted"] or len(best) == len(report.rows):
+        text = "**That is not a test score**, since the set has no test split."
+        if results["config"]["ood"]:
+            return text
+        return f"{text} If these images are new to the models, give them as --ood."
+    if len(best) == len(results["runs"]):
         return None
-    if any(relies_more_than_a_rival(name, results) for name in best):
-        return "But it relies more than a rival does on a cue that these images share."
-    has_a_shifted_set = "ood" in results
-    is_unchecked_split = result["random_split"] and "reliance" not in results
-    if has_a_shifted_set or is_unchecked_split or cues_suffice(results):
-        return "Images like the training images share their shortcuts, and reward cheating."
+    if not result["shifted"]:
+        if any(relies_more_than_a_rival(name, results) for name in best):
+            return "But it relies more than a rival does on a cue that these images share."
+        is_unchecked_split = result["random_split"] and "reliance" not in results
+        if "ood" in results or is_unchecked_split or cues_suffice(results):
+            return "Images like the training images share their shortcuts, and reward cheating."
+    level = [name for name in result["level_with_the_top"] if name not in best]
+    if level:
+        return f"Its lead over {escape(some(level))} could be chance, so no model is called best."
     return None
 
 
-def lead_line(name: str, lead: Lead, results: Results) -> str:
+def lead_line(name: str, lead: Json, results: Json) -> str:
     low, high = lead["interval"]
     side = "below" if lead["difference"] < 0 else "above"
     gap = f"{abs(lead['difference']):.1f} points {side} {escape(lead['baseline'])}"
@@ -80,11 +86,11 @@ def lead_line(name: str, lead: Lead, results: Results) -> str:
     return line
 
 
-def verdict(report: Report, result: Comparison, scores: dict[str, float], where: str) -> str:
+def verdict(results: Json, result: Json, scores: dict[str, float], where: str) -> str:
     """Which model is best on a set, if it can say, and whether each lead is more than chance."""
     top = max(scores.values())
     best = [name for name, score in scores.items() if score == top]
-    objection = doubt(report, result, best, top)
+    objection = doubt(results, result, best, top)
     if objection or len(scores) == 1:
         standing = "scores"
     elif len(best) > 1:
@@ -110,8 +116,7 @@ def verdict(report: Report, result: Comparison, scores: dict[str, float], where:
         sentences.append(f"Left out, as not all models know them: {unknown}.")
     text = " ".join(sentences)
 
-    leads = result["against"]
-    lines = [lead_line(name, leads[name], report.results) for name in report.rows if name in leads]
+    lines = [lead_line(name, lead, results) for name, lead in result["against"].items()]
     if lines:
         text += "\n\n" + "\n".join(lines)
     return text
@@ -122,9 +127,7 @@ class Collapse(NamedTuple):
     sentence: str
 
 
-def worst_collapse(
-    name: str, result: AccuracyResult | ShiftResult, overall: float
-) -> Collapse | None:
+def worst_collapse(name: str, result: Json, overall: float) -> Collapse | None:
     """A model's worst class, of those far below its `overall` accuracy or below its baseline."""
     by_class = result["models"][name]["mean"]["per_class"]
     baseline = result["against"][name]["baseline"] if name in result["against"] else name
@@ -145,7 +148,7 @@ def worst_collapse(
     return min(found, default=None)
 
 
-def collapses(result: AccuracyResult | ShiftResult, scores: dict[str, float]) -> list[str]:
+def collapses(result: Json, scores: dict[str, float]) -> list[str]:
     """A paragraph on the classes that some model fails, the worst first."""
     worst = [worst_collapse(name, result, overall) for name, overall in scores.items()]
     sentences = [each.sentence for each in sorted(each for each in worst if each)]
@@ -155,7 +158,7 @@ def collapses(result: AccuracyResult | ShiftResult, scores: dict[str, float]) ->
     return [" ".join(sentences)] if sentences else []
 
 
-def reliance_line(name: str, cue: str, result: RelianceResult) -> str:
+def reliance_line(name: str, cue: str, result: Json) -> str:
     """On a model that relies on this cue, and on how the others compare."""
     row = result["models"][name]
     scores = (
@@ -177,11 +180,11 @@ def reliance_line(name: str, cue: str, result: RelianceResult) -> str:
     return text
 
 
-def reliance_headlines(report: Report) -> list[str]:
+def reliance_headlines(results: Json) -> list[str]:
     """For each model that relies on any cue, the cue that costs it most."""
-    by_cue = report.results["reliance"]
+    by_cue = results["reliance"]
     paragraphs = []
-    for name in report.rows:
+    for name in results["runs"]:
         costs = []  # a cue that is surely no part of the object comes before any other
         for cue, result in by_cue.items():
             row = result["models"][name]
@@ -201,23 +204,25 @@ def reliance_headlines(report: Report) -> list[str]:
     return [*paragraphs, caveat]
 
 
-def headlines(report: Report) -> list[str]:
+def verdicts(study: Study) -> list[str]:
     """A shifted set comes first, since it shows what the other tests can only hint at."""
-    results = report.results
+    results = study.results
     paragraphs = []
-    for shift, shifted in results.get("ood", {}).items():
-        scores = {name: shifted["models"][name]["mean"]["unmasked"] for name in report.rows}
-        paragraphs.append(verdict(report, shifted, scores, f"shifted images ({escape(shift)})"))
-        paragraphs += collapses(shifted, scores)
+    for name, result in results.get("ood", {}).items():
+        if "against" in result:  # it is absent after an interruption
+            scores = {row: result["models"][row]["mean"]["unmasked"] for row in study.rows}
+            kind = "shifted images" if result["shifted"] else "held-out images of a training set"
+            paragraphs.append(verdict(results, result, scores, f"{kind} ({escape(name)})"))
+            paragraphs += collapses(result, scores)
     paragraphs += cannot_tell(results)
-    if "accuracy" in results:
+    if "against" in results.get("accuracy", {}):
         result = results["accuracy"]
-        scores = {name: result["models"][name]["mean"]["accuracy"] for name in report.rows}
-        where = "holdout images" if results["config"]["holdout"] else "test images"
+        scores = {row: result["models"][row]["mean"]["accuracy"] for row in study.rows}
+        where = "holdout images" if study.args.holdout else "test images"
         if result["maybe_trained_on"]:
             where = "images that may have been trained on"
-        paragraphs.append(verdict(report, result, scores, where))
+        paragraphs.append(verdict(results, result, scores, where))
         paragraphs += collapses(result, scores)
     if "reliance" in results:
-        paragraphs += reliance_headlines(report)
+        paragraphs += reliance_headlines(results)
     return paragraphs

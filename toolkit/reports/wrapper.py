@@ -1,0 +1,85 @@
+"""A wrapper for the user to paste, if a --model does not say what it takes and gives.
+
+A network's config only suggests values here, since it may have outlived a fine-tuning.
+"""
+
+import re
+
+from torch import nn
+
+from . import Json
+
+MOST_CLASSES_SHOWN = 50
+TEMPLATE = """--model {source} has no {missing}, and a guess could give a wrong score. \
+Save this as wrapper.py, make each marked line say how the network was trained, and give \
+--model wrapper.py:Wrapper
+
+{imports}
+from torch import nn
+from torchvision.transforms import Normalize
+
+
+class Wrapper(nn.Module):
+    image_size = {size}  # CHECK: pixels a side
+    classes = {classes}  # CHECK: the name of each output, in order
+
+    def __init__(self):
+        super().__init__()
+        self.network = {build}
+        self.normalise = Normalize(mean={mean}, std={std})  # CHECK: 0 and 1 for none
+
+    def forward(self, images):  # RGB in [0, 1]
+        return self.network(self.normalise({pixels}))
+"""
+
+
+def suggestions(network: nn.Module) -> Json:
+    """What the configs of timm's and Hugging Face's models say. The outermost has the last word."""
+    found: Json = {}
+    for module in reversed(list(network.modules())):
+        timm = getattr(module, "pretrained_cfg", None) or {}
+        hub = getattr(module, "config", None)
+        labels = getattr(hub, "id2label", None) or {}
+        own = {
+            "image_size": timm.get("input_size", [getattr(hub, "image_size", None)])[-1],
+            "classes": timm.get("label_names") or [labels[i] for i in sorted(labels, key=int)],
+            "mean": timm.get("mean"),
+            "std": timm.get("std"),
+        }
+        found |= {key: value for key, value in own.items() if value}
+    return found
+
+
+def how_to_build(source: str, function: re.Match[str] | None) -> tuple[str, str]:
+    """An import, and the expression that gives the network."""
+    if not function:
+        return "import torch", f"torch.export.load({source!r}).module()"
+    place, _, name = function[1].rpartition(":")
+    argument = repr(function[2]) if function[2] else ""
+    if place.endswith(".py"):
+        return "import runpy", f"runpy.run_path({place!r})[{name!r}]({argument})"
+    return f"from {place} import {name}", f"{name}({argument})"
+
+
+def ask_for_a_wrapper(
+    source: str, function: re.Match[str] | None, network: nn.Module, about: Json
+) -> str:
+    """`function` has the parts of FILE.py:FUNCTION, and `about` what the network does say."""
+    known = suggestions(network) | about
+    if len(known.get("classes", [])) > MOST_CLASSES_SHOWN:
+        del known["classes"]
+    shown = {key: repr(value) for key, value in known.items()}
+    first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+    is_grey = first is not None and first.in_channels == 1
+    imports, build = how_to_build(source, function)
+    return TEMPLATE.format(
+        source=source,
+        missing=" or ".join(f".{key}" for key in ("image_size", "classes") if key not in about),
+        imports=imports,
+        size=shown.get("image_size", "..."),
+        classes=shown.get("classes", "..."),
+        build=build,
+        mean=shown.get("mean", "..."),
+        std=shown.get("std", "..."),
+        pixels="images.mean(1, keepdim=True)" if is_grey else "images",
+    )
