@@ -181,6 +181,4 @@ def as_a_user(script: str, dataset: str, tag: str, flags: str = "", seeds: int =
 
 # The run behind a sentence, which is in no table
 
-SHAPE_BIAS = Run(
-    "resnet50-shape-bias", "evaluate.py --model benchmarks/models.py:resnet50 --tests texture"
-)
+SHAPE_BIAS = Run("resnet50-shape-bias", "evaluate.py --model timm/resnet50.a1_in1k --tests texture")

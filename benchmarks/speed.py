@@ -172,11 +172,11 @@ def print_timing(timing: Timing) -> None:
         print(f"Compiling took {timing['compile_seconds']:.0f} seconds more, once.")
 
 
-def keep(path: Path, argv: list[str], device: str, figures: Mapping[str, object]) -> None:
+def keep(path: Path, command: list[str], device: str, figures: Mapping[str, object]) -> None:
     """Write a record: the command, its figures and the machine."""
     about = datasets.environment(device)
     record = {
-        "command": shlex.join(["python", "benchmarks/speed.py", *argv]),
+        "command": shlex.join(["python", *command]),
         "commit": commit(),
         **figures,
         "versions": about["versions"],
@@ -199,16 +199,19 @@ def main(argv: list[str]) -> None:
     options, extra = parser.parse_known_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
 
+    command = ["benchmarks/speed.py", *argv]
     if len(options.cases) > 1:
         for case in options.cases:
             subprocess.run([sys.executable, __file__, *argv, "--cases", case], check=True)
     elif options.cases == ["recipe"]:
         seconds = recipe.measure(options.device)
-        keep(options.out / "recipe.json", argv, options.device, {"seconds": seconds})
+        keep(options.out / "recipe.json", command, options.device, {"seconds": seconds})
         print(json.dumps(seconds, indent=2))
     else:
         timing = measure(options.cases[0], options, extra)
-        keep(options.out / f"{options.device}-{timing['case']}.json", argv, options.device, timing)
+        keep(
+            options.out / f"{options.device}-{timing['case']}.json", command, options.device, timing
+        )
         print_timing(timing)
 
 

@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import advice
 import candidates
@@ -177,6 +177,35 @@ def speed(device: str) -> str:
     )
 
 
+def evaluation_records() -> list[dict[str, Any]]:
+    found = [json.loads(path.read_text()) for path in speed_files("evaluate-*")]
+    return sorted(found, key=lambda each: (each["network"], each["images"]))
+
+
+def evaluation_speed() -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for found in evaluation_records():
+        for name, timing in found["tests"].items():
+            ratio = (timing["seconds"] - timing["drawing"]) / timing["bare"]
+            row = rows.setdefault("ood" if name.startswith("ood") else name, {})
+            row[f"{found['network']}, {found['images']:,}"] = (
+                f"{timing['seconds']:.1f} ({ratio:.2f})"
+            )
+    return markdown("Test", rows)
+
+
+def attack_speed() -> str:
+    rows = {}
+    for found in evaluation_records():
+        for name in ("ours", "torchattacks"):
+            attack = found["pgd"][name]
+            row = {"Seconds": f"{attack['seconds']:.1f}"}
+            for eps, accuracy in zip(found["pgd"]["eps"], attack["accuracy"], strict=True):
+                row[f"eps {eps:g}"] = f"{accuracy:.1f}"
+            rows[f"{found['network']}, {found['images']:,}: {name}"] = row
+    return markdown("Attack", rows)
+
+
 def switches(device: str) -> str:
     """The floor's time with each flag, as a multiple of its time without."""
     rows: dict[str, dict[str, str]] = {}
@@ -200,6 +229,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "diagnoses": diagnoses.table,
     "copies": lambda: markdown("Set", copies.rows()),
     "many classes": lambda: markdown("Classes", many_classes.rows()),
+    "speed evaluation": evaluation_speed,
+    "speed attack": attack_speed,
     "speed cpu": partial(speed, "cpu"),
     "speed cuda": lambda: f"{speed('cuda')}\n\n{switches('cuda')}".strip(),
     "recipe": lambda: markdown("What is timed", recipe.rows()),

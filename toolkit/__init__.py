@@ -3,7 +3,7 @@
     data/       lists, other layouts of folders, the splits that we make, copies and masks
     networks/   timm's networks and the user's own; freezing
     shortcuts/  what finds a cue, for diagnose.py
-    reports/    what evaluate.py opens, applies and writes up
+    reports/    what is added to evaluate.py's results: verdicts, reliance, other models, HTML
     curing/     cure.py's images, stored features and report
 
 It is private: the public names are in the scripts' `__all__`. Its files take datasets.py from here,
