@@ -744,8 +744,9 @@ def low_pass(images: Tensor, cutoff: float) -> Tensor:
     height, width = images.shape[-2:]
     down, across = frequencies(height, width)
     is_low = torch.hypot(down, across).to(images.device) <= cutoff
-    spectrum = torch.fft.fft2(images)
-    return torch.fft.ifft2(spectrum * is_low).real.clamp(0, 1)
+    spectrum = torch.fft.rfft2(images)  # the left half of fft2's, which the right half mirrors
+    filtered = spectrum * is_low[:, : spectrum.shape[-1]]
+    return torch.fft.irfft2(filtered, (height, width)).clamp(0, 1)
 
 
 def stretch(maps: Tensor) -> Tensor:
@@ -813,12 +814,12 @@ ADAIN_RELEASE = "https://github.com/naoto0804/pytorch-AdaIN/releases/tag/v0.0.0"
 
 def amplitude_transfer(images: Tensor, style: Tensor, strength: float) -> Tensor:
     """Ours. Keep the Fourier phase, which has the shapes, and take on a style's amplitude."""
-    spectrum = torch.fft.fft2(images)
-    style_amplitude = torch.fft.fft2(style).abs()
-    amplitude = torch.lerp(spectrum.abs(), style_amplitude, strength)
+    spectrum = torch.fft.rfft2(images)
+    own_amplitude = torch.hypot(spectrum.real, spectrum.imag)  # quicker than `abs`
+    amplitude = torch.lerp(own_amplitude, torch.fft.rfft2(style).abs(), strength)
     # A frequency that the image lacks has only rounding errors for a phase. The clamp fades it out.
-    phase = spectrum / spectrum.abs().clamp(min=1e-3)
-    return torch.fft.ifft2(amplitude * phase).real.clamp(0, 1)
+    gain = amplitude / own_amplitude.clamp(min=1e-3)
+    return torch.fft.irfft2(gain * spectrum, images.shape[-2:]).clamp(0, 1)
 
 
 def textures(size: int) -> dict[str, Tensor]:
@@ -2012,7 +2013,8 @@ def compare(args: argparse.Namespace, data: Data | None = None) -> Json:
     if "accuracy" in study.results:
         print(accuracy_table(study.results["accuracy"], study.rows), end="\n\n")
     if datasets.HAS_TOOLKIT:
-        print(*extras().verdicts(study), sep="\n\n", end="\n\n")
+        for paragraph in extras().verdicts(study):
+            print(paragraph, end="\n\n")
     print(f"The report is {outputs.folder / pages[0]}")
     return study.results
 

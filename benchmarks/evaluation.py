@@ -4,7 +4,8 @@
     python benchmarks/evaluation.py resnet50 5000  # hours on a CPU
 
 A bare pass is the network alone, on images that are decoded already. For --predict, it includes
-reading the files. The peer is torchattacks, with the same radii, steps and step sizes.
+reading the files. The peer is torchattacks, with the same radii, steps and step sizes. It gets the
+network as it loads, and then in the channels-last layout that evaluate.py gives it.
 """
 
 import argparse
@@ -93,10 +94,11 @@ def time_tests(study: evaluate.Study, one_pass: float) -> evaluate.Json:
     return timings
 
 
-def attack_with_the_peer(study: evaluate.Study) -> evaluate.Json:
+def attack_with_the_peer(study: evaluate.Study, layout: torch.memory_format) -> evaluate.Json:
     import torchattacks
 
     (model,) = study.models()
+    model.network.to(memory_format=layout)  # type: ignore[call-overload]
     test = evaluate.sample(study)
     batches = [*zip(test.largest().split(128), test.targets(model).split(128), strict=True)]
     started = time.perf_counter()
@@ -140,9 +142,13 @@ def measure(flags: str) -> evaluate.Json:
     tests = time_tests(study, one_pass)
     (row,) = study.results["pgd"]["models"].values()
     ours = {"seconds": tests.pop("pgd")["seconds"], "accuracy": row["mean"]["accuracy"][1:]}
-    attacks = {"eps": args.eps, "ours": ours, "torchattacks": attack_with_the_peer(study)}
+    attacks = {
+        "ours": ours,
+        "torchattacks": attack_with_the_peer(study, torch.contiguous_format),
+        "torchattacks, channels-last": attack_with_the_peer(study, torch.channels_last),
+    }
     tests["--predict"] = time_predictions(study, one_pass)
-    return {"tests": tests, "pgd": attacks}
+    return {"tests": tests, "eps": args.eps, "pgd": attacks}
 
 
 def main(argv: list[str]) -> None:

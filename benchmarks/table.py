@@ -197,10 +197,9 @@ def evaluation_speed() -> str:
 def attack_speed() -> str:
     rows = {}
     for found in evaluation_records():
-        for name in ("ours", "torchattacks"):
-            attack = found["pgd"][name]
+        for name, attack in found["pgd"].items():
             row = {"Seconds": f"{attack['seconds']:.1f}"}
-            for eps, accuracy in zip(found["pgd"]["eps"], attack["accuracy"], strict=True):
+            for eps, accuracy in zip(found["eps"], attack["accuracy"], strict=True):
                 row[f"eps {eps:g}"] = f"{accuracy:.1f}"
             rows[f"{found['network']}, {found['images']:,}: {name}"] = row
     return markdown("Attack", rows)
