@@ -3,13 +3,14 @@
     python evaluate.py runs/plain runs/inbiased runs/entropic
 
 It writes results.json, the figures and report.md into runs/evaluation. It needs datasets.py, and
-the script that trained each run. The tests are those of the InBiaseD paper, whose figure and table
-numbers these are. Accuracies and ECE are in percent.
+the script that trained each run. The tests are those of the InBiaseD paper. Accuracies and ECE are
+in percent.
 
 The file reads in this order: calling a model, what a test is given, and then the tests: accuracy,
 shifted sets, Fourier, texture, PGD, calibration and Grad-CAM. Each has its measure, which takes any
 model from RGB in [0, 1] to logits, and then a function that applies it and writes it up. After them
 come the opening of runs and test sets, the command, and the plumbing of tables, figures and files.
+`__all__` has the forms of the measures that are for your own code.
 
 To add a test, write a function like `fourier_test`, and name it in `TESTS` and `all_tests`.
 """
@@ -192,7 +193,7 @@ class Answers(NamedTuple):
 
     guesses: Tensor  # one of the model's outputs
     confidence: Tensor  # its probability
-    masked: Tensor  # the label that it prefers, of those that the test set has
+    masked: Tensor  # its guess as a label, with the classes that the test set lacks masked out
 
 
 @dataclass
@@ -374,7 +375,8 @@ def tally(hits: Tensor, keys: Sequence[Hashable]) -> dict[Hashable, float]:
 def independent_count(count: int, families: Tensor | None) -> float:
     """As how many independent images a set counts, if a family's are all right or all wrong.
 
-    This is Kish's effective size. For families of one size, it is their number.
+    A family is the images of one clip or subject, which the toolkit finds, or one image under many
+    corruptions. This is Kish's effective size. For families of one size, it is their number.
     """
     if families is None:
         return count
@@ -547,7 +549,12 @@ def accuracy_test(study: Study, charts: Charts) -> Paragraphs:
     for key, (title, meaning) in ACCURACY_COLUMNS.items():
         if any(key in row["mean"] for row in rows.values()):
             sentences.append(f"*{title}* {meaning}")
+    kind = "holdout images" if study.args.holdout else "images"
+    text = f"On {result['images']:,} {kind}, where guessing gets {result['chance']:.1f}%."
+    if result["unknown_classes"]:
+        text += f" Left out, as unknown to a model: {datasets.some(result['unknown_classes'])}."
     yield "## Accuracy"
+    yield escape(text)
     yield accuracy_table(result, study.rows)
     yield " ".join(sentences)
     if study.ensembles:
@@ -634,11 +641,14 @@ def corrupted_set(study: Study) -> TestSet:
 
     labels = clean.split.labels.repeat(len(cells))
     groups = torch.arange(len(cells)).repeat_interleave(count)
+    families = torch.arange(count) if clean.split.families is None else clean.split.families
     images_in_all = clean.about["images_in_all"] * len(cells)
     test = replace(
         clean,
         groups=[f"{name}/{severity}" for name, severity in cells],
-        split=Split(torch.empty(len(labels), 0), labels, groups),
+        split=Split(
+            torch.empty(len(labels), 0), labels, groups, families=families.repeat(len(cells))
+        ),
         about=clean.about | {"shifted": True, "images_in_all": images_in_all},
         answers={},
     )
@@ -1093,11 +1103,13 @@ def attack_scores(study: Study, test: TestSet, radii: list[float], model: Model)
         left.append(survivors(study, test, model, left[-1], eps / 255))
     _, unattacked, *_ = left
 
-    first_few = unattacked[unattacked < HUGE_EPS_IMAGES]
+    order = test.in_turn()
+    is_right = torch.isin(order, unattacked)
+    first_few = order[:HUGE_EPS_IMAGES][is_right[:HUGE_EPS_IMAGES]]
     at_huge_eps = survivors(study, test, model, first_few, HUGE_EPS)
     return {
         "accuracy": [100 * len(right) / count for right in left[1:]],
-        "zero_gradients": zero_gradients(study, test, model, unattacked[:GRADIENTS_CHECKED]),
+        "zero_gradients": zero_gradients(study, test, model, order[is_right][:GRADIENTS_CHECKED]),
         "at_eps_128": 100 * len(at_huge_eps) / min(count, HUGE_EPS_IMAGES),
     }
 
@@ -1210,7 +1222,7 @@ def calibration_test(study: Study, charts: Charts, shift: str | None, name: str)
         areas = [600 * each["count"] / len(test.split) for each in bins]  # in square points
         axes.scatter(confidences, accuracies, areas, alpha=0.7, linewidth=0, **charts.look(row))
     file = f"calibration-ood-{len(by_set.keys() - {'test'})}" if shift else "calibration"
-    yield f"## Calibration: {escape(name)}"
+    yield f"## Calibration: other images, {escape(name)}" if shift else "## Calibration: test"
     yield (
         f"ECE is the mean gap between confidence and accuracy, in percent, over {BINS} bins. "
         f"On {len(test.split):,} images even a calibrated model has some, by chance. "
@@ -1367,6 +1379,14 @@ def grad_cam(
     return enlarge(evidence(model, images, layer, targets), images)
 
 
+def find_layer(model: nn.Module, name: str) -> nn.Module:
+    """The outermost layer of this name, whatever wrappers are around its network."""
+    paths = [path for path, _ in model.named_modules() if f".{path}".endswith(f".{name}")]
+    if not paths:
+        raise NotApplicable(f"it has no layer {name}")
+    return model.get_submodule(min(paths, key=len))
+
+
 def grad_cam_test(study: Study, charts: Charts) -> Paragraphs:
     """Maps of a few images, for each row's first seed. A model with no map is left out alone."""
     args = study.args
@@ -1377,8 +1397,8 @@ def grad_cam_test(study: Study, charts: Charts) -> Paragraphs:
     pictures = {}
     for name, (model, *_) in study.rows.items():
         images = test.images[model.view][shown].to(args.device) / 255
-        layer = f"network.{args.layer}" if args.layer and not model.run else None  # in a wrapper
         try:
+            layer = find_layer(model.network, args.layer) if args.layer and not model.run else None
             maps = evidence(model.network, images, layer)
         except NotApplicable as reason:
             study.leave_out(f"gradcam of {name}", reason, failed="gradcam" in args.tests)
@@ -1425,6 +1445,8 @@ def settings(config: Json) -> Json:
 
 def script(name: str) -> ModuleType:
     """The script that trained a run. `read_saved` lets a run name none but ours."""
+    if name == "cure":
+        need_the_toolkit("a run of cure.py")
     if not Path(__file__).with_name(f"{name}.py").is_file():
         raise Refusal(f"this run needs the script that made it: copy {name}.py beside evaluate.py")
     return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
@@ -1576,7 +1598,8 @@ def read_set(
     elif datasets.HAS_TOOLKIT:
         data = extras().own_images(Path(source), args.data_dir, args.columns, args.images_dir, None)
     elif source in args.ood and os.path.isdir(source) and not Path(source, "train").exists():
-        data = datasets.assemble({"test": datasets.class_folders(Path(source))}, "class folders")
+        folder = datasets.present(Path(source), "test") or Path(source)
+        data = datasets.assemble({"test": datasets.class_folders(folder)}, "class folders")
     else:
         data = datasets.plain_folders(Path(source))
     if is_users(source):  # any deep grey images in it have one scale
@@ -1641,11 +1664,11 @@ def find_own_data(study: Study, run: Run) -> bool:
 
     if trained_on == args.dataset:
         if is_users(trained_on):
-            extras(f"finding which images of {trained_on} are new to {run.path}")
+            need_the_toolkit(f"finding which images of {trained_on} are new to {run.path}")
         study.warn(f"{trained_on} has changed since {run.path}: only new images are scored")
         args.columns = args.columns or run.config["columns"]
         args.images_dir = args.images_dir or run.config["images_dir"]
-        return run.config["holdout"]
+        return run.config["holdout"]  # such a run is still scored on held-out training images
     if is_there(study, trained_on):
         run.data = recover(study, run, trained_on)
     return False
@@ -1710,12 +1733,12 @@ def match(names: list[str], classes: list[str]) -> list[int]:
                 alike.append(index)
         return alike[0] if len(alike) == 1 else -1
 
-    indices = {name: index_of(name) for name in names}
-    counts = Counter(indices.values())
-    clashing = [name for name, index in indices.items() if index >= 0 and counts[index] > 1]
+    indices = [index_of(name) for name in names]
+    counts = Counter(index for index in indices if index >= 0)
+    clashing = [name for name, index in zip(names, indices, strict=True) if counts[index] > 1]
     if clashing:
         raise Refusal(f"several classes match one of the model's: {datasets.some(clashing)}")
-    return list(indices.values())
+    return indices
 
 
 def keep_few(split: Split, source: str, limit: int | None, sample_size: int) -> Split:
@@ -1727,7 +1750,8 @@ def keep_few(split: Split, source: str, limit: int | None, sample_size: int) -> 
     for group in split.groups.unique():
         members = (split.groups == group).nonzero()[:, 0]
         kept.append(members[datasets.stratified(split.labels[members], count)])
-    return split[torch.cat(kept)]
+    families = torch.cat([torch.arange(len(each)) for each in kept])  # groups share their originals
+    return replace(split[torch.cat(kept)], families=families)
 
 
 def decode(study: Study, split: Split, source: str, grey_bits: int | None) -> dict[View, Tensor]:
@@ -1788,6 +1812,9 @@ def test_set(
         about |= findings
     elif is_users(source):
         study.warn("without the toolkit, nothing looked for copies of training images")
+    if not shift and not unknown and datasets.HAS_TOOLKIT:
+        untested = extras().untested_classes(split, data.classes)
+        study.warn_each((source, warning) for warning in untested)
     split = split.at_most(count)
 
     # Number the classes that remain from 0. A shifted set keeps only those that it has images of.
@@ -1818,6 +1845,11 @@ def sample(study: Study, biased_test: bool = False) -> TestSet:
 def extras(purpose: str = "this") -> ModuleType:
     """Without the toolkit, `purpose` is refused."""
     return datasets.toolkit("reports.extras", purpose)
+
+
+def need_the_toolkit(purpose: str) -> None:
+    if not datasets.HAS_TOOLKIT:
+        raise Refusal(f"{purpose} {datasets.COPY_THE_TOOLKIT}")
 
 
 def reliance(
@@ -1921,21 +1953,22 @@ def all_tests(study: Study) -> dict[str, Tests]:
 
     for choice in study.args.tests:
         if not tests[choice]:
-            extras(f"--tests {choice}")
+            need_the_toolkit(f"--tests {choice}")
     if datasets.HAS_TOOLKIT:
         for choice, more in extras().more_tests(study, shifts).items():
             tests[choice] |= more
     return tests
 
 
-def run_tests(study: Study, charts: Charts, choice: str, tests: Tests) -> list[str]:
+def run_tests(study: Study, charts: Charts, choice: str, tests: Tests) -> Paragraphs:
     """Run the tests behind one choice of --tests. None that fails can stop another."""
-    paragraphs: list[str] = []
+    sections: list[list[str]] = []
     refusals = {}
     for name, test in tests.items():
         try:
             with house_style():
-                paragraphs += test(study, charts)
+                sections.append(list(test(study, charts)))
+            yield from sections[-1]
         except NotApplicable as reason:
             refusals[name] = reason
         except (ValueError, OSError) as error:  # these have messages that are meant for the user
@@ -1944,11 +1977,11 @@ def run_tests(study: Study, charts: Charts, choice: str, tests: Tests) -> list[s
             study.leave_out(name, f"{type(error).__name__}: {error}", failed=True)
 
     # A test that does not apply is only skipped, unless the user asked for it and got nothing.
-    got_nothing = choice in study.args.tests and choice != "reliance" and not paragraphs
+    # Reliance is spared, since the diagnosis's commands ask for it on sets of any size.
+    got_nothing = choice in study.args.tests and choice != "reliance" and not any(sections)
     is_a_named_set = choice == "ood" and bool(study.args.ood)
     for name, why in refusals.items():
         study.leave_out(name, why, failed=got_nothing or is_a_named_set)
-    return paragraphs
 
 
 def write_report(study: Study, charts: Charts, sections: list[str]) -> None:
@@ -1999,11 +2032,11 @@ def compare(args: argparse.Namespace, data: Data | None = None) -> Json:
     record_settings(study)
     charts = Charts(outputs, study)
     tests = all_tests(study)
-    sections = []
+    sections: list[str] = []
     try:
         for choice in TESTS:
             if choice in (args.tests or TESTS) or (choice == "ood" and args.ood):
-                sections += run_tests(study, charts, choice, tests[choice])
+                sections.extend(run_tests(study, charts, choice, tests[choice]))
                 outputs.write_text("results.json", json.dumps(study.results, indent=1))
     finally:  # after an interruption too, with the tests that had finished
         outputs.write_text("results.json", json.dumps(study.results, indent=1))
@@ -2098,6 +2131,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     for flag, folder in folders.items():
         if folder and not folder.is_dir():
             parser.error(f"{flag}: there is no folder {folder}")
+
+    for key in ("masks", "columns", "images_dir"):
+        if getattr(args, key):
+            need_the_toolkit(datasets.flag_of(key))
 
     if args.dataset:
         args.dataset = datasets.locate(args.dataset)
@@ -2335,10 +2372,9 @@ class Charts(Figures):
         """There is room for as many rows as there are colours: a baseline, and the best."""
         rows = self.study.rows
         names = list(rows)
-        plain = [
-            n for n, row in rows.items() if row[0].run and row[0].run.config["method"] == "plain"
-        ]
-        baseline = (plain or names)[0]
+        configs = {name: row[0].run.config for name, row in rows.items() if row[0].run}
+        plain = [name for name, config in configs.items() if config["method"] == "plain"]
+        baseline = min(plain, key=lambda name: bool(configs[name]["masks"]), default=names[0])
         scores = self.study.results.get("accuracy", {}).get("models")
         if scores:
             names.sort(key=lambda name: (name != baseline, -scores[name]["mean"]["accuracy"]))

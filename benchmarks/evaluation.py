@@ -98,7 +98,7 @@ def attack_with_the_peer(study: evaluate.Study, layout: torch.memory_format) -> 
     import torchattacks
 
     (model,) = study.models()
-    model.network.to(memory_format=layout)  # type: ignore[call-overload]
+    model.network.to(memory_format=layout)
     test = evaluate.sample(study)
     batches = [*zip(test.largest().split(128), test.targets(model).split(128), strict=True)]
     started = time.perf_counter()

@@ -188,6 +188,7 @@ def test_the_19_corruptions_come_from_the_library(monkeypatch):
     flags = "--model mine.py:backwards --dataset pets --tests ood --ood corruptions"
     scores = mean(compare(flags)["ood"]["corruptions"], "mine.py:backwards")
     assert len(set(calls)) == 19 * 5 and scores["per_severity"] == [100, 100, 100, 100, 50]
+    assert "so intervals count them as 10." in report()
     assert "15 corruptions at ImageNet-C's strengths" in report() and "--ood cifar10-c" in report()
     monkeypatch.setattr(imagecorruptions, "corrupt", lambda image, severity, name: image)
     assert "pip install imagecorruptions-imaug" in measure(flags)["failed"]["ood corruptions"]
@@ -228,6 +229,13 @@ def test_one_failing_test_loses_no_other(monkeypatch):
         evaluate.main()
     results = json.loads(Path("out/results.json").read_text())
     assert {"accuracy", "ece"} <= set(results) and "ZeroDivision" in results["failed"]["fourier"]
+
+
+def test_an_interruption_keeps_the_sections_that_had_finished(monkeypatch):
+    monkeypatch.setattr(evaluate, "training_curves", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        compare("runs/mlp")
+    assert "## Accuracy" in report() and "accuracy" in Path("out/results.json").read_text()
 
 
 def test_masked_gradients_are_flagged():

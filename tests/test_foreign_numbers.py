@@ -86,6 +86,16 @@ def test_a_model_that_does_not_say_is_offered_a_wrapper_that_works(offer, source
     assert score(f"--model {wrapper} --no-find-copies") == 100
 
 
+def test_a_layer_is_found_by_its_own_name_inside_a_wrapper(offer):
+    Path("mine.py").write_text(NAMELESS)
+    wrapper = paste_wrapper(
+        "mine.py:grey", image_size=16, classes=["dog", "cat"], mean=0.5, std=0.1
+    )
+    flags = f"--model mine={wrapper} --dataset pets --layer"
+    assert measure(f"{flags} 0", "gradcam")["gradcam"]["map_size"] == {"mine": [16, 16]}
+    assert measure(f"{flags} 9", "gradcam")["failed"] == {"gradcam of mine": "it has no layer 9"}
+
+
 def test_no_config_is_read_of_a_model_that_says_what_it_takes(offer):
     network = Levels()
     network.pretrained_cfg = {"input_size": (3, 24, 24), "crop_pct": 0.5, "mean": 9, "std": 9}

@@ -3,6 +3,7 @@
 from functools import partial
 
 from ..data.own import own_images, score_new_images
+from ..data.splitting import untested_classes
 from . import Study, evaluate
 from .cues_alone import cues_alone_test
 from .decoders import shortcuts_test
@@ -31,6 +32,7 @@ __all__ = [
     "score_new_images",
     "share_frozen_networks",
     "timm_weights",
+    "untested_classes",
     "verdicts",
     "wordnet_ids",
     "write_page",

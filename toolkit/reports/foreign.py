@@ -158,7 +158,7 @@ def open_network(source: str, device: str) -> Model:
         raise Refusal(f"--model {source} must be MODULE:FUNCTION, timm/NAME or a .pt2 file")
 
     if not about.keys() >= {"image_size", "classes"}:
-        raise Refusal(ask_for_a_wrapper(source, function, module, about))
+        raise Refusal(ask_for_a_wrapper(source, function, module, about, device))
     size = about["image_size"]
     if not isinstance(size, int) or not 1 <= size <= datasets.MAX_IMAGE_SIZE:
         raise Refusal(f"the .image_size of {source} must be one number, not {size!r}")

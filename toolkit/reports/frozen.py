@@ -1,10 +1,12 @@
 """Runs that stand on one frozen network, as cure.py's do, share its pass."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from ..networks.backbones import Backbone
-from . import Study
+from . import Model, Study
 
 
 class Shared(nn.Module):
@@ -23,22 +25,34 @@ class Shared(nn.Module):
         return self.last[1].clone()
 
 
-def are_the_same(a: Backbone, b: Backbone) -> bool:
-    if type(a) is not type(b) or a.arch != b.arch:
+class Use(NamedTuple):
+    """A backbone, and where it is."""
+
+    model: Model
+    name: str
+    backbone: Backbone
+
+
+def are_the_same(a: Use, b: Use) -> bool:
+    kinds = {(type(use.backbone), use.backbone.arch, use.model.view) for use in (a, b)}
+    ours = a.backbone.state_dict()
+    theirs = b.backbone.state_dict()
+    if len(kinds) > 1 or ours.keys() != theirs.keys():
         return False
-    pairs = zip(a.state_dict().values(), b.state_dict().values(), strict=True)
-    return all(ours.equal(theirs) for ours, theirs in pairs)
+    return all(ours[key].equal(theirs[key]) for key in ours)
 
 
 def share_frozen_networks(study: Study) -> None:
-    shared: list[tuple[int, Shared]] = []  # each with its image size
+    uses = []
     for model in study.models():
-        for name, module in list(model.network.named_modules()):
-            if not isinstance(module, Backbone):
-                continue
-            of_its_size = [each for size, each in shared if size == model.view.size]
-            same = next((each for each in of_its_size if are_the_same(each.network, module)), None)
-            if same is None:
-                same = Shared(module)
-                shared.append((model.view.size, same))
-            model.network.set_submodule(name, same)
+        for name, module in model.network.named_modules():
+            if isinstance(module, Backbone):
+                uses.append(Use(model, name, module))
+    while uses:
+        first = uses.pop()
+        others = [use for use in uses if are_the_same(first, use)]
+        if others:
+            shared = Shared(first.backbone)
+            for use in [first, *others]:
+                use.model.network.set_submodule(use.name, shared)
+            uses = [use for use in uses if use not in others]

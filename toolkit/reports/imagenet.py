@@ -2,7 +2,7 @@
 
 import torch
 
-from .. import blaming, datasets
+from .. import datasets
 from . import Charts, Json, Model, Paragraphs, Study, evaluate
 
 IMAGENET_CLASS_COUNT = 1000
@@ -39,8 +39,12 @@ def imagenet_classes() -> list[str]:
 
 def wordnet_ids(class_count: int = IMAGENET_CLASS_COUNT) -> list[str]:
     """Of ImageNet's classes, in order: the usual 1,000, or a larger set that timm knows."""
-    with blaming("ImageNet's WordNet ids come from timm", "pip install timm"):
+    try:
         from timm.data import ImageNetInfo, infer_imagenet_subset
+    except ImportError as error:
+        raise datasets.NotApplicable(
+            "ImageNet's WordNet ids need timm: pip install timm"
+        ) from error
     subset = infer_imagenet_subset({"num_classes": class_count})
     return ImageNetInfo(subset).label_names() if subset else []
 

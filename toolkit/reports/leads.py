@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import datasets
-from . import Charts, Json, Paragraphs, Run, Study, TestSet, evaluate
+from . import Charts, Json, Paragraphs, Run, Study, evaluate
 
 CURES = "masks", "zoom", "balance_cues", "balance_groups", "adversarial"  # even of a plain run
 TRAINING_DATA = "--dataset", "--limit", "--counter-examples"
@@ -90,14 +90,6 @@ def choose_baseline(name: str, runs: dict[str, Run], study: Study) -> str:
     return min(plain, key=lambda other: len(differences(runs[name], runs[other])))
 
 
-def families_of(test: TestSet, shift: str | None) -> Tensor | None:
-    """In a set of corruptions, each group has the same images in the same order."""
-    if shift not in evaluate.CORRUPTED or test.split.groups is None:
-        return test.split.families
-    _, sizes = test.split.groups.unique_consecutive(return_counts=True)
-    return torch.cat([torch.arange(size) for size in sizes.tolist()])
-
-
 def leads_test(
     study: Study, charts: Charts, shift: str | None = None, name: str = ""
 ) -> Paragraphs:
@@ -109,7 +101,7 @@ def leads_test(
     if not result:
         return []
     test = evaluate.scored(study, shift)
-    families = families_of(test, shift)
+    families = test.split.families
     hits = {}
     for row, models in study.rows.items():
         hits[row] = torch.stack([test.hits(model) for model in models])

@@ -13,7 +13,7 @@ from .. import Data, Refusal, Split, datasets
 from ..data.copies import joined_by_subject, likeness, of_these_subjects, subjects_of
 from ..data.fingerprints import fingerprints, identities
 from ..data.own import own_images
-from ..data.splitting import BY_IMAGE, shared_scenes, untested_classes
+from ..data.splitting import BY_IMAGE, shared_scenes
 from . import Json, Run, Study, evaluate
 
 # If a smaller share of a run's training images can be found, they count as gone. A user may well
@@ -166,8 +166,6 @@ def keep_new_images(
         about["shifted"] = False
         warnings.append("it was trained on, so what is left of it is no shift")
     if not shift:
-        if all(min(evaluate.match(data.classes, each.classes)) >= 0 for each in study.models()):
-            warnings += untested_classes(new, data.classes)  # unknown classes are named elsewhere
         has_unknown_past = any(run.config["dataset"] == datasets.CUSTOM for run in study.runs())
         has_no_test_split = data.is_unsplit or data.random_split
         about["maybe_trained_on"] = has_no_test_split and (

@@ -110,7 +110,9 @@ def verdict(results: Json, result: Json, scores: dict[str, float], where: str) -
         sentences.append(f"Left out: {count} training images, or their copies or subjects.")
     if result["independent"] < 0.9 * result["images"]:
         count = f"{result['independent']:.0f}"
-        sentences.append(f"They come in clips or subjects, so intervals count them as {count}.")
+        sentences.append(
+            f"They come in clips, subjects or versions, so intervals count them as {count}."
+        )
     unknown = escape(some(result["unknown_classes"]))
     if unknown:
         sentences.append(f"Left out, as not all models know them: {unknown}.")

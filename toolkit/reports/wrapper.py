@@ -50,10 +50,11 @@ def suggestions(network: nn.Module) -> Json:
     return found
 
 
-def how_to_build(source: str, function: re.Match[str] | None) -> tuple[str, str]:
+def how_to_build(source: str, function: re.Match[str] | None, device: str) -> tuple[str, str]:
     """An import, and the expression that gives the network."""
     if not function:
-        return "import torch", f"torch.export.load({source!r}).module()"
+        imports = "import torch\nfrom torch.export.passes import move_to_device_pass"
+        return imports, f"move_to_device_pass(torch.export.load({source!r}), {device!r}).module()"
     place, _, name = function[1].rpartition(":")
     argument = repr(function[2]) if function[2] else ""
     if place.endswith(".py"):
@@ -62,16 +63,17 @@ def how_to_build(source: str, function: re.Match[str] | None) -> tuple[str, str]
 
 
 def ask_for_a_wrapper(
-    source: str, function: re.Match[str] | None, network: nn.Module, about: Json
+    source: str, function: re.Match[str] | None, network: nn.Module, about: Json, device: str
 ) -> str:
     """`function` has the parts of FILE.py:FUNCTION, and `about` what the network does say."""
     known = suggestions(network) | about
-    if len(known.get("classes", [])) > MOST_CLASSES_SHOWN:
-        del known["classes"]
+    classes = known.pop("classes", None)
+    if isinstance(classes, list) and len(classes) <= MOST_CLASSES_SHOWN:
+        known["classes"] = classes
     shown = {key: repr(value) for key, value in known.items()}
     first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
     is_grey = first is not None and first.in_channels == 1
-    imports, build = how_to_build(source, function)
+    imports, build = how_to_build(source, function, device)
     return TEMPLATE.format(
         source=source,
         missing=" or ".join(f".{key}" for key in ("image_size", "classes") if key not in about),
