@@ -451,13 +451,9 @@ def breakdown(test: TestSet, model: Model | None = None) -> Json:
 
 def training_accuracies(study: Study) -> dict[Model, float]:
     """Of each run whose data is still there, on a sample of its own training images."""
-    sharing = defaultdict(list)
-    for model in study.models():
-        if model.run and model.run.data:
-            sharing[id(model.run.data)].append((model, model.run.data))
     accuracies = {}
-    for pairs in sharing.values():
-        models, (data, *_) = zip(*pairs, strict=True)
+    for data in {id(run.data): run.data for run in study.runs() if run.data}.values():
+        models = [model for model in study.models() if model.run and model.run.data is data]
         train = data.train.at_most(study.args.sample)
         batches = study.batches({model.view: train.images for model in models})
         for model, logits in all_logits(models, batches).items():
@@ -2004,9 +2000,8 @@ def write_report(study: Study, charts: Charts, sections: list[str]) -> None:
     if results["failed"] or results["skipped"]:
         paragraphs.append("## Not run")
     for kind in ("failed", "skipped"):
-        paragraphs += [
-            f"- {escape(f'{name} ({kind}): {why}')}" for name, why in results[kind].items()
-        ]
+        for name, why in results[kind].items():
+            paragraphs.append(f"- {escape(name)} ({kind}): {escape(why)}")
 
     markdown = "\n\n".join(paragraphs) + "\n"
     charts.outputs.write_text("report.md", markdown)
