@@ -20,7 +20,7 @@ from .. import Refusal, View, blaming, datasets, seeded
 from ..networks import backbones
 from . import Json, Model, Study, evaluate
 from .imagenet import IMAGENET_CLASS_COUNT, imagenet_classes, wordnet_ids
-from .wrapper import ask_for_a_wrapper
+from .wrapper import NEEDED, ask_for_a_wrapper
 
 SUM_TOLERANCE = 0.02  # outputs that sum to within this of 1 may be from a softmax
 FUNCTION = re.compile(r"(.+?:\w+)(?:=(.*))?")  # FILE.py:FUNCTION, and any argument
@@ -142,7 +142,7 @@ def call_function(name: str, argument: str | None) -> tuple[nn.Module, Json]:
         network = function(argument) if argument else function()
     if not isinstance(network, nn.Module):
         raise Refusal(f"--model {name} must return an nn.Module, not {type(network).__name__}")
-    keys = "image_size", "classes", "whole"
+    keys = *NEEDED, "whole"
     return network, {key: getattr(network, key) for key in keys if hasattr(network, key)}
 
 
@@ -157,7 +157,7 @@ def open_network(source: str, device: str) -> Model:
     else:
         raise Refusal(f"--model {source} must be MODULE:FUNCTION, timm/NAME or a .pt2 file")
 
-    if not about.keys() >= {"image_size", "classes"}:
+    if not about.keys() >= set(NEEDED):
         raise Refusal(ask_for_a_wrapper(source, function, module, about, device))
     size = about["image_size"]
     if not isinstance(size, int) or not 1 <= size <= datasets.MAX_IMAGE_SIZE:

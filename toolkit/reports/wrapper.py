@@ -9,6 +9,7 @@ from torch import nn
 
 from . import Json
 
+NEEDED = "image_size", "classes"
 MOST_CLASSES_SHOWN = 50
 TEMPLATE = """--model {source} has no {missing}, and a guess could give a wrong score. \
 Save this as wrapper.py, make each marked line say how the network was trained, and give \
@@ -34,7 +35,7 @@ class Wrapper(nn.Module):
 
 
 def suggestions(network: nn.Module) -> Json:
-    """What the configs of timm's and Hugging Face's models say. The outermost has the last word."""
+    """What its parts say, and their timm or Hugging Face configs. The outermost counts most."""
     found: Json = {}
     for module in reversed(list(network.modules())):
         timm = getattr(module, "pretrained_cfg", None) or {}
@@ -47,6 +48,7 @@ def suggestions(network: nn.Module) -> Json:
             "std": timm.get("std"),
         }
         found |= {key: value for key, value in own.items() if value}
+        found |= {key: getattr(module, key) for key in NEEDED if hasattr(module, key)}
     return found
 
 
@@ -66,7 +68,7 @@ def ask_for_a_wrapper(
     source: str, function: re.Match[str] | None, network: nn.Module, about: Json, device: str
 ) -> str:
     """`function` has the parts of FILE.py:FUNCTION, and `about` what the network does say."""
-    known = suggestions(network) | about
+    known = suggestions(network)
     classes = known.pop("classes", None)
     if isinstance(classes, list) and len(classes) <= MOST_CLASSES_SHOWN:
         known["classes"] = classes
@@ -76,7 +78,7 @@ def ask_for_a_wrapper(
     imports, build = how_to_build(source, function, device)
     return TEMPLATE.format(
         source=source,
-        missing=" or ".join(f".{key}" for key in ("image_size", "classes") if key not in about),
+        missing=" or ".join(f".{key}" for key in NEEDED if key not in about),
         imports=imports,
         size=shown.get("image_size", "..."),
         classes=shown.get("classes", "..."),
