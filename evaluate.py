@@ -1012,11 +1012,13 @@ def pgd(
     restarts: int = 1,
     generator: torch.Generator | None = None,
     stop_early: bool = False,
+    start: Tensor | None = None,
 ) -> Tensor:
     """Madry et al.'s attack: images within `eps`, on the scale [0, 1], that the model gets wrong.
 
     Each restart begins at a uniformly random point, and takes the images that are not yet fooled.
     With `stop_early`, an image stops at the first step that fools the model, which is quicker.
+    `start` replaces the first random point. It is a change to each pixel, from -1 to 1 times eps.
     """
     if not 0 <= eps <= 1 or steps < 1 or restarts < 1:
         raise Refusal("eps must be from 0 to 1, such as 8 / 255; steps and restarts 1 or more")
@@ -1025,13 +1027,15 @@ def pgd(
         raise Refusal("the images must be in [0, 1]: normalise them inside the model")
     if eps == 0:
         return images.clone()
-    if step_size is None:
-        step_size = 2.5 * eps / steps  # enough to cross from -eps to eps, with some to spare
+    usual_step = 2.5 * eps / steps  # enough to cross from -eps to eps, with some to spare
+    step_size = usual_step if step_size is None else step_size
 
     # All of one image's starts are drawn before the next's, so that the batch size changes nothing.
     shape = (len(images), restarts, *images.shape[1:])
     device = images.device if generator is None else generator.device
     noise = eps * (2 * torch.rand(shape, generator=generator, device=device).to(images) - 1)
+    if start is not None:
+        noise[:, 0] = eps * start
 
     lowest = (images - eps).clamp(min=0)
     highest = (images + eps).clamp(max=1)
@@ -1043,8 +1047,8 @@ def pgd(
             if restart > 0 and len(left) > 0:
                 guesses = predict(model, attacked[left], len(left)).argmax(1)
                 left = left[guesses.to(labels.device) == labels[left]]
-            start = images[left] + noise[left, restart]
-            attacked[left] = start.clamp(lowest[left], highest[left])
+            moved = images[left] + noise[left, restart]
+            attacked[left] = moved.clamp(lowest[left], highest[left])
             for _ in range(steps):
                 if len(left) == 0:
                     return attacked
@@ -1058,20 +1062,30 @@ def pgd(
     return attacked
 
 
-def survivors(study: Study, test: TestSet, model: Model, indices: Tensor, eps: float) -> Tensor:
-    """Those of these images that the model still gets right under attack."""
+def survivors(
+    study: Study, test: TestSet, model: Model, indices: Tensor, eps: float, starts: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Those of these images that the model still gets right under attack, and how it changed them.
+
+    The changes, which may be another attack's `starts`, are int8 in which 127 stands for eps.
+    """
     args = study.args
     if len(indices) == 0:
-        return indices
+        return indices, None
     attack = partial(pgd, steps=args.pgd_steps, restarts=args.restarts, stop_early=True)
     generator = datasets.seeded(0)
     left = []
-    for batch in indices.split(study.batch_size(model.view)):
-        images = test.images[model.view][batch].to(args.device)
-        targets = test.targets(model)[batch]
-        attacked = attack(model.network, images, targets, eps, generator=generator)
-        left.append(batch[predict(model.network, attacked, len(batch)).argmax(1) == targets])
-    return torch.cat(left)
+    changes = []
+    for batch in torch.arange(len(indices)).split(study.batch_size(model.view)):
+        images = test.images[model.view][indices[batch]].to(args.device) / 255
+        targets = test.targets(model)[indices[batch]]
+        start = None if starts is None else starts[batch].to(args.device) / 127
+        attacked = attack(model.network, images, targets, eps, generator=generator, start=start)
+        is_right = predict(model.network, attacked, len(batch)).argmax(1) == targets
+        left.append(indices[batch][is_right])
+        change = (127 * (attacked - images) / eps).round().clamp(-127, 127)
+        changes.append(change.to("cpu", torch.int8)[is_right])
+    return torch.cat(left), torch.cat(changes)
 
 
 def zero_gradients(study: Study, test: TestSet, model: Model, indices: Tensor) -> float | None:
@@ -1092,19 +1106,24 @@ def attack_scores(study: Study, test: TestSet, radii: list[float], model: Model)
     """The `radii` are the values of eps, out of 255, rising from 0.
 
     What fools a model within one radius does so within any larger one, so it is not tried again.
+    Any other image starts from its last change, enlarged, which is stronger than a random start.
     """
     count = len(test.split)
-    left = [torch.arange(count)]
-    for eps in progress(radii, desc="pgd"):
-        left.append(survivors(study, test, model, left[-1], eps / 255))
-    _, unattacked, *_ = left
+    guesses = all_logits([model], study.batches(test.images))[model].argmax(1)
+    unattacked = (guesses == test.targets(model)).nonzero()[:, 0]
+    accuracies = [100 * len(unattacked) / count]
+    left = unattacked
+    changes = None
+    for eps in progress(radii[1:], desc="pgd"):
+        left, changes = survivors(study, test, model, left, eps / 255, changes)
+        accuracies.append(100 * len(left) / count)
 
     order = test.in_turn()
     is_right = torch.isin(order, unattacked)
     first_few = order[:HUGE_EPS_IMAGES][is_right[:HUGE_EPS_IMAGES]]
-    at_huge_eps = survivors(study, test, model, first_few, HUGE_EPS)
+    at_huge_eps, _ = survivors(study, test, model, first_few, HUGE_EPS, starts=None)
     return {
-        "accuracy": [100 * len(right) / count for right in left[1:]],
+        "accuracy": accuracies,
         "zero_gradients": zero_gradients(study, test, model, order[is_right][:GRADIENTS_CHECKED]),
         "at_eps_128": 100 * len(at_huge_eps) / min(count, HUGE_EPS_IMAGES),
     }
@@ -1134,7 +1153,8 @@ def pgd_test(study: Study, charts: Charts) -> Paragraphs:
     yield "## Adversarial attack"
     yield (
         f"Accuracy on {result['images']:,} images when an attacker may change each pixel by up to "
-        f"eps: PGD with {args.pgd_steps} steps from {args.restarts} random start(s)."
+        f"eps: PGD with {args.pgd_steps} steps from {args.restarts} start(s). They are random, but "
+        "at each larger eps the first goes on from the last attack."
     )
     yield charts.save(figure, "pgd")
     yield by_model(rows, columns, corner="eps, out of 255")

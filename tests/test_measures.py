@@ -123,6 +123,22 @@ def test_stopping_early_fools_every_image_that_the_whole_attack_does(trained):
     assert F.cross_entropy(model(early), labels) < F.cross_entropy(model(whole), labels)
 
 
+def test_the_sweep_is_no_weaker_than_an_attack_at_each_radius(trained):
+    network, images, labels = trained[0], trained[1][:600], trained[2][:600]
+    model = evaluate.Model(network, [*"0123456789"], datasets.View(28))
+    split = datasets.Split((255 * images).round().byte(), labels)
+    outputs = {model: torch.arange(10)}
+    test = evaluate.TestSet(
+        model.classes, [], split, {model.view: split.images}, outputs, {}, False
+    )
+    study = evaluate.Study(evaluate.parse_args(["--device", "cpu"]), None)
+    swept = evaluate.attack_scores(study, test, [0, 2, 4, 8], model)["accuracy"]
+    for eps, found in zip([0, 2, 4, 8], swept, strict=True):
+        alone = score(network, evaluate.pgd(network, images, labels, eps / 255), labels)
+        assert alone - 3 < found < alone + 0.5  # random starts differ by an image or two
+    assert swept[-1] < swept[0] - 5
+
+
 def test_pgd_stays_within_eps_and_the_pixel_range(trained):
     model, images, labels = trained[0], trained[1][:50], trained[2][:50]
     assert torch.equal(evaluate.pgd(model, images, labels, 0), images)
