@@ -10,7 +10,7 @@ import torch
 from tiny_runs import make_folders, picture
 
 import datasets
-import toolkit.outputs
+import evaluate
 
 
 @pytest.fixture
@@ -116,10 +116,10 @@ def test_what_a_killed_job_left_is_cleared(root):
 
 def test_what_a_killed_report_left_is_cleared_but_not_a_live_ones(tmp_path):
     (tmp_path / ".partial-dead").mkdir()
-    with toolkit.outputs.scratch(tmp_path) as live:
+    with evaluate.scratch(tmp_path) as live:
         for each in (live, tmp_path / ".partial-dead"):
             (each / "part").write_bytes(b"half")
-        with toolkit.outputs.scratch(tmp_path) as new:
+        with evaluate.scratch(tmp_path) as new:
             assert {*tmp_path.glob(".partial-*")} == {live, new}
 
 

@@ -223,7 +223,7 @@ def truncate(root):
         ),
         (
             lambda root: [shutil.rmtree(f) for f in root.glob("test/*")],
-            "test needs a folder of images",
+            "test needs labels",
         ),
         (lambda root: [f.rename(f"{f}s") for f in list(root.glob("test/*"))], "spell them alike"),
         (lambda root: shutil.copytree(root / "val", root / "valid"), "two folders for one split"),
