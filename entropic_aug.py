@@ -1058,10 +1058,8 @@ def read_flags(
     earlier = read_run(args.out) if args.resume else None
     if earlier:
         then = vars(settings_of(earlier))
-        open_keys = vars(args).keys() & then.keys() - EACH_START - {
-            "method",
-            "seed",
-        }  # those name the run
+        shared_keys = vars(args).keys() & then.keys()
+        open_keys = shared_keys - EACH_START - {"method", "seed"}  # those name the run
         parser.set_defaults(**{key: then[key] for key in open_keys})
     else:
         parser.set_defaults(**preset(args))

@@ -265,13 +265,14 @@ class Study:
         return max(1, int(self.args.batch_size * share))
 
     def batches(
-        self, images: Mapping[View, Tensor], change: Callable[[Tensor], Tensor] = torch.clone
+        self, images: Mapping[View, Tensor], change: Callable[[Tensor], Tensor] | None = None
     ) -> Batches:
-        """These images on the device, a batch at a time, and each after a change."""
+        """These images on the device, a batch at a time, and each after any change."""
 
         def in_view(view: View) -> Iterator[Tensor]:
             for batch in images[view].split(self.batch_size(view)):
-                yield change(batch.to(self.args.device) / 255)
+                batch = batch.to(self.args.device) / 255
+                yield change(batch) if change else batch
 
         return in_view
 
@@ -300,7 +301,7 @@ def all_logits(models: Sequence[Model], batches: Batches) -> dict[Model, Tensor]
     parts: dict[Model, list[Tensor]] = {}
     for model in models:
         parts |= {member: [] for member in model.members or [model]}
-    for view in {model.view: None for model in parts}:
+    for view in dict.fromkeys(model.view for model in parts):
         for batch in batches(view):
             for model in parts:
                 if model.view == view:  # a model may alter its input, so it gets a copy
@@ -968,10 +969,13 @@ def shape_bias(answers: Sequence[str], shapes: Sequence[str], textures: Sequence
     """Geirhos et al.: of the answers that name one of two conflicting cues, the share for shape."""
     conflicts = for_shape = for_texture = 0
     for answer, shape, texture in zip(answers, shapes, textures, strict=True):
-        if shape != texture:
-            conflicts += 1
-            for_shape += answer == shape
-            for_texture += answer == texture
+        if shape == texture:
+            continue
+        conflicts += 1
+        if answer == shape:
+            for_shape += 1
+        elif answer == texture:
+            for_texture += 1
     named_either = for_shape + for_texture
     bias = 100 * for_shape / named_either if named_either else None
     return {"shape_bias": bias, "shape": for_shape, "texture": for_texture, "conflicts": conflicts}
@@ -1431,7 +1435,10 @@ def grad_cam_test(study: Study, charts: Charts) -> Paragraphs:
 
     text = "Bright is where a model finds the evidence for its own answer, which has ✗ if wrong."
     gallery = [("True class", test.largest()[shown], [charts.label(name) for name in classes])]
-    for name in [name for name in pictures if name in charts.drawn] or list(pictures)[:1]:
+    names = [name for name in pictures if name in charts.drawn]
+    if not names:  # no model that is drawn has a map, so show the first that has one
+        names = list(pictures)[:1]
+    for name in names:
         titles = []
         for answer, correct in zip(result["answers"][name], result["correct"][name], strict=True):
             titles.append(charts.label(answer) if correct else f"{WRONG} {charts.label(answer)}")
@@ -1774,7 +1781,7 @@ def decode(study: Study, split: Split, source: str, grey_bits: int | None) -> di
     """The images in each model's view. A model with no scale for deep grey gets `grey_bits`."""
     cache_key = "evaluate", source, len(split)
     images = {}
-    for view in {model.view: None for model in study.models()}:
+    for view in dict.fromkeys(model.view for model in study.models()):
         used = view._replace(grey_bits=grey_bits) if view.grey_bits is None else view
         if source in CORRUPTED:  # these were cropped when they were made
             used = used._replace(crop=1.0)
@@ -1942,8 +1949,11 @@ def shifted_sets(args: argparse.Namespace) -> dict[str, str]:
         for name, folder in datasets.SHIFTS.items():
             if name != args.dataset and datasets.present(args.data_dir, folder):
                 shifts.append(name)
-    short_names = Counter(Path(shift).name for shift in shifts)
-    return {s: Path(s).name if short_names[Path(s).name] == 1 else s for s in shifts}
+    short_names = [Path(shift).name for shift in shifts]
+    names = {}
+    for shift, short_name in zip(shifts, short_names, strict=True):
+        names[shift] = short_name if short_names.count(short_name) == 1 else shift
+    return names
 
 
 def no_shift_test(study: Study, charts: Charts) -> Paragraphs:
@@ -2339,6 +2349,7 @@ class Figures:
         start = drawable[: width - len("…[99]")]
         return f"{start}…[{self.notes.index(name) + 1}]"
 
+    @house_style()
     def gallery(self, name: str, rows: Sequence[GalleryRow], scale: Scale | None = None) -> str:
         """Write rows of images as a figure. With a `scale`, it has a colour bar for heat maps."""
         columns = max(len(images) for _, images, _ in rows)

@@ -208,8 +208,7 @@ def field_figure(outputs: Outputs, trial: Trial) -> list[str]:
         ("In the field", field.images[shown], titles),
         ("In training", train.images[torch.stack(examples)], said),
     ]
-    with evaluate.house_style():
-        figure = figures.gallery("field", rows)
+    figure = figures.gallery("field", rows)
     text = (
         "Each field image stands above a training image of the class that the baseline took it "
         "for. What the two share, other than the object, may be the shortcut."

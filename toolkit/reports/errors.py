@@ -38,10 +38,13 @@ def errors_test(
 ) -> Paragraphs:
     """Of each row's first seed, on the test set or on the shifted set that is called `name`."""
     shifts = study.results.get("ood", {})
-    if name not in shifts if shift else "accuracy" not in study.results:
-        return
     errors: Json = {}
-    (shifts[name] if shift else study.results)["errors"] = errors
+    if shift and name in shifts:
+        shifts[name]["errors"] = errors
+    elif not shift and "accuracy" in study.results:
+        study.results["errors"] = errors
+    else:  # the set could not be scored
+        return
     if shift in evaluate.CORRUPTED:
         return
     test = evaluate.scored(study, shift)

@@ -48,7 +48,10 @@ def more_tests(study: Study, shifts: dict[str, str]) -> dict[str, evaluate.Tests
         "ood": {},
         "texture": {"shape bias": shape_bias_test},
     }
-    for cue in ["border", "colours", "masks"] if masks_path(study) else ["border", "colours"]:
+    cues = ["border", "colours"]
+    if masks_path(study):
+        cues.append("masks")
+    for cue in cues:
         tests["reliance"][f"reliance on {cue}"] = partial(reliance_test, cue=cue)
     for choice in ("accuracy", "reliance"):  # their verdicts must be read with this
         tests[choice]["the cues alone"] = cues_alone_test

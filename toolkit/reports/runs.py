@@ -34,9 +34,8 @@ def usual_settings(run: Run) -> Json:
         return run.settings | {"field": None, "masks": None}
     script = evaluate.script(run.script)
     defaults = vars(script.make_parser().parse_args([]))
-    usual = defaults | script.preset(
-        argparse.Namespace(**defaults | run.config | {"preset": "paper"})
-    )
+    under_paper = defaults | run.config | {"preset": "paper"}
+    usual = defaults | script.preset(argparse.Namespace(**under_paper))
     if run.config["method"] == "plain":
         idle = IDLE_IN_PLAIN_RUNS
         if run.script == "entropic_aug":

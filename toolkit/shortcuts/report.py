@@ -188,8 +188,7 @@ def draw_contradictions(outputs: Outputs, data: Data, guesses: Guesses) -> list[
             f"{evaluate.WRONG} {figures.label(data.classes[said])}" for said in guesses.said[shown]
         ]
         rows.append((data.classes[label], train.images[shown], titles))
-    with evaluate.house_style():
-        figure = figures.gallery("contradictions", rows)
+    figure = figures.gallery("contradictions", rows)
     text = (
         "Above each image is the class that the suspected cues take it for. If its label is right, "
         "it is the kind of image to collect more of. images.csv has them all."
