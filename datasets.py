@@ -2136,6 +2136,48 @@ def place(network: nn.Module, device: str, arch: str) -> torch.memory_format:
     return torch.contiguous_format
 
 
+Update = Callable[[Tensor], dict[str, Tensor]]  # a batch's indices -> what its training step logs
+
+
+def as_cuda_graphs(update: Update, optimiser: torch.optim.Optimizer, split: Split) -> Update:
+    """Record a whole training step, and replay it, so that a GPU need not wait for Python.
+
+    A replay takes new indices, learning rates and random numbers. Any other Python value in the
+    step stays as it was recorded.
+    """
+    if not split.images.is_cuda or process_count() > 1:
+        note("a CUDA graph needs one process, with all the images on its GPU, so none is used")
+        return update
+    groups = optimiser.param_groups
+    rates = [torch.zeros((), device=split.images.device) for _ in groups]
+    sizes_seen = set()
+
+    @cache
+    def record(size: int) -> tuple[torch.cuda.CUDAGraph, Tensor, dict[str, Tensor]]:
+        graph = torch.cuda.CUDAGraph()
+        index = split.labels.new_zeros(size)
+        optimiser.param_groups = []
+        for group, rate in zip(groups, rates, strict=True):
+            optimiser.param_groups.append(group | {"lr": rate, "capturable": True})
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(index.device)):
+            logged = update(index)
+        optimiser.param_groups = groups
+        return graph, index, logged
+
+    def replay(index: Tensor) -> dict[str, Tensor]:
+        if len(index) not in sizes_seen:  # cuDNN and the optimiser must first set themselves up
+            sizes_seen.add(len(index))
+            return update(index)
+        graph, recorded_index, logged = record(len(index))
+        recorded_index.copy_(index)
+        for group, rate in zip(groups, rates, strict=True):
+            rate.fill_(group["lr"])
+        graph.replay()
+        return logged
+
+    return replay
+
+
 def environment(device: str) -> Saved:
     """The versions and the hardware, which every record of ours names."""
     versions = {name: metadata.version(name) for name in ("torch", "torchvision")}

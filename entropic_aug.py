@@ -684,6 +684,20 @@ def fit(  # noqa: C901 (the loop stays in one piece)
         start_first_classifier(method, split, args, is_new=not checkpoint)
     losses_of = accelerate(method, args)
 
+    # One step, on the training images at `index`
+    def update(index: Tensor) -> Terms:
+        x, y = datasets.take_batch(split, index, args.device, args.crop_padding, args.flip)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=args.bf16):
+            losses, watched = losses_of(x.contiguous(memory_format=layout), y)
+        optimiser.zero_grad()
+        torch.stack([*losses.values()]).sum().backward()
+        optimiser.step()
+        return {name: value.detach() for name, value in (losses | watched).items()}
+
+    take_step: datasets.Update = update
+    if args.compile == "cuda-graph":
+        take_step = datasets.as_cuda_graphs(update, optimiser, split)
+
     saved_at = -math.inf
     for epoch in range(len(history), args.epochs):
         # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
@@ -698,15 +712,8 @@ def fit(  # noqa: C901 (the loop stays in one piece)
             share = SCHEDULES[args.schedule]((epoch + step / steps) / args.epochs)
             for group, highest in zip(optimiser.param_groups, highest_rates, strict=True):
                 group["lr"] = share * highest
-
-            x, y = datasets.take_batch(split, index, args.device, args.crop_padding, args.flip)
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=args.bf16):
-                losses, watched = losses_of(x.contiguous(memory_format=layout), y)
-            optimiser.zero_grad()
-            torch.stack([*losses.values()]).sum().backward()
-            optimiser.step()
-            logged = losses | watched
-            totals = totals + torch.stack([*logged.values()]).detach()  # reading would stall a GPU
+            logged = take_step(index)
+            totals = totals + torch.stack([*logged.values()])  # reading it now would stall a GPU
 
         # The test accuracy is only for the curve. The model that is kept is the last epoch's.
         metrics: datasets.Metrics = {"epoch": epoch + 1}
@@ -746,9 +753,8 @@ def accelerate(method: nn.Module, args: argparse.Namespace) -> Callable[..., tup
     if datasets.process_count() > 1:  # each has a share of the batch, and gradients are averaged
         may_be_unused = args.arch not in ARCHS
         step = nn.parallel.DistributedDataParallel(method, find_unused_parameters=may_be_unused)
-    if args.compile:
-        mode = "reduce-overhead" if args.compile == "cuda-graph" else "default"
-        return torch.compile(step, dynamic=False, mode=mode)
+    if args.compile == "default":
+        return torch.compile(step, dynamic=False)
     return step
 
 
@@ -1025,7 +1031,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", help="where to train (default: cuda, else mps, else cpu)")
     about = "run the training step in bfloat16, but not the scoring (default: on a GPU that has it)"
     add("--bf16", action=switch, help=about)
-    about = "compile the step, which is slow to start; cuda-graph also replays it as a CUDA graph"
+    about = "torch.compile the step; or, far faster on a GPU, record and replay it as a cuda-graph"
     add("--compile", nargs="?", const="default", choices=["default", "cuda-graph"], help=about)
     return parser
 

@@ -532,6 +532,24 @@ def fit(  # noqa: C901 (the loop stays in one piece)
     batch, y = datasets.take_batch(split, examples, args.device, *augment, add_edges)
     samples = make_views(batch.contiguous(memory_format=layout), y, model, args)
 
+    # One step, on the training images at `index`
+    def update(index: Tensor) -> Losses:
+        batch, y = datasets.take_batch(split, index, args.device, *augment, add_edges)
+        views = make_views(batch.contiguous(memory_format=layout), y, model, args)
+        with torch.autocast(y.device.type, torch.bfloat16, enabled=args.bf16):
+            losses = losses_of(views, y)
+        optimiser.zero_grad()
+        torch.stack([*losses.values()]).sum().backward()  # each term reaches only its own network
+        if args.clip:
+            for network in networks.values():  # apart, so that one does not slow the other
+                nn.utils.clip_grad_norm_(network.parameters(), args.clip)
+        optimiser.step()
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    take_step: datasets.Update = update
+    if args.compile == "cuda-graph":
+        take_step = datasets.as_cuda_graphs(update, optimiser, split)
+
     datasets.introduce(data, args)
     saved_at = -math.inf
     for epoch in range(len(history), args.epochs):
@@ -547,19 +565,8 @@ def fit(  # noqa: C901 (the loop stays in one piece)
             share = SCHEDULES[args.schedule]((epoch + step / steps) / args.epochs)
             for group, highest in zip(optimiser.param_groups, highest_rates, strict=True):
                 group["lr"] = share * highest
-
-            batch, y = datasets.take_batch(split, index, args.device, *augment, add_edges)
-            views = make_views(batch.contiguous(memory_format=layout), y, model, args)
-            with torch.autocast(y.device.type, torch.bfloat16, enabled=args.bf16):
-                losses = losses_of(views, y)
-            terms = torch.stack([*losses.values()])
-            optimiser.zero_grad()
-            terms.sum().backward()  # each term reaches only its own network
-            if args.clip:
-                for network in networks.values():  # apart, so that one does not slow the other
-                    nn.utils.clip_grad_norm_(network.parameters(), args.clip)
-            optimiser.step()
-            totals = totals + terms.detach()  # on the device: reading it now would stall a GPU
+            losses = take_step(index)
+            totals = totals + torch.stack([*losses.values()])  # reading it now would stall a GPU
 
         # The test accuracy is only for the curve. The model that is kept is the last epoch's.
         metrics: datasets.Metrics = {"epoch": epoch + 1}
@@ -589,9 +596,8 @@ def accelerate(method: Method, args: argparse.Namespace) -> Callable[..., Losses
     if datasets.process_count() > 1:  # each has a share of the batch, and gradients are averaged
         may_be_unused = args.arch not in ENCODERS
         step = nn.parallel.DistributedDataParallel(method, find_unused_parameters=may_be_unused)
-    if args.compile:
-        mode = "reduce-overhead" if args.compile == "cuda-graph" else "default"
-        return torch.compile(step, dynamic=False, mode=mode)
+    if args.compile == "default":
+        return torch.compile(step, dynamic=False)
     return step
 
 
@@ -853,7 +859,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", help="where to train (default: cuda, else mps, else cpu)")
     about = "run the training step in bfloat16, but not the scoring (default: on a GPU that has it)"
     add("--bf16", action=switch, help=about)
-    about = "compile the step, which is slow to start; cuda-graph also replays it as a CUDA graph"
+    about = "torch.compile the step; or, far faster on a GPU, record and replay it as a cuda-graph"
     add("--compile", nargs="?", const="default", choices=["default", "cuda-graph"], help=about)
     return parser
 

@@ -434,7 +434,24 @@ def fit(  # noqa: C901 (the loop stays in one piece)
         print("warning: LDD will never swap: lower --swap-after, or add --epochs")
 
     datasets.introduce(data, args)
-    losses_of: Callable[..., Losses] = torch.compile(method) if args.compile else method
+    losses_of: Callable[..., Losses] = method
+    if args.compile == "default":
+        losses_of = torch.compile(method)
+
+    def update(index: Tensor) -> Losses:
+        x, y = datasets.take_batch(split, index, args.device, args.crop_padding, args.flip)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=args.bf16):
+            index = datasets.send(index, args.device)
+            losses = losses_of(x.contiguous(memory_format=layout), y, index)
+        optimiser.zero_grad()
+        torch.stack([*losses.values()]).sum().backward()
+        optimiser.step()
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    take_step: datasets.Update = update
+    if args.compile == "cuda-graph":
+        take_step = datasets.as_cuda_graphs(update, optimiser, split)
+
     saved_at = -math.inf
     while len(history) < args.epochs and not is_good_enough(history, args.stop_at):
         epoch = len(history)
@@ -448,17 +465,8 @@ def fit(  # noqa: C901 (the loop stays in one piece)
             share = entropic_aug.SCHEDULES[args.schedule]((epoch + step / steps) / args.epochs)
             for group, highest in zip(optimiser.param_groups, highest_rates, strict=True):
                 group["lr"] = share * highest
-
-            index = pool[places]
-            x, y = datasets.take_batch(split, index, args.device, args.crop_padding, args.flip)
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=args.bf16):
-                index = datasets.send(index, args.device)
-                losses = losses_of(x.contiguous(memory_format=layout), y, index)
-            terms = torch.stack([*losses.values()])
-            optimiser.zero_grad()
-            terms.sum().backward()
-            optimiser.step()
-            totals = totals + terms.detach()
+            losses = take_step(pool[places])
+            totals = totals + torch.stack([*losses.values()])
 
         metrics: datasets.Metrics = {"epoch": epoch + 1}
         for name, total in zip(losses, totals.tolist(), strict=True):
@@ -577,8 +585,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args = entropic_aug.read_flags(parser, preset, argv)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         parser.error("a baseline runs in one process; reproduce.py shares runs among several")
-    if args.compile == "cuda-graph":
-        parser.error("a baseline takes no --compile cuda-graph")
+    if args.compile == "cuda-graph" and args.method != "standard":  # others decide in Python
+        parser.error("of the baselines, only --method standard takes --compile cuda-graph")
     return args
 
 

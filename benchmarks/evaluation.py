@@ -1,7 +1,7 @@
 """Time each of evaluate.py's tests beside the bare passes that it needs, and PGD beside a peer.
 
     python benchmarks/evaluation.py convnet 500
-    python benchmarks/evaluation.py resnet50 5000  # hours on a CPU
+    python benchmarks/evaluation.py resnet50 5000 --no-peer  # for a GPU
 
 A bare pass is the network alone, on images that are decoded already. For --predict, it includes
 reading the files. The peer is torchattacks, with the same radii, steps and step sizes. It gets the
@@ -127,7 +127,7 @@ def time_predictions(study: evaluate.Study, one_pass: float) -> evaluate.Json:
     return {"seconds": whole, "drawing": 0, "bare": reading + one_pass}
 
 
-def measure(flags: str) -> evaluate.Json:
+def measure(flags: str, with_peer: bool) -> evaluate.Json:
     args = evaluate.parse_args(flags.split())
     study = evaluate.open_study(args)
     evaluate.record_settings(study)
@@ -137,34 +137,36 @@ def measure(flags: str) -> evaluate.Json:
     evaluate.test_set(study, args.ood[0])
 
     with evaluate.evaluating(model.network):
-        bare_pass(model.network, images[:128])
+        bare_pass(model.network, images[:128])  # these two calls warm the device up
+        warm = images[:128].to(args.device) / 255
+        evaluate.logits_and_gradient(model.network, warm, warm.new_zeros(len(warm)).long())
         one_pass = min(seconds(partial(bare_pass, model.network, images)) for _ in range(2))
     tests = time_tests(study, one_pass)
     (row,) = study.results["pgd"]["models"].values()
     ours = {"seconds": tests.pop("pgd")["seconds"], "accuracy": row["mean"]["accuracy"][1:]}
-    attacks = {
-        "ours": ours,
-        "torchattacks": attack_with_the_peer(study, torch.contiguous_format),
-        "torchattacks, channels-last": attack_with_the_peer(study, torch.channels_last),
-    }
+    attacks = {"ours": ours}
+    if with_peer:
+        attacks["torchattacks"] = attack_with_the_peer(study, torch.contiguous_format)
+        attacks["torchattacks, channels-last"] = attack_with_the_peer(study, torch.channels_last)
     tests["--predict"] = time_predictions(study, one_pass)
-    return {"tests": tests, "eps": args.eps, "pgd": attacks}
+    return {"images": len(images), "tests": tests, "eps": args.eps, "pgd": attacks}
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("network", choices=NETWORKS)
     parser.add_argument("images", type=datasets.at_least(20, int))
+    parser.add_argument("--no-peer", action="store_true", help="leave out torchattacks")
     options = parser.parse_args(argv)
     if options.network == "convnet":
         inbiased.train(inbiased.parse_args(f"{TRAINING} --out {RUN} --resume".split()))
 
     sizes = f"--limit {options.images} --sample {options.images}"
     with tempfile.TemporaryDirectory() as out:
-        timing = measure(f"{NETWORKS[options.network]} {sizes} --out {out}")
+        timing = measure(f"{NETWORKS[options.network]} {sizes} --out {out}", not options.no_peer)
     path = RESULTS / "speed" / f"evaluate-{options.network}-{options.images}.json"
     device = datasets.choose_device(None)
-    keep(path, ["benchmarks/evaluation.py", *argv], device, vars(options) | timing)
+    keep(path, ["benchmarks/evaluation.py", *argv], device, {"network": options.network} | timing)
     print(json.dumps(timing, indent=2))
 
 

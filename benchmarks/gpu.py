@@ -19,7 +19,6 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -29,7 +28,9 @@ import record
 from plans import Run
 
 ROOT = Path(__file__).parents[1]
-AT_ONCE = min(8, os.cpu_count() or 1)  # a small network leaves a GPU idle between its kernels
+TESTS_AT_ONCE = min(8, os.cpu_count() or 1)
+RUNS_AT_ONCE = 2  # one fills the other's pauses. With more, a short slot might finish none.
+STEPS = "tests", "runs", "timings", "compilation"
 STOPPING = 15  # seconds in which a run must have started up, ended its epoch and saved it
 FOLDERS = {  # a word of a data set's name -> where its files may be, under --data-dir
     "mnist": ["MNIST/raw"],
@@ -108,8 +109,8 @@ class Slot:
 
     def tell(self, line: str, records: dict[str, record.Record] | None = None) -> None:
         """Add to the summary and the records. Both are written now, in case we are killed."""
-        print(line, flush=True)
         with self.lock:
+            print(line, flush=True)
             self.lines.append(line)
             self.records |= records or {}
             content = {"is_rehearsal": self.is_rehearsal, "records": self.records}
@@ -137,7 +138,7 @@ def run_tests(slot: Slot, compiled: bool) -> None:
         words += ["--basetemp", str(slot.scratch / file.stem)]
         slot.tell(f"- {file.name}: {slot.python(words)}")
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+    with ThreadPoolExecutor(TESTS_AT_ONCE) as pool:
         list(pool.map(run_file, files[:1] if slot.is_rehearsal else files))
 
 
@@ -165,7 +166,7 @@ def readme_runs() -> list[Run]:
 
 
 def turn_of(job: Job) -> tuple[int, bool]:
-    """Jobs with the same turn run at once. A ResNet fills a GPU, so it waits for the others."""
+    """Every first seed comes first. Within a seed, the ResNets, which are slow, come last."""
     return job.seed, "stl10" in job.run.name
 
 
@@ -180,7 +181,7 @@ def name_of(job: Job) -> str:
 
 def train(slot: Slot, job: Job) -> None:
     name = name_of(job)
-    command = [*job.run.command.split(), "--seed", str(job.seed)]
+    command = [*job.run.command.split(), "--seed", str(job.seed), "--compile", "cuda-graph"]
     out = ROOT / "runs" / name
     if slot.is_rehearsal:
         command += f"{TINY} --limit 10 --epochs 1".split()
@@ -215,41 +216,37 @@ def run_the_papers(slot: Slot) -> None:
     if slot.is_rehearsal:  # one run of each script
         jobs = [*{run.script: Job(run, 0) for run in reversed(runs)}.values()]
 
-    for (_, is_large), turn in groupby(jobs, turn_of):
-        with ThreadPoolExecutor(1 if is_large else AT_ONCE) as pool:
-            list(pool.map(partial(train, slot), turn))
+    with ThreadPoolExecutor(RUNS_AT_ONCE) as pool:
+        list(pool.map(partial(train, slot), jobs))
 
 
 # The timings
 
 
-def cases_to_time(slot: Slot, cases: Iterable[str], tag: str = "") -> list[str]:
+def cases_to_time(slot: Slot, cases: Iterable[str], tag: str) -> list[str]:
     if slot.is_rehearsal:
         return ["inbiased-mlp"]
-    return [case for case in cases if not record.find(f"cuda-{case}{tag}")]
+    return [case for case in cases if not record.find(f"cuda-{case}-{tag}")]
 
 
 def time_loops(slot: Slot, compiled: bool) -> None:
     """One case at a time, so that each has the GPU to itself."""
-    tag = "-compiled" if compiled else ""
+    tag = "compiled" if compiled else "graph"
     for case in cases_to_time(slot, COMPILED if compiled else AIMS, tag):
         words = ["benchmarks/speed.py", "--cases", case, "--device", slot.args.device]
         words += ["--rounds", "1", *TINY.split()] if slot.is_rehearsal else ["--rounds", "3"]
-        if compiled:
-            words += ["--compile", "--tag", "compiled"]
+        words += ["--compile", "default" if compiled else "cuda-graph", "--tag", tag]
         outcome = slot.python([*words, "--out", str(slot.scratch)])
         if outcome != "done":
-            slot.tell(f"- {case}{tag}: {outcome}")
+            slot.tell(f"- {case}-{tag}: {outcome}")
             continue
-        name = f"{slot.args.device}-{case}{tag}.json"
+        name = f"{slot.args.device}-{case}-{tag}.json"
         timing = json.loads((slot.scratch / name).read_text())
         timing["command"] = shlex.join(["python", *words])
         seconds = timing["median"]
-        text = (
-            f"- {case}{tag}: {seconds['baseline'] / seconds['ours']:.1f} times as fast as the usual"
-            f" loop (the aim is {AIMS[case]}), in {seconds['ours'] / seconds['floor']:.2f} times"
-            " the floor's time"
-        )
+        gain = seconds["baseline"] / seconds["ours"]
+        text = f"- {case}-{tag}: {gain:.1f} times as fast as the usual loop (the aim is "
+        text += f"{AIMS[case]}), in {seconds['ours'] / seconds['floor']:.2f} times the floor's time"
         slot.tell(text, {f"speed/{name}": timing})
 
 
@@ -260,7 +257,7 @@ def try_compiling(slot: Slot) -> None:
 
 def use(slot: Slot) -> None:
     """Each step has until its share of the time has passed, and leaves the rest to the next."""
-    timing_share = 0.025 * len(cases_to_time(slot, AIMS))
+    timing_share = 0.025 * len(cases_to_time(slot, AIMS, "graph"))
     steps: dict[str, tuple[Callable[[Slot], None], float]] = {
         "tests": (partial(run_tests, compiled=False), 0.2),
         "runs": (run_the_papers, 0.87 - timing_share),
@@ -268,8 +265,10 @@ def use(slot: Slot) -> None:
         "compilation": (try_compiling, 0.98),
     }
     slot.tell(f"# {slot.args.minutes:g} minutes on {slot.args.device}")
-    for name, (step, share) in steps.items():
-        slot.begin(name, share)
+    chosen = [name for name in STEPS if name in slot.args.steps]
+    for name in chosen:
+        step, share = steps[name]
+        slot.begin(name, 0.98 if name == chosen[-1] else share)
         try:
             step(slot)
         except Exception as error:  # even a fault of this file must not cost the later steps
@@ -299,6 +298,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--minutes", type=float, help="end within this time")
     add("--out", type=Path, metavar="DIR", help="the folder for the summary, records and logs")
+    add("--steps", nargs="+", choices=STEPS, default=STEPS, help="default: all four")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a rehearsal")
     add("--data-dir", type=Path, default=ROOT / "data", metavar="DIR", help="where the sets are")
     add("--keep", type=Path, metavar="DIR", help="add that folder's records to the checkout's")

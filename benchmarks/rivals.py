@@ -93,7 +93,8 @@ def baseline(args: argparse.Namespace, data: Data, workers: int) -> Loop:
     method.to(args.device)
     for group in optimiser.param_groups:
         group["fused"] = None  # torch then chooses, and on a GPU updates many weights at once
-    update = updater(method, optimiser, argparse.Namespace(**vars(args) | {"bf16": False}))
+    usual = argparse.Namespace(**vars(args) | {"bf16": False, "compile": None})
+    update = updater(method, optimiser, usual)
     loader = DataLoader(
         OneAtATime(data.train, args),
         args.batch_size,
@@ -119,8 +120,15 @@ def floor(args: argparse.Namespace, data: Data) -> Loop:
     x = x.to(args.device).contiguous(memory_format=layout)
     y = y.to(args.device)
 
+    def step(index: Tensor) -> dict[str, Tensor]:
+        return {"loss": update(x, y)}
+
+    take_step: datasets.Update = step
+    if args.compile == "cuda-graph":
+        take_step = datasets.as_cuda_graphs(step, optimiser, Split(x, y))
+
     def epoch() -> None:
         for _ in range(len(data.train) // args.batch_size):
-            update(x, y)
+            take_step(y)
 
     return epoch

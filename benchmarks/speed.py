@@ -1,7 +1,7 @@
 """Time epochs of both methods against the usual research code, and against the floor.
 
     python benchmarks/speed.py
-    python benchmarks/speed.py --cases inbiased-mlp --compile
+    python benchmarks/speed.py --cases inbiased-mlp --compile cuda-graph --tag graph
     python benchmarks/speed.py --cases recipe  # whole processes: see recipe.py
 
 Ours is the script's own `train`. After each of its epochs, every loop of rivals.py runs an epoch of
@@ -22,7 +22,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple, TypedDict
 from unittest.mock import patch
 
 import recipe
@@ -58,7 +58,7 @@ CASES = {
 
 
 class Timing(TypedDict):
-    """A case's record. The loops are "ours", "floor", "baseline", and the floor with a flag."""
+    """A case's record. The loops are "ours", "floor", and "baseline" with some workers."""
 
     case: str
     flags: str
@@ -66,7 +66,6 @@ class Timing(TypedDict):
     seconds: dict[str, list[float]]  # of each loop's epochs
     median: dict[str, float]
     peak_megabytes: dict[str, int]  # of the host, and of any device
-    compile_seconds: NotRequired[float]
 
 
 def peak_megabytes(is_cuda: bool) -> dict[str, int]:
@@ -85,9 +84,8 @@ def peak_megabytes(is_cuda: bool) -> dict[str, int]:
 class Race:
     """Between the epochs of a script's `train`, it runs an epoch of each other loop."""
 
-    def __init__(self, args: argparse.Namespace, options: argparse.Namespace, steps: int) -> None:
+    def __init__(self, args: argparse.Namespace, steps: int) -> None:
         self.args = args
-        self.options = options
         self.is_cuda = args.device.startswith("cuda")
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.loops: dict[str, rivals.Loop] = {}
@@ -115,20 +113,9 @@ class Race:
         self.started = self.now()
 
     def other_loops(self) -> dict[str, rivals.Loop]:
-        switches: dict[str, dict[str, object]] = {"floor": {}}  # first, so nearest in time to ours
-        if self.is_cuda:
-            switches["--no-bf16"] = {"bf16": False}
-        if self.options.bf16:
-            switches["--bf16"] = {"bf16": True}
-        if self.options.compile:
-            switches["--compile"] = {"compile": "default"}
-        if self.options.compile and self.is_cuda:
-            switches["--compile cuda-graph"] = {"compile": "cuda-graph"}
-
-        loops = {}
-        for name, changes in switches.items():
-            loops[name] = rivals.floor(argparse.Namespace(**vars(self.args) | changes), self.data)
-        for workers in (0, min(4, os.cpu_count() or 1)):
+        loops = {"floor": rivals.floor(self.args, self.data)}  # first, so nearest in time to ours
+        most = min(4, os.cpu_count() or 1)
+        for workers in [most] if self.is_cuda else [0, most]:  # on a CPU, they compete for cores
             loops[f"baseline, {workers} workers"] = rivals.baseline(self.args, self.data, workers)
         return loops
 
@@ -136,19 +123,19 @@ class Race:
 def measure(case: str, options: argparse.Namespace, extra: list[str]) -> Timing:
     flags, steps, cpu_batch_size = CASES[case]
     if options.device == "cuda":
-        steps = 8 if "resnet" in case else 20
+        steps = 20 if "resnet" in case else 60
     else:
         flags += f" --batch-size {cpu_batch_size}"
     script = inbiased if case.startswith("inbiased") else entropic_aug
     with tempfile.TemporaryDirectory() as out, patch.object(script, "save"):
         own = ["--epochs", str(options.rounds + 1), "--device", options.device, "--out", out]
         args = script.parse_args([*flags.split(), *own, "--no-find-copies", *extra])
-        race = Race(args, options, steps)
+        race = Race(args, steps)
         script.train(args, data=race.data, on_epoch=race.on_epoch)
 
     median = {name: statistics.median(each[1:]) for name, each in race.seconds.items()}
     median["baseline"] = min(seconds for name, seconds in median.items() if "baseline" in name)
-    timing = Timing(
+    return Timing(
         case=f"{case}-{options.tag}" if options.tag else case,
         flags=flags,
         images=len(race.data.train),
@@ -156,9 +143,6 @@ def measure(case: str, options: argparse.Namespace, extra: list[str]) -> Timing:
         median=median,
         peak_megabytes=race.memory,
     )
-    if options.compile:
-        timing["compile_seconds"] = race.seconds["--compile"][0] - median["--compile"]
-    return timing
 
 
 def print_timing(timing: Timing) -> None:
@@ -168,8 +152,7 @@ def print_timing(timing: Timing) -> None:
     for name, seconds in median.items():
         gain = median["baseline"] / seconds
         print(f"{name:22}{seconds:7.2f}{gain:17.2f}{seconds / median['floor']:14.2f}")
-    if "compile_seconds" in timing:
-        print(f"Compiling took {timing['compile_seconds']:.0f} seconds more, once.")
+    print(f"Our first epoch took {timing['seconds']['ours'][0]:.0f} seconds.")
 
 
 def keep(path: Path, command: list[str], device: str, figures: Mapping[str, object]) -> None:
@@ -187,12 +170,10 @@ def keep(path: Path, command: list[str], device: str, figures: Mapping[str, obje
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.epilog = "Other flags, such as --batch-size, go to the method script."
+    parser.epilog = "Other flags, such as --bf16 or --compile, go to the method script."
     add = parser.add_argument
     add("--cases", nargs="+", choices=[*CASES, "recipe"], default=[*CASES], help="default: loops")
     add("--rounds", type=datasets.at_least(1, int), default=5, help="timed epochs of each loop")
-    add("--compile", action="store_true", help="also time the floor under torch.compile")
-    add("--bf16", action="store_true", help="also time the floor in bfloat16, on a CPU")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--tag", help="added to the record's name, for a case that you give other flags")
     add("--out", type=Path, default=RESULTS / "speed", help="the folder for the records")

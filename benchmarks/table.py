@@ -205,20 +205,6 @@ def attack_speed() -> str:
     return markdown("Attack", rows)
 
 
-def switches(device: str) -> str:
-    """The floor's time with each flag, as a multiple of its time without."""
-    rows: dict[str, dict[str, str]] = {}
-    for case in timings(device):
-        row = {}
-        for name, seconds in case["median"].items():
-            if name.startswith("--"):
-                row[f"`{name}`"] = f"{seconds / case['median']['floor']:.2f}"
-        if "compile_seconds" in case:
-            row["Seconds to compile"] = f"{case['compile_seconds']:.0f}"
-        rows[case["case"]] = row
-    return markdown("Time over the floor's, with a flag", rows)
-
-
 TABLES: dict[str, Callable[[], str]] = {
     "headline": partial(with_settings, layouts.HEADLINE),
     **{f"cpu {name}": partial(of_tier, "cpu", name, t) for name, t in layouts.CPU.items()},
@@ -231,7 +217,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "speed evaluation": evaluation_speed,
     "speed attack": attack_speed,
     "speed cpu": partial(speed, "cpu"),
-    "speed cuda": lambda: f"{speed('cuda')}\n\n{switches('cuda')}".strip(),
+    "speed cuda": partial(speed, "cuda"),
     "recipe": lambda: markdown("What is timed", recipe.rows()),
     "cures shifted": lambda: markdown("Set", cures.accuracy_rows("shifted")),
     "cures own": lambda: markdown("Set", cures.accuracy_rows("own")),

@@ -20,6 +20,7 @@ FILES = {"summary.md", "records.json", "tests.log", "runs.log", "timings.log", "
 def slot_in(folder, minutes=1):
     (folder / "out").mkdir()
     args = argparse.Namespace(minutes=minutes, out=folder / "out", device="cuda", data_dir=folder)
+    args.steps = gpu.STEPS
     return gpu.Slot(args, folder)
 
 
@@ -44,7 +45,7 @@ def test_the_rehearsal_goes_through_every_step(tmp_path):
         "colored-patch-cifar10/colored-patch-cifar10-paper-entropic-0.json",
         "colored-patch-cifar10/colored-patch-cifar10-paper-standard-0.json",
         "tinted-stl10/tinted-stl10-paper-inbiased-0.json",
-        "speed/cpu-inbiased-mlp.json",
+        "speed/cpu-inbiased-mlp-graph.json",
         "speed/cpu-inbiased-mlp-compiled.json",
     }
     assert {found["commit"] for found in records(out).values()} == {record.commit()}

@@ -29,7 +29,7 @@ def losses(out):
 
 
 def trained(script, out, flags):
-    run(script, out, f"{STEADY[script]} {flags}")
+    run(script, out, f"{STEADY.get(script, '')} {flags}")
     return weights(out)
 
 
@@ -50,29 +50,38 @@ def test_the_layout_and_where_the_images_live_change_no_result(
 
 
 @pytest.mark.gpu
-@pytest.mark.compiles
 @pytest.mark.parametrize(
     "script, flags",
     [
         (inbiased, "--crop-padding 2 --flip --shuffle-channels --clip 1"),
-        (inbiased, "--arch mlp --optimiser adam --lr 1e-4 --adversarial trades --eps 0"),
-        (entropic_aug, ""),
+        (inbiased, "--arch mlp --optimiser adam --lr 1e-4 --adversarial trades"),
+        (entropic_aug, "--transplant"),
+        (entropic_aug, "--gate 0.15 --decoys 2"),
+        (baselines, "--method standard --optimiser sgd --lr 0.01"),
     ],
 )
-def test_a_step_compiled_into_cuda_graphs_trains_as_the_plain_one(script, flags, tmp_path):
-    """With a falling rate, a short last batch and a resumed run."""
-    flags += " --device cuda --no-bf16 --limit 100 --epochs 2"
+def test_a_step_replayed_as_a_cuda_graph_trains_as_the_plain_one(
+    script, flags, tmp_path, monkeypatch
+):
+    """With random draws, a falling rate, a short last batch and a resumed run."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
+    flags += " --device cuda --no-bf16 --limit 40 --epochs 3 --schedule cosine"
     expected = trained(script, tmp_path / "plain", flags)
     trained(script, tmp_path / "graphs", f"{flags} --compile cuda-graph --time-limit 0")
     result = trained(script, tmp_path / "graphs", f"{flags} --compile cuda-graph --resume")
+    assert len(replays) == 9 - 4  # each start takes its first step of each size as usual
     torch.testing.assert_close(result, expected, atol=2e-3, rtol=1e-2)
+    for found, plain in zip(losses(tmp_path / "graphs"), losses(tmp_path / "plain"), strict=True):
+        assert found == pytest.approx(plain, rel=1e-2, abs=1e-5)
 
 
 @SCRIPTS
-@pytest.mark.parametrize("value, mode", [("", "default"), ("cuda-graph", "reduce-overhead")])
-def test_cuda_graphs_are_torch_compiles_own(script, value, mode, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda step, dynamic, mode: mode)
-    assert script.accelerate(None, script.parse_args(f"--compile {value}".split())) == mode
+def test_a_cuda_graph_is_left_out_where_there_can_be_none(script, tmp_path, capsys):
+    expected = trained(script, tmp_path / "plain", "")
+    result = trained(script, tmp_path / "graphs", "--compile cuda-graph")
+    torch.testing.assert_close(result, expected, atol=0, rtol=0)
+    assert "so none is used" in capsys.readouterr().err
 
 
 @SCRIPTS

@@ -53,6 +53,7 @@ def swap(images: Tensor, own: Tensor, donors: Tensor, cue: Cue) -> Tensor:
     own_images = evaluate.floats(images[own])
     donor_images = evaluate.floats(images[donors])
     if isinstance(cue, Tensor):
+        cue = cue.to(images.device)
         if len(cue) == 1:  # one mask serves all the images
             return torch.where(kept(cue), own_images, donor_images)
         # The donor's object lies elsewhere than the image's, and must not come along.
@@ -198,8 +199,8 @@ def reliance_test(study: Study, charts: Charts, cue: str) -> Paragraphs:
     donors = choose_donors(test.split.labels)
 
     def batches(view: View) -> Iterator[Tensor]:
-        for batch in swapped_batches(test.images[view], donors, cues[view], study.batch_size(view)):
-            yield batch.to(study.args.device)
+        images = test.images[view].to(study.args.device)  # so that a GPU does the swaps too
+        return swapped_batches(images, donors, cues[view], study.batch_size(view))
 
     logits = evaluate.all_logits(study.models(), batches)
     answers = {model: logits[model].argmax(1).view_as(donors) for model in logits}
