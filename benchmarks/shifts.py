@@ -20,6 +20,11 @@ laboratories    Four kinds of cell from one laboratory. In the field, from anoth
 signs, stl10    No shortcut is known, and the field is like the training images. The signs need
                 DATA_DIR/sign-digits/<digit>/.
 chest-xrays     Likewise with no shift, but grey. Their borders tell the class.
+maize           Leaves in a laboratory. In the field, on the plant, and none of them healthy.
+brain-mri       The set's training scans. In the field, its test scans, from other sources.
+office-more     As office, with four other classes.
+pacs-more       As styles, with PACS's guitars, houses and people.
+trashnet        Rubbish, with no shift.
 
 Settings are chosen on each set's twin, NAME-tuning, which never scores the set's shifted images. It
 holds some training images out or, where those are too few, exchanges the two parts' roles.
@@ -129,9 +134,8 @@ def exchanged(shift: Shift, tuning: bool) -> Shift:
     return Shift(shift.shifted, shift.own) if tuning else shift
 
 
-def office(data_dir: Path, tuning: bool) -> Shift:
-    root = data_dir / "office"
-    from_the_shop = {"keyboard", "laptop_computer", "mouse"}
+def office(data_dir: Path, tuning: bool, folder: str, from_the_shop: set[str]) -> Shift:
+    root = data_dir / folder
     shop = in_folder(root / "amazon")
     desk = in_folder(root / "webcam") + in_folder(root / "dslr")
     own = [row for row in shop if row.label in from_the_shop]
@@ -155,9 +159,30 @@ def cells(data_dir: Path, tuning: bool, grouped: bool = False) -> Shift:
     return Shift(own + counter_examples, shifted)
 
 
-def laboratories(data_dir: Path, tuning: bool) -> Shift:
-    root = data_dir / "blood-cells"
-    return exchanged(Shift(in_folder(root / "tecom"), in_folder(root / "cellavision")), tuning)
+def two_folders(data_dir: Path, tuning: bool, own: str, shifted: str) -> Shift:
+    return exchanged(Shift(in_folder(data_dir / own), in_folder(data_dir / shifted)), tuning)
+
+
+def maize(data_dir: Path, tuning: bool) -> Shift:
+    own = in_folder(data_dir / "maize" / "lab")
+    if tuning:  # the field has no healthy leaves to train on
+        own = [row for row in own if row.label != "Healthy"]
+    return exchanged(Shift(own, in_folder(data_dir / "maize" / "field")), tuning)
+
+
+def more_styles(data_dir: Path, tuning: bool) -> Shift:
+    """A class has all its own images in its usual style, but for two in each other style."""
+    usual_styles = {"guitar": "cartoon", "house": "photo", "person": "sketch"}
+    own = []
+    shifted = []
+    for folder in datasets.subfolders(data_dir / "pacs-more"):
+        for_the_field, rest = take(in_folder(folder), 20)
+        if tuning:
+            for_the_field, rest = take(rest, 20)
+        odd_ones, rest = take(rest, 2)
+        shifted += for_the_field
+        own += odd_ones + [row for row in rest if usual_styles[row.label] == folder.name]
+    return Shift(own, shifted)
 
 
 def unshifted(data_dir: Path, tuning: bool, folder: str, own_count: int, field_count: int) -> Shift:
@@ -173,13 +198,22 @@ SETS: dict[str, Callable[[Path, bool], Shift]] = {
     "styles": styles,
     "pets-on-scenes": pets_on_scenes,
     "bar": bar,
-    "office": office,
+    "office": partial(
+        office, folder="office", from_the_shop={"keyboard", "laptop_computer", "mouse"}
+    ),
     "cells": cells,
     "cells-grouped": partial(cells, grouped=True),
-    "laboratories": laboratories,
+    "laboratories": partial(
+        two_folders, own="blood-cells/tecom", shifted="blood-cells/cellavision"
+    ),
     "signs": partial(unshifted, folder="sign-digits", own_count=75, field_count=25),
     "stl10": partial(unshifted, folder="stl10/train", own_count=80, field_count=30),
     "chest-xrays": partial(unshifted, folder="chest-xrays/train", own_count=90, field_count=25),
+    "maize": maize,
+    "brain-mri": partial(two_folders, own="brain-mri/Training", shifted="brain-mri/Testing"),
+    "office-more": partial(office, folder="office-more", from_the_shop={"backpack", "headphones"}),
+    "pacs-more": more_styles,
+    "trashnet": partial(unshifted, folder="trashnet", own_count=75, field_count=25),
 }
 
 
