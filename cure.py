@@ -1,11 +1,11 @@
-"""Try several cures for a shortcut, measure them on a few images from the field, and keep the best.
+"""Make a model for the field, and say whether it is better than the one that you would have had.
 
     python cure.py --dataset photos --field ten_of_each
 
 The field is wherever the model will be used. Often nothing in a training set can tell a cure from
 a cheat, but ten labelled images of each class from the field can. A frozen network turns each image
-into features, once. A linear head on those takes under a second to fit, so we can afford to fit
-every candidate several times, and to score it on images that it has not seen.
+into features, once. A linear head on those takes under a second to fit, so we can afford to fit it
+many times, and to score it on field images that it has not seen.
 
 This method is our own, and is in neither paper. It stands on others' work:
 
@@ -14,8 +14,8 @@ This method is our own, and is in neither paper. It stands on others' work:
 - The cue offset: the product of experts of Clark, Yatskar and Zettlemoyer, 2019.
 - The features: Oquab et al., "DINOv2", 2024, with the registers of Darcet et al., 2024.
 
-The file has the features first, then the candidates, the choice among them, and the command.
-benchmarks/candidates.py holds the constants against other values, on images kept for tuning.
+The file has the features first, then the head, the verdict, and the command.
+benchmarks/cures.py measures what each part of the head is worth.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ class Classifier(nn.Module):
         return self.head(self.encoder(images))
 
 
-# Heads
+# The head
 
 
 def equal_weights(labels: Tensor, sources: Tensor | None = None) -> Tensor:
@@ -152,9 +152,6 @@ def fit_head(
     return head
 
 
-# The candidates
-
-
 class Examples(NamedTuple):
     """A row for each training image, and then one for each field image."""
 
@@ -163,58 +160,62 @@ class Examples(NamedTuple):
     labels: Tensor
     is_field: Tensor
     sources: Tensor  # a number for each of a list's groups, and one for the field
-    cue_beliefs: Tensor  # log p(class | border, colours, texture), and 0 for a field image
-    folds: Tensor  # of the cross-validation. Copies, clips and subjects share one.
+    cue_beliefs: Tensor  # log p(class | border, colours, texture)
 
 
-class Candidate(NamedTuple):
-    """A way to fit a head. With the defaults, it is the baseline."""
+class Recipe(NamedTuple):
+    """How the head is fitted. With the defaults, it is the baseline."""
 
     with_field: bool = False  # train on the field images too
-    by_source: bool = False  # each pair of a class and a source counts equally; else each class
-    field_weight: float = 1.0  # and the field's images then count so many times as much
+    reweighted: bool = False  # each pair of a class and a source counts equally; else each class
+    masked: bool = False  # train on the redrawn images too
     cue_offset: float = 0.0  # the share of the cues' log-probabilities that is added to the logits
     focused: bool = False  # use the first of the readouts alone
-    masked: bool = False
+
+    @property
+    def name(self) -> str:
+        parts = {"reweighted": self.reweighted, "masks": self.masked, "cue offset": self.cue_offset}
+        return ", ".join(part for part, is_used in parts.items() if is_used) or "baseline"
 
 
-BASELINE = "baseline"
-USUAL_CURE = "reweighted"
-MASKS = "masks"
-REWEIGHTED = Candidate(with_field=True, by_source=True, field_weight=3.0)
-# These are tried when there are field images or groups to measure them on.
-MEASURED = {
-    BASELINE: Candidate(),
-    "field images added": Candidate(with_field=True),
-    USUAL_CURE: REWEIGHTED,
-    "quarter cue offset": REWEIGHTED._replace(cue_offset=0.25),
-    MASKS: REWEIGHTED._replace(masked=True),
-}
-# These are tried when there are neither. The strongest cure comes last.
-UNPROVEN = {
-    BASELINE: Candidate(),
-    "focused": Candidate(focused=True),
-    "half cue offset, focused": Candidate(cue_offset=0.5, focused=True),
-    MASKS: Candidate(masked=True),
-}
+BASELINE = Recipe()
+FIELD_WEIGHT = 3.0  # how many times as much the field counts as any other source
 PENALTY = 0.01  # on the squared weights
 STRONG_PENALTY = 0.1  # where a few images weigh as much as all the rest, and could be memorised
 UNREDRAWN = 0.2  # of the weight, with masks. Real images have no seams, and masks can be wrong.
 
 
-def fit(candidate: Candidate, examples: Examples, rows: Tensor) -> nn.Linear:
-    """The candidate's head, from the examples that the boolean `rows` pick."""
-    if not candidate.with_field:
-        rows = rows & ~examples.is_field
+def recipe_for(images: curing.Images, arch: str) -> Recipe:
+    """The cure uses what there is to go on. With nothing, it is the baseline."""
+    recipe = Recipe(
+        with_field=images.field is not None,
+        reweighted=images.checked_on is not None,
+        masked=images.masks is not None,
+    )
+    # Beside field images or masks, which say more, the offset gains too little to keep.
+    if images.has_counter_examples and not recipe.with_field and not recipe.masked:
+        return recipe._replace(cue_offset=0.5, focused=has_readouts(arch))
+    return recipe
+
+
+def fit(recipe: Recipe, examples: Examples, held_out: Tensor | None = None) -> nn.Linear:
+    """The head, from all the examples but those that the boolean `held_out` marks."""
+    rows = torch.ones_like(examples.is_field) if held_out is None else ~held_out
+    if not recipe.with_field:
+        rows &= ~examples.is_field
     features = examples.features[rows]
     labels = examples.labels[rows]
-    weights = equal_weights(labels, examples.sources[rows] if candidate.by_source else None)
-    weights[examples.is_field[rows]] *= candidate.field_weight
-    weights /= weights.sum()
-    offsets = candidate.cue_offset * examples.cue_beliefs[rows]
-    penalty = STRONG_PENALTY if candidate.by_source else PENALTY
+    weights = equal_weights(labels)
+    penalty = PENALTY
+    if recipe.reweighted:
+        weights = equal_weights(labels, examples.sources[rows])
+        weights[examples.is_field[rows]] *= FIELD_WEIGHT
+        weights /= weights.sum()
+        penalty = STRONG_PENALTY
+    offsets = recipe.cue_offset * examples.cue_beliefs[rows]
+    offsets[examples.is_field[rows]] = 0
 
-    if candidate.masked:  # each image comes twice: as it is, and redrawn
+    if recipe.masked:  # each image comes twice: as it is, and redrawn
         assert examples.redrawn is not None
         features = torch.cat([features, examples.redrawn[rows]])
         weights = torch.cat([UNREDRAWN * weights, (1 - UNREDRAWN) * weights])
@@ -222,147 +223,92 @@ def fit(candidate: Candidate, examples: Examples, rows: Tensor) -> nn.Linear:
         offsets = offsets.repeat(2, 1)
 
     width = features.shape[1]
-    used = width // READOUTS if candidate.focused else width
+    used = width // READOUTS if recipe.focused else width
     head = fit_head(features[:, :used], labels, weights, offsets, penalty)
     head.weight = nn.Parameter(F.pad(head.weight, [0, width - used]), requires_grad=False)
     head.in_features = width
     return head
 
 
-def cross_validate(candidate: Candidate, examples: Examples, features: Tensor) -> Tensor:
-    """For each example, whether a head fitted to the other folds is right on these features."""
-    hits = torch.zeros(len(examples.labels), dtype=torch.bool)
-    for fold in examples.folds.unique():
-        held_out = examples.folds == fold
-        head = fit(candidate, examples, ~held_out)
-        hits[held_out] = head(features[held_out]).argmax(1) == examples.labels[held_out]
-    return hits
+# The verdict
+
+SMALL_GAIN = 2.0  # points of accuracy. No more than this is not worth more labels to prove.
 
 
-# The choice. `hits` has what `cross_validate` gave for each candidate. Accuracies are in percent.
+def cross_validate(recipe: Recipe, examples: Examples, folds: Tensor) -> Tensor:
+    """Whether each example that has a fold is answered rightly by a head that never saw that fold.
 
-CLEAR_LEAD = 1.0  # points by which any other candidate must beat the baseline and the usual cure
-TOLERATED_LOSS = 7.0  # points of accuracy on the training set's own images, for a gain in the field
-HARM = 2.0  # points that an unproven cure may cost on held-out images,
-HARM_TO_A_CLASS = 10.0  # and on those of any one class
-EXCUSED = 0.33  # of what the baseline loses on redrawn images, that masks may cost on real ones
-TELLING_CUES = 0.5  # of the way from guessing to certainty, for the cues to suggest a shortcut
-
-
-def balanced(hits: Tensor, labels: Tensor, sources: Tensor | None = None) -> float:
-    """The mean of the accuracies on each class, or on each pair of a class and a source."""
-    return 100 * float((equal_weights(labels, sources) * hits).sum())
-
-
-def excuse_masks(hits: dict[str, Tensor], examples: Examples) -> dict[str, Tensor]:
-    """The hits to choose by, in which the masks are let off some of their cost in each class.
-
-    Held-out images share the shortcut, so even perfect masks lose to the baseline on them. But they
-    cost far less than the baseline loses when those images are redrawn.
+    An example whose fold is -1 is always learned from, and is not scored.
     """
-    if examples.redrawn is None:
-        return hits
-    baseline_hits = hits[BASELINE].float()
-    redrawn_hits = cross_validate(Candidate(), examples, examples.redrawn).float()
-    excused = hits[MASKS].float()
-    for label in examples.labels.unique():
-        own = (examples.labels == label) & ~examples.is_field
-        cost = (baseline_hits - excused)[own].mean()
-        reliance = (baseline_hits - redrawn_hits)[own].mean()
-        excused[own] += torch.minimum(cost, EXCUSED * reliance).clamp(min=0)
-    return hits | {MASKS: excused}
+    answers = torch.empty_like(examples.labels)
+    for fold in folds[folds >= 0].unique():
+        held_out = folds == fold
+        head = fit(recipe, examples, held_out)
+        answers[held_out] = head(examples.features[held_out]).argmax(1)
+    return (answers == examples.labels)[folds >= 0]
 
 
-def merit(hits: Tensor, baseline_hits: Tensor, examples: Examples, rows: Tensor) -> float:
-    """The mean of the accuracies on the set's own images and on the field's.
-
-    The field alone would not do: a head that had learned the shortcut backwards would win there.
-    """
-    own = rows & ~examples.is_field
-    field = rows & examples.is_field
-    labels = examples.labels
-    own_accuracy = balanced(hits[own], labels[own], examples.sources[own])
-    if not field.any():
-        return own_accuracy
-    field_accuracy = balanced(hits[field], labels[field])
-    loss = balanced(baseline_hits[own], labels[own]) - balanced(hits[own], labels[own])
-    return (own_accuracy + field_accuracy) / 2 - max(loss - TOLERATED_LOSS, 0)
+def decide(gain: curing.Gain, check: curing.Check) -> curing.Verdict:
+    """From a model's gain over another, on the same images."""
+    low, _ = gain["interval"]
+    if check.too_few:
+        return "unproven"
+    if low > 0:
+        return "better"
+    if check.cues_suffice:  # a cheat would do as well here
+        return "unproven"
+    return "no better" if gain["difference"] <= SMALL_GAIN else "unproven"
 
 
-def choose_measured(hits: dict[str, Tensor], examples: Examples, rows: Tensor) -> str:
-    """The candidate that does best on these rows. A tie goes to the earlier, which is plainer."""
-    merits = {name: merit(hits[name], hits[BASELINE], examples, rows) for name in hits}
-    merits[BASELINE] += CLEAR_LEAD  # on so few images, a small lead is mostly luck
-    merits[USUAL_CURE] += CLEAR_LEAD
-    return max(merits, key=lambda name: round(merits[name], 3))
+def try_the_cure(
+    images: curing.Images, examples: Examples, recipe: Recipe, seed: int, rival: Tensor | None
+) -> curing.Trial:
+    """Fit the baseline and the cure, and judge them. `rival` has the hits of any --model."""
 
+    def fitted(recipe: Recipe) -> curing.Fitted:
+        head = fit(recipe, examples)
+        answers = head(examples.features).argmax(1)
+        return curing.Fitted(recipe.name, head, recipe.with_field, recipe.masked, answers)
 
-def hits_of_the_choice(
-    hits: dict[str, Tensor], excused: dict[str, Tensor], examples: Examples
-) -> Tensor:
-    """The winner's own score flatters it. So each fold is answered by the other folds' winner."""
-    fair_hits = torch.zeros_like(hits[BASELINE])
-    for fold in examples.folds.unique():
-        held_out = examples.folds == fold
-        winner = choose_measured(excused, examples, ~held_out)
-        fair_hits[held_out] = hits[winner][held_out]
-    return fair_hits
+    baseline = fitted(BASELINE)
+    cure = baseline if recipe == BASELINE else fitted(recipe)
+    check = images.check()
+    if check is None:
+        return curing.Trial(images, baseline, cure, chosen=cure, verdict="unproven")
 
+    folds = images.folds(seed)
+    hits = {"cure": cross_validate(recipe, examples, folds)}
+    if images.field:  # the baseline has seen none of it
+        hits["baseline"] = (baseline.answers == examples.labels)[examples.is_field]
+    else:
+        hits["baseline"] = cross_validate(BASELINE, examples, folds)
+    gain = check.gain(hits["cure"], hits["baseline"])
+    verdict = decide(gain, check)
+    chosen = baseline if verdict == "no better" else cure
+    hits["chosen"] = hits["baseline"] if verdict == "no better" else hits["cure"]
 
-def cues_tell_the_classes(examples: Examples) -> bool:
-    class_count = examples.cue_beliefs.shape[1]
-    guessing = 100 / class_count
-    cue_accuracy = balanced(examples.cue_beliefs.argmax(1) == examples.labels, examples.labels)
-    return cue_accuracy > guessing + TELLING_CUES * (100 - guessing)
-
-
-def does_harm(hits: Tensor, baseline_hits: Tensor, labels: Tensor) -> bool:
-    lost = 100 * (baseline_hits.float() - hits.float())
-    by_class = torch.stack([lost[labels == label].mean() for label in labels.unique()])
-    return bool(by_class.mean() > HARM or by_class.max() > HARM_TO_A_CLASS)
-
-
-def choose_unproven(hits: dict[str, Tensor], labels: Tensor) -> str:
-    """The strongest cure that does no harm. Images that share the shortcut can show no more."""
-    harmless = [name for name in hits if not does_harm(hits[name], hits[BASELINE], labels)]
-    return harmless[-1]
-
-
-def candidates_for(examples: Examples, is_measured: bool, arch: str) -> dict[str, Candidate]:
-    """Those that can be fitted to these examples, and that would not repeat another."""
-    has_evidence = is_measured or cues_tell_the_classes(examples)
-    candidates: dict[str, Candidate] = {}
-    for name, candidate in (MEASURED if is_measured else UNPROVEN).items():
-        if not has_readouts(arch):
-            candidate = candidate._replace(focused=False)
-            name = name.removesuffix(", focused")
-        if not examples.is_field.any():
-            candidate = candidate._replace(with_field=False)
-        is_possible = examples.redrawn is not None if candidate.masked else has_evidence
-        if name == BASELINE or (is_possible and candidate not in candidates.values()):
-            candidates[name] = candidate
-    return candidates
+    if rival is not None:  # the question is then whether our model is better than yours
+        hits["model"] = rival
+        gain = check.gain(hits["chosen"], rival)
+        verdict = decide(gain, check)
+    return curing.Trial(images, baseline, cure, chosen, verdict, check, hits, gain)
 
 
 # The command
 
 
-def make_examples(images: curing.Images, store: curing.FeatureStore, seed: int) -> Examples:
+def make_examples(images: curing.Images, store: curing.FeatureStore) -> Examples:
     features = store.of_images(images.data.train.images, "training images")
     redrawn = None
     if images.masks is not None:
         redrawn = store.of_batches(images.redrawn, len(features), "redrawn images")
-    cue_beliefs = images.cue_beliefs()
-
     if images.field:
         field_features = store.of_images(images.field.images, "field images")
         features = torch.cat([features, field_features])
-        cue_beliefs = F.pad(cue_beliefs, [0, 0, 0, len(field_features)])
         if redrawn is not None:
             redrawn = torch.cat([redrawn, field_features])
-    folds = images.folds(seed)
     return Examples(
-        features, redrawn, images.labels, images.is_field, images.sources, cue_beliefs, folds
+        features, redrawn, images.labels, images.is_field, images.sources, images.cue_beliefs
     )
 
 
@@ -373,50 +319,27 @@ def open_store(encoder: nn.Module, args: argparse.Namespace) -> curing.FeatureSt
     return curing.FeatureStore(working_copy, args.image_size, Path(args.data_dir))
 
 
-def try_cures(images: curing.Images, examples: Examples, arch: str) -> curing.Trial:
-    """Cross-validate the candidates, choose one, and fit it and the baseline to everything."""
-    is_measured = images.checked_on is not None
-    candidates = candidates_for(examples, is_measured, arch)
-    hits = {}
-    for name in curing.progress(candidates):
-        hits[name] = cross_validate(candidates[name], examples, examples.features)
-    excused = excuse_masks(hits, examples)
-
-    all_rows = torch.ones_like(examples.is_field)
-    if is_measured:
-        chosen = choose_measured(excused, examples, all_rows)
-        chosen_hits = hits_of_the_choice(hits, excused, examples)
-    else:
-        chosen = choose_unproven(excused, examples.labels)
-        chosen_hits = hits[chosen]
-
-    def fitted(name: str) -> curing.Fitted:
-        candidate = candidates[name]
-        head = fit(candidate, examples, all_rows)
-        answers = head(examples.features).argmax(1)
-        return curing.Fitted(name, head, candidate.with_field, candidate.masked, answers)
-
-    cue_hits = examples.cue_beliefs.argmax(1) == examples.labels
-    return curing.Trial(images, cue_hits, hits, chosen_hits, fitted(BASELINE), fitted(chosen))
-
-
 def cure(args: argparse.Namespace) -> curing.Results:
     """Write both models and the report, and return the content of results.json."""
     started = time.monotonic()
-    outputs = curing.open_outputs(args)
     images = curing.read_images(args)
+    curing.open_outputs(args, images)  # any refusal comes before the work
+    rival = curing.hits_of_the_rival(args, images) if args.model else None
     encoder = build_encoder(args.arch, args.image_size, download=True)
     store = open_store(encoder, args)
-    trial = try_cures(images, make_examples(images, store, args.seed), args.arch)
+    examples = make_examples(images, store)
+    trial = try_the_cure(images, examples, recipe_for(images, args.arch), args.seed, rival)
 
-    # The choice is made, and only now are the test images looked at.
+    # The verdict is given, and only now are the test images looked at.
     test_features = store.of_images(images.data.test.images, "test images")
     results = curing.summarise(trial, test_features, args, time.monotonic() - started)
-    for folder, model in (("baseline", trial.baseline), ("chosen", trial.chosen)):
-        network = Classifier(encoder, model.head)
-        with outputs.write(folder) as path:
-            curing.write_run(path, network, model, images, test_features, results)
-    curing.write_report(outputs, results, trial)
+    with curing.turn_to_write(args):
+        outputs = curing.open_outputs(args, images)  # another job may have finished meanwhile
+        for folder, model in (("baseline", trial.baseline), ("chosen", trial.chosen)):
+            network = Classifier(encoder, model.head)
+            with outputs.write(folder) as path:
+                curing.write_run(path, network, model, images, test_features, results)
+        curing.write_report(outputs, results, trial)
     return results
 
 
@@ -441,6 +364,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     datasets.add_source_flags(add)
     add("--field", help="a folder or list of a few labelled images from where the model is used")
     add("--masks", metavar="PATH", help="white on what to keep of each training image")
+    about = "your model, to compare in the field: a run folder, or any --model of evaluate.py"
+    add("--model", metavar="SOURCE", help=about)
     add("--arch", default=curing.VIT, metavar="timm/NAME", help="default: DINOv2-small")
     add(
         "--image-size",
@@ -461,6 +386,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error(f"--arch must be timm/NAME, such as {curing.VIT}")
     own_size = backbones.timm_config(args.arch).input_size[-1]
     args.image_size = args.image_size or (DINOV2_SIZE if has_readouts(args.arch) else own_size)
+    args.image_size = backbones.in_whole_patches(args.arch, args.image_size)
+    if args.model and not args.field:
+        parser.error("--model is compared in the field: give --field too")
     args.dataset = datasets.locate(args.dataset, to_train=True)
     args.field = args.field and datasets.locate(args.field)
     curing.complete_flags(args)

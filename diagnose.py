@@ -28,15 +28,15 @@ from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
     import datasets
-    from datasets import Data, Split
-    from toolkit.data.copies import joined_by_subject, relate
+    from datasets import Data
+    from toolkit.data.copies import relate
     from toolkit.data.masks import proportions, save_masks
     from toolkit.data.own import native_size
     from toolkit.reports import Outputs
     from toolkit.reports.page import PAGES
     from toolkit.shortcuts import features, report
     from toolkit.shortcuts.commands import recipe
-    from toolkit.shortcuts.cues import groups_cross_classes
+    from toolkit.shortcuts.cues import cue_finding, held_out_together
     from toolkit.shortcuts.facts import plainest_fact
     from toolkit.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
     from toolkit.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
@@ -56,15 +56,15 @@ if TYPE_CHECKING or not __package__:
     from toolkit.shortcuts.scores import Score, probe
 else:
     from . import datasets
-    from .datasets import Data, Split
-    from .toolkit.data.copies import joined_by_subject, relate
+    from .datasets import Data
+    from .toolkit.data.copies import relate
     from .toolkit.data.masks import proportions, save_masks
     from .toolkit.data.own import native_size
     from .toolkit.reports import Outputs
     from .toolkit.reports.page import PAGES
     from .toolkit.shortcuts import features, report
     from .toolkit.shortcuts.commands import recipe
-    from .toolkit.shortcuts.cues import groups_cross_classes
+    from .toolkit.shortcuts.cues import cue_finding, held_out_together
     from .toolkit.shortcuts.facts import plainest_fact
     from .toolkit.shortcuts.guesses import Entry, Guesses, entries, guess, write_images
     from .toolkit.shortcuts.marks import Mark, MarkBars, find_marks, mark_masks
@@ -99,7 +99,7 @@ class Bars(NamedTuple):
 
 # Is there enough to go on? No recorded set is too small, so the records do not check these two.
 FEWEST_IMAGES = 20  # distinct ones, for a class to be judged at all
-WIDEST_MARGIN = 0.05  # a wider half interval that reaches the bar means "too few images to tell"
+WIDEST_MARGIN = 0.05  # a wider half interval that reaches the bar means "unsure"
 
 # Does a cue tell the labels? These and the next group were set on the TUNING sets of
 # benchmarks/diagnoses.py, except where another set is named, and are checked on its other sets.
@@ -139,9 +139,6 @@ BACKDROP_BAR = 0.985  # a border that scores more leaves no room for counter-exa
 MOST_BACKDROPS = 2  # if more classes have one, it may be a tint, and the rules above decide
 
 # Which cure? benchmarks/advice.py checks these by running the advice.
-# A cure can learn from the images that contradict the cues if they are more than this share of all.
-# bar has enough; pets-on-scenes and colored-mnist-fg do not.
-FEWEST_CONTRADICTIONS = 0.03
 LARGEST_SMALL_IMAGE = 96  # pixels a side, as in STL-10: larger images go to cure.py
 GREY_RANGE = 3  # out of 255: a grey image's channels differ by less, as in chest-xrays
 GREY_SHARE = 0.75  # of the images must be grey, for the set to count as scans
@@ -392,31 +389,20 @@ def border_tells_more_than_middle(evidence: Evidence) -> bool:
     return bool(border > middle)
 
 
-def choose_cure(
-    evidence: Evidence, findings: dict[Cue, Finding], kind: Kind, train: Split, guesses: Guesses
-) -> Cure:
+def choose_cure(evidence: Evidence, findings: dict[Cue, Finding], kind: Kind) -> Cure:
     """The first that fits. Cues show in one another, so the suspect's name is not enough."""
     suspects = {cue for cue, finding in findings.items() if finding is Finding.SUSPECT}
-    telling = suspects | {cue for cue, finding in findings.items() if finding is Finding.EXPLAINED}
-    is_contradicted = guesses.contradicts[: len(train)].float().mean() > FEWEST_CONTRADICTIONS
     if Cue.MARKS in suspects:
         return Cure.MASK_MARKS
-    if kind is Kind.SCANS and Cue.BACKGROUND in telling:
+    if kind is Kind.SCANS and findings[Cue.BACKGROUND] in (Finding.SUSPECT, Finding.EXPLAINED):
         return Cure.MASK_BORDER  # a scan has no object to cut out
-    if kind is Kind.PHOTOGRAPHS and Cue.BACKGROUND in suspects and not is_contradicted:
+    if kind is Kind.PHOTOGRAPHS and Cue.BACKGROUND in suspects:
         return Cure.MASK_BACKGROUNDS
-    if kind is not Kind.SMALL:
-        return Cure.MEASURE
-
-    if evidence.painted.groups is not None and groups_cross_classes(train):
-        return Cure.BALANCE_GROUPS
-    if Cue.COLOUR in suspects:  # even if contradicted: a photograph's own colours may hide its tint
+    if kind is Kind.SMALL and Cue.COLOUR in suspects:
         return Cure.INBIASED
-    if is_contradicted:
-        return Cure.MEASURE if telling & ENTANGLED else Cure.NAME_SOURCES
     if Cue.BACKGROUND in suspects and border_tells_more_than_middle(evidence):
-        return Cure.MASK_BORDER
-    return Cure.COLLECT_IMAGES
+        return Cure.MASK_BORDER  # the images are too small to find an object in
+    return Cure.MEASURE
 
 
 # The command
@@ -453,14 +439,8 @@ def load(args: argparse.Namespace, image_size: int | None) -> Data:
 
 
 def choose_distinct_images(data: Data) -> Tensor:
-    """The indices of the training images to examine: one of each picture, and of each subject.
-
-    Different objects under one camera all count, since that camera's ground may be the shortcut.
-    """
-    family = torch.arange(len(data.train))
-    if data.train.pictures is not None:
-        family = joined_by_subject(data.train.pictures, data.train.subjects)
-    return choose_images(data.train.labels, family, FEWEST_IMAGES)
+    """The indices of the training images to examine: one of each picture, clip and subject."""
+    return choose_images(data.train.labels, held_out_together([data.train]), FEWEST_IMAGES)
 
 
 def data_warnings(data: Data, images: list[Entry], not_judged: list[str]) -> list[str]:
@@ -495,6 +475,7 @@ def blank_results(
     return Results(
         format_version=datasets.FORMAT_VERSION,
         cues={},
+        cues_alone=None,
         dataset=args.dataset,
         images=len(chosen),
         image_size=size,
@@ -576,12 +557,15 @@ def diagnose(args: argparse.Namespace) -> Results:
 
     marks: list[Mark] = []
     guesses = None
+    finding = None
     can_judge = len(data.train.labels[chosen].unique()) >= 2
     if can_judge:
         sample = take_sample(data, chosen, size)
         evidence = measure(sample, data.whole)
         marks = evidence.marks
         guesses = examine(results, data, evidence, chosen)
+        finding = cue_finding(data, Path(args.data_dir).expanduser())
+        results["cues_alone"] = finding.accuracy
         figures.append(report.draw_leaks(outputs, results["cues"], sample, marks))
 
     masks = None
@@ -592,13 +576,13 @@ def diagnose(args: argparse.Namespace) -> Results:
         masks = outputs.folder / "masks"
 
     results["verdict"] = report.describe_findings(
-        results, FEWEST_IMAGES, asked_for_masks=bool(args.find)
+        results, finding, FEWEST_IMAGES, asked_for_masks=bool(args.find)
     )
     if guesses and results["suspects"]:
         side = native_size(data.train) if is_users_own(args) else data.train.images.shape[-1]
         kind = kind_of_images(sample.images, side)
         is_small = kind is Kind.SMALL
-        cure = choose_cure(evidence, judge_cues(evidence), kind, data.train, guesses)
+        cure = choose_cure(evidence, judge_cues(evidence), kind)
         results["cure"] = cure.value
         results["commands"] = recipe(args, data, is_small, cure, masks)
         masks_made = args.find if masks else None

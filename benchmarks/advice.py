@@ -1,14 +1,10 @@
 """Follow diagnose.py's printed commands, word for word, and score the models that they give.
 
     python benchmarks/planted.py
-    python benchmarks/atypical.py
-    python benchmarks/shifts.py
     python benchmarks/advice.py [NAME ...] [--seeds 3]
 
 Each of `SETS` gets a record in benchmarks/results/advice. Further seeds change only --seed and
 --out. Afterwards the models meet shifted images, and reliance is measured on biased ones.
-
-On the photographs of shifts.py, cures.py measures cure.py with field images and without.
 """
 
 import argparse
@@ -22,9 +18,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import TypedDict
 
-import cures
 import record
-import shifts
 
 RECORDS = record.RESULTS / "advice"
 PLANTED = "data/planted"
@@ -277,16 +271,12 @@ def ranking() -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    names = [*shifts.SETS, *(name for name in SETS if name not in shifts.SETS)]
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(names)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(SETS)}")
     parser.add_argument("--seeds", type=int, default=3, help="default: 3")
     args = parser.parse_args(argv)
     RECORDS.mkdir(exist_ok=True)
-    for name in args.names or names:
-        if name in shifts.SETS:
-            cures.measure(name, args.seeds)
-        if name in SETS:
-            write_record(name, follow(name, args.seeds))
+    for name in args.names or SETS:
+        write_record(name, follow(name, args.seeds))
 
 
 if __name__ == "__main__":

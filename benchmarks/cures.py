@@ -1,15 +1,19 @@
-"""Measure cure.py on the sets of shifts.py. advice.py runs this, and keeps its records.
+"""Measure cure.py on the sets of shifts.py: its accuracy, its verdicts, and each part of its head.
+
+    python benchmarks/shifts.py
+    python benchmarks/cures.py [NAME ...]
 
 It calls cure.py's own functions, and leaves out only the writing of the models and the report.
-Every accuracy is a mean over the classes, as in cure.py's report.
+Every accuracy is a mean over the classes. The parts are measured on each set's twin for tuning.
 """
 
 import argparse
 import json
-import statistics
 import sys
+import time
 from functools import cache
 from pathlib import Path
+from statistics import mean
 from typing import TypedDict
 
 import record
@@ -23,12 +27,13 @@ import diagnose
 from datasets import environment
 from toolkit import curing
 from toolkit.curing.field import read_field
+from toolkit.curing.opening import LARGER, POOR
 
 RECORDS = record.RESULTS / "cures"
 LISTS = Path("data/shifts")
 WITH_FOUND_MASKS = "pets-on-scenes"
-WITHOUT_A_SHIFT = ["signs", "stl10", "chest-xrays"]
-SIMPLY_ADDED = cure.MEASURED["field images added"]
+SEEDS = 3  # of the folds
+SIMPLY_ADDED = cure.Recipe(with_field=True)
 
 
 class Accuracies(TypedDict):
@@ -40,19 +45,19 @@ class Outcome(TypedDict):
     """Of one run of cure.py."""
 
     command: str
-    chosen: str
-    checked_on: str | None
-    baseline: Accuracies
-    simply_added: Accuracies | None
-    cure: Accuracies
-    baseline_interval: list[float] | None  # what the report says of the shifted accuracy
-    cure_interval: list[float] | None
+    verdict: str
+    cure: str
+    accuracy: dict[str, Accuracies]  # of "baseline", "cure", "chosen" and "simply added"
+    intervals: dict[str, list[float]]  # the report's, for "chosen" and for the cure's "gain"
 
 
 class Record(TypedDict):
     commit: str | None
     without_field: list[Outcome]
     with_field: list[Outcome]
+    with_larger: list[Outcome]
+    milliseconds: dict[str, float]  # of processor time for an image, by the network
+    parts: dict[str, float]  # the gain on shifted images from each part that applies to the twin
     versions: dict[str, str]
     hardware: dict[str, object]
 
@@ -65,94 +70,109 @@ def found_masks(name: str) -> str:
     return f"{out}/masks"
 
 
-def flags_for(name: str, draw: int | None, seed: int) -> str:
-    flags = f"--dataset {LISTS / name / 'own.csv'} --seed {seed}"
-    if draw is not None:
-        flags += f" --field {LISTS / name}/field-{draw}.csv"
-    if name.startswith(WITH_FOUND_MASKS):
-        flags += f" --masks {found_masks(name)}"
-    return flags
+@cache
+def store_for(arch: str) -> curing.FeatureStore:
+    args = cure.parse_args(["--arch", arch])
+    return cure.open_store(cure.build_encoder(arch, args.image_size, download=True), args)
 
 
 @cache
-def store_for(size: int) -> curing.FeatureStore:
-    args = cure.parse_args(["--image-size", str(size)])
-    return cure.open_store(cure.build_encoder(args.arch, size, download=True), args)
+def milliseconds(arch: str) -> float:
+    images = torch.randint(256, (16, 3, cure.DINOV2_SIZE, cure.DINOV2_SIZE), dtype=torch.uint8)
+    store_for(arch).encode(images)
+    started = time.process_time()
+    store_for(arch).encode(images)
+    return 1000 * (time.process_time() - started) / len(images)
 
 
 class Case:
     """A set with one draw of its field images, or with none, and the images that score a head."""
 
-    def __init__(self, name: str, draw: int | None) -> None:
-        self.args = cure.parse_args(flags_for(name, draw, 0).split())
-        self.store = store_for(self.args.image_size)
-        self.images = curing.read_images(self.args)
-        self.examples = cure.make_examples(self.images, self.store, seed=0)
+    def __init__(self, name: str, draw: int | None, arch: str = curing.VIT) -> None:
+        self.flags = f"--dataset {LISTS / name / 'own.csv'} --arch {arch}"
+        if draw is not None:
+            self.flags += f" --field {LISTS / name}/field-{draw}.csv"
+        if name.startswith(WITH_FOUND_MASKS):
+            self.flags += f" --masks {found_masks(name)}"
+        args = cure.parse_args(self.flags.split())
+        store = store_for(arch)
+        self.images = curing.read_images(args)
+        self.examples = cure.make_examples(self.images, store)
+        self.recipe = cure.recipe_for(self.images, arch)
 
-        test = self.images.data.test
-        self.test_features = self.store.of_images(test.images, "test images")
+        test = self.images.data.test[self.images.is_scored]
+        self.own = store.of_images(test.images, "test images"), test.labels
         others = LISTS / name / ("shifted.csv" if draw is None else f"rest-{draw}.csv")
-        reading = argparse.Namespace(**vars(self.args) | {"field": str(others.absolute())})
-        shifted, _, _ = read_field(reading, self.images.data)
-        self.shifted_features = self.store.of_images(shifted.images, "shifted images")
-        self.shifted_labels = shifted.labels
-
-    def with_seed(self, seed: int) -> cure.Examples:
-        return self.examples._replace(folds=self.images.folds(seed))
-
-    def fit(self, candidate: cure.Candidate) -> nn.Linear:
-        return cure.fit(candidate, self.examples, torch.ones_like(self.examples.is_field))
+        args.field = str(others.absolute())
+        shifted, _, _ = read_field(args, self.images.data)
+        assert shifted
+        self.shifted = store.of_images(shifted.images, "shifted images"), shifted.labels
 
     def score(self, head: nn.Linear) -> Accuracies:
         def accuracy(features: Tensor, labels: Tensor) -> float:
-            return round(cure.balanced(head(features).argmax(1) == labels, labels), 2)
+            hits = head(features).argmax(1) == labels
+            return round(100 * float(cure.equal_weights(labels) @ hits.float()), 2)
 
-        scored = self.images.is_scored
-        own = accuracy(self.test_features[scored], self.images.data.test.labels[scored])
-        return Accuracies(own=own, shifted=accuracy(self.shifted_features, self.shifted_labels))
+        return Accuracies(own=accuracy(*self.own), shifted=accuracy(*self.shifted))
 
-
-def outcomes(name: str, draw: int | None, seeds: int) -> list[Outcome]:
-    case = Case(name, draw)
-    simply_added = None if draw is None else case.score(case.fit(SIMPLY_ADDED))
-    found = []
-    for seed in range(seeds):
-        trial = cure.try_cures(case.images, case.with_seed(seed), case.args.arch)
-        results = curing.summarise(trial, case.test_features, case.args, seconds=0)
-        check = None if draw is None else results["check"]
-        outcome = Outcome(
-            command=f"python cure.py {flags_for(name, draw, seed)}",
-            chosen=results["chosen"],
-            checked_on=results["checked_on"],
-            baseline=case.score(trial.baseline.head),
-            simply_added=simply_added,
-            cure=case.score(trial.chosen.head),
-            baseline_interval=check["baseline"]["interval"] if check else None,
-            cure_interval=check["chosen"]["interval"] if check else None,
+    def outcome(self, seed: int) -> Outcome:
+        trial = cure.try_the_cure(self.images, self.examples, self.recipe, seed, rival=None)
+        heads = {name: getattr(trial, name).head for name in ("baseline", "cure", "chosen")}
+        heads["simply added"] = cure.fit(SIMPLY_ADDED, self.examples)
+        intervals = {}
+        if trial.check and trial.gain:
+            intervals["chosen"] = trial.check.score(trial.hits["chosen"])["interval"]
+            intervals["gain"] = trial.gain["interval"]
+        return Outcome(
+            command=f"python cure.py {self.flags} --seed {seed}",
+            verdict=trial.verdict,
+            cure=trial.cure.name,
+            accuracy={name: self.score(head) for name, head in heads.items()},
+            intervals=intervals,
         )
-        found.append(outcome)
-    return found
+
+    def gains(self) -> dict[str, float]:
+        """From each part of the recipe, and from two that cure.py does without."""
+        recipe = self.recipe
+        pairs = {}  # a recipe with the part, and one without
+        if recipe.reweighted:
+            pairs["Reweighting"] = recipe, recipe._replace(reweighted=False)
+        if recipe.masked:
+            pairs["Masks"] = recipe, recipe._replace(masked=False)
+        if recipe.cue_offset:
+            pairs["The cue offset"] = recipe, recipe._replace(cue_offset=0, focused=False)
+        if recipe.with_field:
+            offset = recipe._replace(cue_offset=0.25)
+            pairs["Not used: a quarter of the cue offset beside field images"] = offset, recipe
+        elif recipe == cure.BASELINE:
+            offset = recipe._replace(cue_offset=0.5, focused=True)
+            pairs["Not used: the cue offset with no counter-examples"] = offset, recipe
+
+        gains = {}
+        for part, recipes in pairs.items():
+            having, lacking = (self.score(cure.fit(each, self.examples)) for each in recipes)
+            gains[part] = having["shifted"] - lacking["shifted"]
+        return gains
 
 
-def hardware() -> tuple[dict[str, str], dict[str, object]]:
-    """The versions and the machine, for a record."""
+def measure(name: str) -> None:
+    """Write one set's record."""
+    draws = range(shifts.DRAWS)
+    gains = [Case(f"{name}-tuning", draw).gains() for draw in (None, *draws)]
+    parts = {part for each in gains for part in each}
+    cases = [Case(name, draw) for draw in draws]
+    without_field = Case(name, None)
     args = cure.parse_args([])
     setting = environment(args.device)
-    return setting["versions"], {**setting["hardware"], **record.machine(), "bf16": args.bf16}
-
-
-def measure(name: str, seeds: int) -> None:
-    """Write one set's record."""
-    with_field = []
-    for draw in range(shifts.DRAWS):
-        with_field += outcomes(name, draw, seeds)
-    versions, machine = hardware()
     result = Record(
         commit=record.commit(),
-        without_field=outcomes(name, None, seeds),
-        with_field=with_field,
-        versions=versions,
-        hardware=machine,
+        without_field=[without_field.outcome(seed) for seed in range(SEEDS)],
+        with_field=[case.outcome(seed) for case in cases for seed in range(SEEDS)],
+        with_larger=[Case(name, draw, LARGER).outcome(seed=0) for draw in draws],
+        milliseconds={arch: milliseconds(arch) for arch in (curing.VIT, LARGER)},
+        parts={part: mean(each[part] for each in gains if part in each) for part in sorted(parts)},
+        versions=setting["versions"],
+        hardware={**setting["hardware"], **record.machine(), "bf16": args.bf16},
     )
     RECORDS.mkdir(exist_ok=True)
     (RECORDS / f"cure-{name}.json").write_text(json.dumps(result, indent=1) + "\n")
@@ -166,43 +186,80 @@ def records() -> dict[str, Record]:
     return {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
 
 
-def mean_text(scores: list[Accuracies | None], where: str) -> str:
-    values = [dict(each)[where] for each in scores if each]
-    return f"{statistics.mean(float(str(value)) for value in values):.1f}"
+def on_shifted(outcomes: list[Outcome], model: str = "chosen") -> float:
+    return mean(each["accuracy"][model]["shifted"] for each in outcomes)
 
 
-def accuracy_rows(where: str) -> dict[str, dict[str, str]]:
-    """`where` is "own" or "shifted". The last row is the mean over the sets."""
-    columns: dict[str, dict[str, list[Accuracies | None]]] = {}
-    for name, result in records().items():
-        columns[f"`{name}`"] = {
-            "Baseline": [each["baseline"] for each in result["without_field"]],
-            "cure.py, no field images": [each["cure"] for each in result["without_field"]],
-            "Ten a class, simply added": [each["simply_added"] for each in result["with_field"]],
-            "cure.py, ten a class": [each["cure"] for each in result["with_field"]],
-        }
-    everything: dict[str, list[Accuracies | None]] = {}
-    for row in columns.values():
-        for title, scores in row.items():
-            everything.setdefault(title, []).extend(scores)
+def accuracy_row(results: list[Record]) -> dict[str, str]:
+    """The mean on the shifted images of these sets and, in brackets, on their own."""
+    without_field = [each for result in results for each in result["without_field"]]
+    with_field = [each for result in results for each in result["with_field"]]
+    columns = {
+        "Baseline": (without_field, "baseline"),
+        "No field images": (without_field, "chosen"),
+        "Ten a class, simply added": (with_field, "simply added"),
+        "Ten a class": (with_field, "chosen"),
+        "And the larger network": ([o for r in results for o in r["with_larger"]], "chosen"),
+    }
+    row = {}
+    for title, (outcomes, model) in columns.items():
+        own = mean(each["accuracy"][model]["own"] for each in outcomes)
+        row[title] = f"{on_shifted(outcomes, model):.1f} ({own:.0f})"
+    return row
+
+
+def accuracy_rows() -> dict[str, dict[str, str]]:
+    rows = {f"`{name}`": accuracy_row([result]) for name, result in records().items()}
+    return rows | {"Mean": accuracy_row([*records().values()])}
+
+
+def part_rows() -> dict[str, dict[str, str]]:
+    by_set = [result["parts"] for result in records().values()]
     rows = {}
-    for name, row in (columns | {"Mean": everything}).items():
-        rows[name] = {title: mean_text(scores, where) for title, scores in row.items()}
+    for part in sorted({part for each in by_set for part in each}, key=lambda p: ("Not" in p, p)):
+        gains = [each[part] for each in by_set if part in each]
+        rows[part] = {"Sets": str(len(gains)), "Mean gain (points)": f"{mean(gains):+.1f}"}
     return rows
 
 
-def coverage() -> str:
-    """How often the report's intervals held the accuracy on the other shifted images."""
+def verdicts() -> str:
+    """How often the verdicts and the intervals were right about the other shifted images."""
     runs = [each for result in records().values() for each in result["with_field"]]
 
-    def holds(interval: list[float] | None, scores: Accuracies) -> bool:
-        assert interval
-        return round(interval[0], 2) <= scores["shifted"] <= round(interval[1], 2)
+    def gain(run: Outcome) -> float:
+        return on_shifted([run], "cure") - on_shifted([run], "baseline")
 
-    baseline = sum(holds(each["baseline_interval"], each["baseline"]) for each in runs)
-    chosen = sum(holds(each["cure_interval"], each["cure"]) for each in runs)
+    def holds(interval: list[float], value: float) -> bool:
+        return round(interval[0], 2) <= value <= round(interval[1], 2)
+
+    better = [gain(run) for run in runs if run["verdict"] == "better"]
+    no_better = [gain(run) for run in runs if run["verdict"] == "no better"]
+    accuracy_held = sum(holds(run["intervals"]["chosen"], on_shifted([run])) for run in runs)
+    gain_held = sum(holds(run["intervals"]["gain"], gain(run)) for run in runs)
     return (
-        f"In {len(runs)} runs with field images, the report's 95% interval held the accuracy on "
-        f"the other shifted images {chosen} times for the chosen model, and {baseline} times for "
-        "the baseline."
+        f"Of {len(runs)} runs with field images, {len(better)} said *better*, and in "
+        f"{sum(each <= 0 for each in better)} of those the cure gained nothing on the other "
+        f"shifted images. In the {len(no_better)} that said *no better*, it gained "
+        f"{mean(no_better):.1f} points on average, and {max(no_better):.0f} at most. The 95% "
+        f"interval held the accuracy {accuracy_held} times, and the gain {gain_held} times."
     )
+
+
+def worth_of_the_larger_network() -> tuple[float, float]:
+    """Its gain on the sets where the usual one is poor, and how many times as long it takes."""
+    results = records().values()
+    poor = [each for each in results if on_shifted(each["with_field"]) < POOR]
+    gain = mean(on_shifted(each["with_larger"]) - on_shifted(each["with_field"]) for each in poor)
+    times = [each["milliseconds"] for each in results]
+    return gain, mean(each[LARGER] / each[curing.VIT] for each in times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(shifts.SETS)}")
+    for name in parser.parse_args().names or shifts.SETS:
+        measure(name)
+
+
+if __name__ == "__main__":
+    main()

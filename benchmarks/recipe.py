@@ -1,13 +1,11 @@
 """Time whole processes, from a folder to a verdict. speed.py runs this as its case `recipe`.
 
-Each recipe starts with no stored features, and runs the commands that its own diagnosis prints.
-The earlier release is taken from git's history. Run by itself, this file is the floor: one pass of
-timm's model over the same images.
+Nothing is stored at the start. Run by itself, this file is the floor: one pass of timm's model over
+the same images, in cure.py's precision.
 """
 
 import json
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,22 +16,24 @@ from record import RESULTS
 
 ROOT = Path(__file__).parents[1]
 DINO = "vit_small_patch14_reg4_dinov2.lvd142m"
-RELEASE = "6cbc4a3"
 STYLES = ROOT / "data/planted/styles"
+FIELDS = [ROOT / f"data/shifts/styles/field-{draw}.csv" for draw in (0, 1)]
 
 
-def bare_pass(device: str) -> None:
+def bare_pass(device: str, precision: str) -> None:
     import timm
     import torch
     from torch.utils.data import DataLoader
     from torchvision.datasets import ImageFolder
 
-    model = timm.create_model(DINO, pretrained=True, num_classes=0, img_size=182).eval().to(device)
+    dtype = getattr(torch, precision)
+    model = timm.create_model(DINO, pretrained=True, num_classes=0, img_size=182)
+    model.eval().to(device, dtype)
     prepare = timm.data.create_transform(182, crop_pct=1.0)
     for split in ("train", "test"):
         for images, _ in DataLoader(ImageFolder(STYLES / split, prepare), 32):
             with torch.no_grad():
-                model(images.to(device)).cpu()
+                model(images.to(device, dtype)).cpu()
 
 
 def write_folder(root: Path, count: int) -> None:
@@ -57,35 +57,22 @@ def timed(folder: Path, *commands: str) -> float:
     return time.monotonic() - started
 
 
-def script(name: str, *words: object, root: Path = ROOT) -> str:
-    return shlex.join([str(root / name), *map(str, words)])
-
-
-def time_recipe(root: Path, work: Path, device: str) -> tuple[float, float]:
-    """The seconds for the diagnosis in `root`, and for the commands that it prints."""
-    work.mkdir()
-    flags = "--dataset", STYLES, "--device", device, "--out", "diagnosis"
-    diagnosing = timed(work, script("diagnose.py", *flags, root=root))
-    commands = json.loads((work / "diagnosis/results.json").read_text())["commands"]
-    return diagnosing, timed(work, *(line.removeprefix("python ") for line in commands))
+def script(name: str, *words: object) -> str:
+    return shlex.join([str(ROOT / name), *map(str, words)])
 
 
 def measure(device: str) -> dict[str, float]:
     seconds = {}
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        archive = work / "release.zip"
-        subprocess.run(["git", "archive", "--output", archive, RELEASE], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, work / "release")
-        _, before = time_recipe(work / "release", work / "before", device)
-        diagnosing, now = time_recipe(ROOT, work / "now", device)
-        seconds["The diagnosis"] = diagnosing
-        seconds["The cure.py command that it prints"] = now
-        again = script("cure.py", "--dataset", STYLES, "--device", device, "--seed", 1)
-        seconds["cure.py again, with the features stored"] = timed(work / "now", again)
-        seconds[f"The three commands that release {RELEASE} prints"] = before
-        floor = script("benchmarks/recipe.py", device)
-        seconds["One bare pass of timm's model over the images"] = timed(work, floor)
+        flags = "--dataset", STYLES, "--device", device
+        seconds["The diagnosis"] = timed(work, script("diagnose.py", *flags))
+        first, second = (script("cure.py", *flags, "--field", field) for field in FIELDS)
+        seconds["cure.py, with ten field images a class"] = timed(work, first)
+        seconds["cure.py again, with other field images"] = timed(work, second)
+        config = json.loads((work / "runs/styles-cure/results.json").read_text())["config"]
+        floor = script("benchmarks/recipe.py", device, "bfloat16" if config["bf16"] else "float32")
+        seconds["One bare pass of timm's model, without the field images"] = timed(work, floor)
 
         for count in (500, 5000):
             folder = work / str(count) / "images"

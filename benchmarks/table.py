@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import advice
-import candidates
 import copies
 import cures
 import departures
@@ -219,11 +218,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "speed cpu": partial(speed, "cpu"),
     "speed cuda": partial(speed, "cuda"),
     "recipe": lambda: markdown("What is timed", recipe.rows()),
-    "cures shifted": lambda: markdown("Set", cures.accuracy_rows("shifted")),
-    "cures own": lambda: markdown("Set", cures.accuracy_rows("own")),
-    "cures coverage": cures.coverage,
-    "candidates measured": lambda: markdown("The choice", candidates.rows(is_measured=True)),
-    "candidates unproven": lambda: markdown("The choice", candidates.rows(is_measured=False)),
+    "cures": lambda: markdown("Set", cures.accuracy_rows()),
+    "cures verdicts": cures.verdicts,
+    "cures parts": lambda: markdown("The part", cures.part_rows()),
     "advice": lambda: markdown("Set", advice.advice_rows()),
     "reliance": lambda: f"{markdown('Model', advice.reliance_rows())}\n\n{advice.ranking()}",
     "speed hardware": lambda: machines([record.read(path) for path in speed_files("*")]),

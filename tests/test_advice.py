@@ -10,8 +10,10 @@ from comparing import compare, measure, report
 from stripes import LABELS, scenes, write
 from tiny_runs import batches_seen, run
 from torch import nn
+from torchvision.transforms.functional import to_pil_image
 
 import cure
+import datasets
 import diagnose
 import entropic_aug
 import evaluate
@@ -92,12 +94,10 @@ def test_too_few_images_give_no_verdict(readers):
 
 
 def test_the_cue_model_is_scored_out_of_fold():
-    images, family = (255 * torch.rand(120, 3, 16, 16)).byte(), torch.arange(120)
-    assert (
-        toolkit.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1) == LABELS
-    ).sum() < 75
-    images[LABELS == 1, 0] //= 2
-    assert toolkit.shortcuts.cues.cue_model(images, LABELS, 2, family).argmax(1).equal(LABELS)
+    split = datasets.Split((255 * torch.rand(120, 3, 16, 16)).byte(), LABELS)
+    assert (toolkit.shortcuts.cues.cue_beliefs(split, 2).argmax(1) == LABELS).sum() < 75
+    split.images[LABELS == 1, 0] //= 2
+    assert toolkit.shortcuts.cues.cue_beliefs(split, 2).argmax(1).equal(LABELS)
 
 
 def advise(folder, *flags):
@@ -133,12 +133,12 @@ def test_scans_get_a_mask_for_their_border_and_then_cure_py(backbone, monkeypatc
     monkeypatch.setattr(cure, "DINOV2_SIZE", 28)
     results = advise(write("Jo's $scans", scenes(size=104, grey=True)), "--data-dir", "my data")
     assert results["cure"] == "border" and len(results["commands"]) == 2
-    assert "masks" in follow(results["commands"])["candidates"]
+    assert follow(results["commands"])["chosen"] == "masks"
     assert Path("my data").is_dir() and not Path("data").exists()
 
 
-@pytest.mark.parametrize("size, advice", [(32, "--method inbiased"), (104, "cure.py")])
-def test_counter_examples_are_learned_from(size, advice):
+@pytest.mark.parametrize("size, advice", [(32, "--method inbiased"), (104, "backgrounds")])
+def test_counter_examples_do_not_change_the_advice(size, advice):
     images = scenes(LABELS ^ (torch.arange(120) % 17 == 0), size=size)
     middle = slice(size // 4, -size // 4)
     images[..., middle, middle] = images[..., : size // 2, :1]  # stripes would be a cue themselves
@@ -154,13 +154,34 @@ def test_a_tint_that_some_images_contradict_still_gets_edges():
     assert "--preset strong --method inbiased --out" in results["commands"][1]
 
 
-def test_what_no_training_can_fix_is_called_so():
+def test_any_other_cue_goes_to_cure_py_with_field_images():
     images = torch.rand(120, 3, 32, 32)
     images[LABELS == 1] = F.avg_pool2d(images[LABELS == 1], 3, 1, 1, count_include_pad=False)
     images = 0.5 + 0.1 * F.instance_norm(images.mean(1, keepdim=True)).expand(-1, 3, -1, -1)
     results = advise(write("set", images))
-    assert "No training can fix this" in " ".join(results["verdict"])
+    assert results["cure"] == "cure.py" and "`--field`" in results["verdict"][-1]
     assert advise(write("clean", torch.rand(120, 3, 32, 32)))["commands"] == []
+
+
+def test_the_frames_of_a_burst_do_not_vouch_for_one_another():
+    grounds = F.interpolate(torch.rand(60, 3, 8, 8), 112, mode="bicubic").clamp(0, 1)
+    grounds = grounds * torch.rand(60, 3, 1, 1).clamp(min=0.3)
+    for burst, ground in enumerate(grounds):
+        Path(f"set/{burst % 2}").mkdir(parents=True, exist_ok=True)
+        for frame in range(7):
+            image = ground[:, :96, frame : frame + 96]
+            to_pil_image(image).save(f"set/{burst % 2}/{burst}-{frame}.png")
+    results = advise("set")
+    assert results["suspects"] == [] and results["images"] < 60 and results["cues_alone"] < 70
+
+
+def test_a_cue_whose_interval_spans_its_threshold_is_named():
+    images = 0.6 * torch.rand(120, 3, 32, 32)
+    images[torch.arange(120), LABELS ^ (torch.arange(120) % 9 == 0)] += 0.3
+    results = advise(write("set", images))
+    (verdict,) = results["verdict"]
+    assert "**Unsure: colour or brightness.**" in verdict and "`--field`" in verdict
+    assert f"{results['cues']['colour']['accuracy']:.0f}% of the time" in verdict
 
 
 def test_another_sets_masks_are_kept():

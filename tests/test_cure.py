@@ -1,21 +1,27 @@
-"""cure.py keeps a cure only if images show it to help, and its models are runs like any other."""
+"""cure.py gives only a verdict that its images can give, and its models are runs like any other."""
 
 import csv
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cures
 import pytest
 import torch
 import torch.nn.functional as F
 from comparing import compare, open_study
+from PIL import Image
 from stripes import LABELS, scenes, write
 from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
 import cure
+import diagnose
 import evaluate
+import inbiased
 from toolkit import curing
+from toolkit.curing import opening
 
 SMALL = "--arch timm/test_resnet.r160_in1k --image-size 32"
 
@@ -25,17 +31,23 @@ def work(tmp_path, monkeypatch, backbone):
     monkeypatch.chdir(tmp_path)
 
 
-def run(flags="", network=SMALL):
-    argv = f"--dataset set --out cured --device cpu --no-bf16 {network} {flags}".split()
+def run(flags="", network=SMALL, out="--out cured"):
+    argv = f"--dataset set {out} --device cpu --no-bf16 {network} {flags}".split()
     return cure.cure(cure.parse_args(argv))
 
 
-def write_field(count=20, classes="ab"):
-    """Each class stands on the other's ground."""
-    for i, image in enumerate(scenes(1 - LABELS)[:count]):
-        folder = Path("field", classes[i % len(classes)])
+def write_field(count=20, classes="ab", grounds=1 - LABELS, root="field"):
+    """By default, each class stands on the other's ground."""
+    for i, image in enumerate(scenes(grounds)[:count]):
+        folder = Path(root, classes[i % len(classes)])
         folder.mkdir(parents=True, exist_ok=True)
         to_pil_image(image).save(folder / f"{i}.png")
+
+
+def write_list(name, folder, header="path,label", more=lambda path: "", label=lambda name: name):
+    paths = sorted(Path(folder).rglob("*.png"))
+    lines = [f"{path},{label(path.parent.name)}{more(path)}" for path in paths]
+    Path(name).write_text("\n".join([header, *lines]))
 
 
 def examples_with(shortcut_in_field, count=200, field=40):
@@ -46,18 +58,13 @@ def examples_with(shortcut_in_field, count=200, field=40):
     features = torch.randn(len(labels), 15)
     features[:, :5] += 2 * labels[:, None]
     features[:, 5:] += 6 * shortcut[:, None]
-    folds = torch.arange(len(labels)) // 2 % 5
     beliefs = torch.zeros(len(labels), 2)
-    return cure.Examples(features, None, labels, is_field, (~is_field).long(), beliefs, folds)
+    return cure.Examples(features, None, labels, is_field, (~is_field).long(), beliefs)
 
 
-def choice(examples):
-    candidates = cure.candidates_for(examples, is_measured=True, arch="any")
-    hits = {
-        name: cure.cross_validate(each, examples, examples.features)
-        for name, each in candidates.items()
-    }
-    return cure.choose_measured(hits, examples, torch.ones_like(examples.is_field)), hits
+def check_of(count, cues_right=False, families=None):
+    families = torch.arange(count) if families is None else families
+    return curing.Check(list("ab" * (count // 2)), families, torch.full([count], cues_right), 2)
 
 
 def test_each_pair_of_a_class_and_a_source_weighs_the_same():
@@ -83,37 +90,58 @@ def test_a_head_learns_nothing_that_the_offsets_tell():
     assert heads[1].weight.abs().max() < heads[0].weight.abs().max() / 50
 
 
-def test_a_cure_is_chosen_where_the_shortcut_fails_in_the_field():
+def test_the_cure_learns_the_field_and_keeps_the_own_images():
     examples = examples_with(lambda labels: 1 - labels)
-    chosen, hits = choice(examples)
-    assert chosen != "baseline" and hits["baseline"][examples.is_field].float().mean() < 0.1
-    assert hits[chosen][examples.is_field].float().mean() > 0.75
-    assert hits[chosen][~examples.is_field].float().mean() > 0.9
+    recipe = cure.Recipe(with_field=True, reweighted=True)
+    folds = torch.where(examples.is_field, torch.arange(240) // 2 % 5, -1)
+    assert cure.cross_validate(cure.BASELINE, examples, folds).float().mean() < 0.1
+    assert cure.cross_validate(recipe, examples, folds).float().mean() > 0.75
+    hits = cure.fit(recipe, examples)(examples.features).argmax(1) == examples.labels
+    assert hits[~examples.is_field].float().mean() > 0.9
 
 
-def test_the_baseline_is_kept_where_the_field_is_like_the_training_set():
-    assert choice(examples_with(lambda labels: labels))[0] == "baseline"
+def test_no_field_image_is_scored_by_a_head_that_saw_it():
+    examples = examples_with(lambda labels: labels, field=100)
+    examples = examples._replace(features=torch.randn(300, 500))  # enough to learn any labels
+    folds = torch.where(examples.is_field, torch.arange(300) // 2 % 5, -1)
+    hits = cure.cross_validate(cure.Recipe(with_field=True, reweighted=True), examples, folds)
+    assert len(hits) == 100 and hits.float().mean() < 0.65
 
 
-def test_the_figure_for_the_field_allows_for_the_choosing():
-    examples = examples_with(lambda labels: labels)
-    winners = []
-    allowed = []
-    for _ in range(10):  # every candidate tosses coins in the field
-        names = ["baseline", cure.USUAL_CURE, *"abcdefgh"]
-        hits = {name: (torch.rand(240) < 0.5) | ~examples.is_field for name in names}
-        winner = cure.choose_measured(hits, examples, torch.ones(240, dtype=torch.bool))
-        winners.append(hits[winner][examples.is_field])
-        allowed.append(cure.hits_of_the_choice(hits, hits, examples)[examples.is_field])
-    assert torch.cat(winners).float().mean() > 0.58 > torch.cat(allowed).float().mean()
+@pytest.mark.parametrize(
+    "ours, theirs, cues_right, verdict",
+    [
+        (36, 20, False, "better"),
+        (36, 20, True, "better"),
+        (28, 28, False, "no better"),
+        (40, 40, False, "no better"),
+        (20, 30, False, "no better"),
+        (31, 28, False, "unproven"),
+        (40, 40, True, "unproven"),
+    ],
+)
+def test_the_verdict_on_forty_images(ours, theirs, cues_right, verdict):
+    check = check_of(40, cues_right)
+    gain = check.gain(torch.arange(40) < ours, torch.arange(40) < theirs)
+    assert gain["difference"] == pytest.approx(2.5 * (ours - theirs))
+    assert cure.decide(gain, check) == verdict
 
 
-def test_an_unproven_cure_is_refused_if_it_harms_one_class():
-    labels = torch.arange(200) % 10
-    right = torch.ones(200, dtype=torch.bool)
-    spoils_a_class = ~((labels == 3) & (torch.arange(200) < 30))
-    assert cure.choose_unproven({"baseline": right, "cure": spoils_a_class}, labels) == "baseline"
-    assert cure.choose_unproven({"baseline": right, "cure": right}, labels) == "cure"
+def test_a_gain_counts_each_class_alike_and_each_subject_once():
+    parts = ["a"] * 30 + ["b"] * 10
+    ours = torch.ones(40, dtype=torch.bool)
+    theirs = torch.arange(40) < 30
+    alone = curing.Check(parts, torch.arange(40), ours, 2).gain(ours, theirs)
+    in_fives = curing.Check(parts, torch.arange(40) // 5, ours, 2).gain(ours, theirs)
+    assert alone["difference"] == in_fives["difference"] == pytest.approx(50)
+    assert in_fives["interval"][0] < 0 < alone["interval"][0]
+
+
+def test_equal_models_are_seldom_called_better():
+    check = check_of(30)
+    tosses = torch.rand(400, 2, 30) < 0.7
+    verdicts = [cure.decide(check.gain(*pair), check) for pair in tosses]
+    assert verdicts.count("better") <= 400 / 20
 
 
 def with_masks(hidden):
@@ -123,20 +151,10 @@ def with_masks(hidden):
     return examples._replace(redrawn=redrawn)
 
 
-@pytest.mark.parametrize(
-    "hidden, errors, chosen",
-    [(slice(5, 15), 50, "masks"), (slice(5, 15), 200, "baseline"), (slice(0, 0), 50, "baseline")],
-)
-def test_masks_may_cost_a_part_of_what_the_shortcut_gave(hidden, errors, chosen):
-    examples = with_masks(hidden)
-    hits = {"baseline": torch.ones(600, dtype=torch.bool), "masks": torch.arange(600) >= errors}
-    assert cure.choose_unproven(cure.excuse_masks(hits, examples), examples.labels) == chosen
-
-
 @pytest.mark.parametrize("hidden, cures", [(slice(5, 15), True), (slice(0, 5), False)])
 def test_masks_cure_what_they_hide_and_wrong_ones_do_no_harm(hidden, cures):
     examples = with_masks(hidden)
-    head = cure.fit(cure.Candidate(masked=True), examples, torch.ones(600, dtype=torch.bool))
+    head = cure.fit(cure.Recipe(masked=True), examples)
     field = examples_with(lambda labels: 1 - labels, count=0, field=200)
     assert (head(examples.features).argmax(1) == examples.labels).float().mean() > 0.95
     assert ((head(field.features).argmax(1) == field.labels).float().mean() > 0.8) == cures
@@ -144,37 +162,204 @@ def test_masks_cure_what_they_hide_and_wrong_ones_do_no_harm(hidden, cures):
 
 def test_copies_and_subjects_stay_in_one_fold():
     write("set", scenes())
-    shutil.copy("set/train/a/30.png", "set/train/a/copy.png")
-    lines = ["path,label,split,subject"]
-    for path in Path("set").rglob("*.png"):
-        subject = "" if path.stem in ("30", "copy") else int(path.stem) // 6
-        lines.append(f"{path},{path.parent.name},{path.parts[1]},{subject}")
-    Path("list.csv").write_text("\n".join(lines))
-    images = curing.read_images(cure.parse_args(f"--dataset list.csv {SMALL}".split()))
-    train = images.data.train
-    folds = dict(
-        zip((Path(name).stem for name in train.names), images.folds(0).tolist(), strict=True)
-    )
-    assert folds["30"] == folds["copy"] and len(set(folds.values())) == 5
-    assert all(folds[str(i)] == folds[str(i // 6 * 6)] for i in range(36, 120))
+    write_field(count=60)
+    shutil.copy("field/a/0.png", "field/a/600.png")
+    write_list("field.csv", "field", "path,label,subject", lambda path: f",{int(path.stem) // 3}")
+    images = curing.read_images(cure.parse_args(f"--dataset set --field field.csv {SMALL}".split()))
+    folds = images.folds(0)
+    assert (folds[~images.is_field] == -1).all()
+    numbers = (int(Path(name).stem) for name in images.field.names)
+    fold_of = dict(zip(numbers, folds[images.is_field].tolist(), strict=True))
+    assert fold_of[600] == fold_of[0] and len(set(fold_of.values())) == 10
+    assert all(fold_of[i] == fold_of[i // 3 * 3] for i in range(60))
 
 
-def test_the_report_opens_with_the_baseline_in_the_field(capsys):
+def test_the_report_opens_with_the_verdict_and_its_figures(capsys):
+    write("set", scenes())
+    write_field(count=40)
+    results = run("--field field")
+    verdict, figures, own, *_ = capsys.readouterr().out.split("\n\n")
+    assert results["verdict"] == "better" and verdict.startswith("**Better** than the baseline")
+    check = results["check"]
+    gain = check["cure"]["accuracy"] - check["baseline"]["accuracy"]
+    assert results["gain"]["difference"] == pytest.approx(gain) and f"+{gain:.0f} points" in figures
+    assert f"at {min(check['chosen']['parts'].values()):.0f}%" in figures
+    assert f"the chosen model {results['test']['chosen']['accuracy']:.0f}%" in own
+    assert json.loads(Path("cured/results.json").read_text()) == results
+    assert "<strong>Better</strong>" in Path("cured/report.html").read_text()
+
+
+def test_with_nothing_to_go_on_there_is_no_cure(capsys):
+    write("set", scenes())
+    results = run()
+    assert (results["verdict"], results["chosen"]) == ("unproven", "baseline")
+    assert "label ten images of each class" in capsys.readouterr().out
+
+
+def test_counter_examples_give_a_cure_that_is_unproven():
+    images = scenes(LABELS ^ (torch.arange(120) % 13 == 0))
+    images[..., 8:24, 8:24] = images[..., :16, :1]  # the stripes would be a cue themselves
+    write("set", images)
+    results = run()
+    assert (results["verdict"], results["chosen"]) == ("unproven", "cue offset")
+
+
+@pytest.mark.parametrize("is_relevant", [True, False])
+def test_groups_are_a_check_only_if_they_cut_across_the_cues(is_relevant):
+    grounds = LABELS ^ (torch.arange(120) % 13 == 0) if is_relevant else LABELS
+    images = scenes(grounds)
+    images[..., 8:24, 8:24] = images[..., :16, :1]
+    write("set", images)
+    groups = grounds if is_relevant else torch.arange(120) // 2 % 2
+    write_list("list.csv", "set", "path,label,group", lambda path: f",g{groups[int(path.stem)]}")
+    results = run("--dataset list.csv")
+    assert results["checked_on"] == ("groups" if is_relevant else None)
+    assert ("cannot check a cure" in " ".join(results["warnings"])) != is_relevant
+    assert is_relevant or results["verdict"] == "unproven"
+
+
+def test_a_field_that_shares_the_shortcut_proves_nothing(capsys):
+    write("set", scenes())
+    write_field(grounds=LABELS)
+    assert run("--field field")["verdict"] == "unproven"
+    assert "cannot tell a cheat" in capsys.readouterr().out.partition("\n")[0]
+
+
+@pytest.mark.parametrize("subject", [lambda path: path.parent.name, lambda path: ""])
+def test_a_class_with_one_subject_or_image_gets_a_cure_and_no_verdict(subject, capsys):
     write("set", scenes())
     write_field()
+    if not subject(Path("field/a/0.png")):
+        for path in sorted(Path("field/b").iterdir())[1:]:
+            path.unlink()
+    write_list("field.csv", "field", "path,label,subject", lambda path: f",{subject(path)}")
+    results = run("--field field.csv")
+    assert (results["verdict"], results["chosen"]) == ("unproven", "reweighted")
+    assert "b: label several of each" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_other_frames_of_the_sets_clips_are_left_out(split):
+    grounds = F.interpolate(torch.rand(120, 3, 8, 8), 100, mode="bicubic").clamp(0, 1)
+    write("set", grounds[..., :96, :96])
+    later = grounds[..., :96, 2:98]
+    first = 30 if split == "train" else 0
+    for i in range(first, first + 20):
+        Path("field", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        to_pil_image(later[i]).save(f"field/{'ab'[i % 2]}/{i}.png")
     results = run("--field field")
-    assert capsys.readouterr().out.startswith("**In the field, the baseline scores")
-    low, high = results["check"]["chosen"]["interval"]
-    assert low <= results["check"]["chosen"]["accuracy"] <= high and high - low > 10
-    assert json.loads(Path("cured/results.json").read_text()) == results
-    assert "In the field, the baseline" in Path("cured/report.html").read_text()
+    if split == "train":
+        assert "left out 20 of the 20 field images" in " ".join(results["warnings"])
+        assert (results["verdict"], results["check"]) == ("unproven", None)
+    else:
+        assert results["test"]["chosen"]["images"] == 10
 
 
-def test_without_a_field_nothing_is_called_proven(capsys):
+def test_a_field_whose_labels_are_at_odds_is_refused():
     write("set", scenes())
-    assert run()["checked_on"] is None
+    write_field(classes=["a", "bs"], root="plural")
+    with pytest.raises(ValueError, match=r"lacks \(bs\), and lacks b: spell them alike"):
+        run("--field plural")
+
+    write_field()
+    write_list("own.csv", "set", label="ab".index)
+    write_list("field.csv", "field", label="ba".index)
+    with pytest.raises(ValueError, match="number the classes alike"):
+        run("--dataset own.csv --field field.csv")
+
+    shutil.move("field", "set/train/field")
+    with pytest.raises(ValueError, match="in the class field. Move the field out"):
+        run("--dataset set/train --columns label=outer --field set/train/field")
+
+
+def test_each_list_is_read_by_its_own_headers_and_from_its_own_folder():
+    write("pictures/set", scenes())
+    write_field()
+    write_list("field.csv", "field")
+    write_list("own.csv", "pictures", "path,label,who", lambda path: f",{path.stem}")
+    Path("own.csv").write_text(Path("own.csv").read_text().replace("pictures/", ""))
+    results = run("--dataset own.csv --images-dir pictures --columns subject=who --field field.csv")
+    assert results["check"]["cure"]["images"] == 20
+
+
+def test_another_field_replaces_no_model():
+    write("set", scenes())
+    write_field()
+    write_field(root="other")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda flags: run(flags, out=""), ["--field field", "--field other"]))
+    run(out="")
+    run("--field field", out="")
+    configs = [
+        json.loads(path.read_text())["config"] for path in Path().glob("runs/*/results.json")
+    ]
+    assert sorted(Path(config["field"] or "").name for config in configs) == ["", "field", "other"]
+    with pytest.raises(ValueError, match="is from the cure of .* with no field"):
+        run("--field other", out="--out runs/set-cure-3")
+
+
+def test_evaluate_knows_the_field_after_it_has_gone():
+    write("set", scenes(size=64))
+    for i, image in enumerate(scenes(1 - LABELS, size=64)[:60]):
+        Path("wild", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        to_pil_image(image).save(f"wild/{'ab'[i % 2]}/{i}.png")
+    shutil.copytree("wild", "field", ignore=lambda _, names: [n for n in names if n[0] in "345"])
+    write_list("field.csv", "field", "path,label,subject", lambda path: f",s{path.stem}")
+    field_count = run("--field field.csv")["check"]["cure"]["images"]
+    shutil.rmtree("field")
+
+    for path in Path("wild").rglob("*.png"):  # no longer the very same pixels
+        Image.open(path).save(path, "jpeg", quality=95, subsampling=0)
+    subjects = {"50": "s0"}
+    write_list("wild.csv", "wild", "path,label,subject", lambda p: f",{subjects.get(p.stem, '')}")
+    found = compare("cured/chosen --ood wild.csv --tests ood")["ood"]["wild.csv"]
+    assert found["copies"] == field_count + 1
+
+
+def test_the_cure_is_compared_with_a_run_or_any_other_model(capsys):
+    write("set", scenes())
+    write_field(count=40)
+    flags = "--dataset set --method plain --image-size 16 --epochs 3 --device cpu --out mine"
+    inbiased.train(inbiased.parse_args(flags.split()))
+    theirs = compare("mine --ood field --tests ood")["ood"]["field"]["models"]["mine"]["mean"]
+    compare("mine --export")
+    for source in ("mine", "out/model.pt2"):
+        capsys.readouterr()
+        results = run(f"--field field --model {source}")
+        check = results["check"]
+        assert check["model"]["accuracy"] == pytest.approx(theirs["unmasked"])
+        gain = check["chosen"]["accuracy"] - check["model"]["accuracy"]
+        assert results["gain"]["difference"] == pytest.approx(gain)
+        assert "Your model scores" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="--model was trained on 40 of the field images"):
+        run("--field field --model cured/chosen")
+
+
+def test_a_poor_model_is_called_so_with_what_to_do_next(capsys):
+    write("set", torch.rand(120, 3, 32, 32))
+    write_field()
+    results = run("--field field", "--image-size 20")
     printed = capsys.readouterr().out
-    assert "unproven" in printed and "`--field`" in printed
+    assert results["config"]["image_size"] == 28  # two whole patches
+    results["check"]["chosen"] |= {"accuracy": 50, "interval": [30, 70]}
+    results["verdict"] = "no better"
+    (labels,) = opening.more_labels(results, results["check"], results["gain"], check_of(20))
+    assert "about 30 more of each class" in labels and printed.startswith("**")
+    _, command = opening.larger_network(results)
+    assert cure.parse_args(command.split()[2:]).arch == opening.LARGER and "--field" in command
+
+
+def test_what_the_report_says_of_the_larger_network_is_from_the_records():
+    gain, time = cures.worth_of_the_larger_network()
+    assert (round(gain), round(time)) == (opening.LARGER_GAIN, opening.LARGER_TIME)
+
+
+def test_the_diagnosis_and_the_cure_say_the_same_of_the_cues(capsys):
+    write("set", scenes(LABELS ^ (torch.arange(120) % 5 == 0), size=80))
+    found = diagnose.diagnose(diagnose.parse_args(["--dataset", "set"]))
+    assert run()["cues_alone"] == found["cues_alone"]
+    sentence = f"alone name the class of {found['cues_alone']:.0f}% of the training images"
+    assert capsys.readouterr().out.count(sentence) == 2
 
 
 def test_the_test_images_choose_nothing():
@@ -192,12 +377,16 @@ def test_the_test_images_choose_nothing():
 
 def test_an_odd_field_is_used_and_its_faults_are_named():
     write("set", scenes())
-    write_field(count=4, classes=["a", "zebra"])
+    write_field(count=6, classes=["a", "b", "zebra"])
     shutil.copy("set/train/a/30.png", "field/a/again.png")
     results = run("--field field")
     warnings = " ".join(results["warnings"])
     assert "zebra" in warnings and "again.png" in warnings
-    assert results["absent_from_field"] == ["b"] and results["check"]["baseline"]["images"] == 2
+    assert results["check"]["baseline"]["images"] == 4
+    for name in ("b", "zebra"):
+        shutil.rmtree(f"field/{name}")
+    results = run("--field field", out="")
+    assert (results["absent_from_field"], results["verdict"]) == (["b"], "unproven")
 
 
 def test_a_field_of_training_images_is_refused():
@@ -231,7 +420,7 @@ def test_an_image_passes_through_the_network_once(backbone):
     write("set", scenes())
     run()
     first = sum(backbone)
-    run("--seed 1")
+    run("--seed 1", out="")
     assert 120 <= first < 130 and sum(backbone) - first < 10
 
 

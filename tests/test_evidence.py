@@ -54,18 +54,17 @@ def test_counter_examples_in_the_files_alone_are_not_given_up_on():
             path.unlink()
     results = run()
     assert results["suspects"] == ["files"] and results["contradictions"] == [6, 90]
-    assert "`group` column" in " ".join(results["verdict"])
-    assert "No training can fix" not in " ".join(results["verdict"])
+    assert "`--field`" in " ".join(results["verdict"])
 
 
-def test_a_lists_groups_are_evidence_and_are_balanced():
+def test_a_lists_groups_are_evidence():
     write("set", noise())
     lines = ["path,label,split,group"]
     for path in Path("set").rglob("*.png"):
         lines.append(f"{path},{path.parent.name},{path.parts[1]},lab{SOURCES[int(path.stem)]}")
     Path("list.csv").write_text("\n".join(lines))
     results = run("list.csv")
-    assert results["suspects"] == ["groups"] and results["cure"] == "--balance-groups"
+    assert results["suspects"] == ["groups"] and results["cure"] == "cure.py"
     assert "42 of 45 *b* images are in the group lab1" in results["verdict"][0]
 
 

@@ -4,24 +4,30 @@ These are the names that the script uses.
 """
 
 from ..shortcuts.objects import VIT
-from .command import complete_flags, open_outputs, progress, write_run
+from .check import Check, Gain
+from .command import complete_flags, open_outputs, turn_to_write, write_run
 from .images import Images, read_images
 from .report import write_report
-from .results import Fitted, Results, Trial, summarise
+from .results import Fitted, Results, Trial, Verdict, summarise
+from .rival import hits_of_the_rival
 from .store import FeatureStore
 
 __all__ = [
     "VIT",
+    "Check",
     "FeatureStore",
     "Fitted",
+    "Gain",
     "Images",
     "Results",
     "Trial",
+    "Verdict",
     "complete_flags",
+    "hits_of_the_rival",
     "open_outputs",
-    "progress",
     "read_images",
     "summarise",
+    "turn_to_write",
     "write_report",
     "write_run",
 ]

@@ -1,21 +1,23 @@
 """cure.py's flags that are left open, and the run folders that it writes."""
 
 import argparse
+import hashlib
 import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from filelock import BaseFileLock, FileLock
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from .. import datasets
-from ..data.fingerprints import identities
+from ..data.copies import subjects_of
+from ..data.fingerprints import fingerprints, identities
 from ..data.masks import masks_checksum
 from ..data.splitting import BY_FAMILY
 from ..reports import Outputs, evaluate
 from ..reports.page import PAGES
+from ..reports.unseen import FIELD_FILE
 from .images import Images
 from .results import Fitted, Results
 
@@ -49,16 +51,20 @@ def complete_flags(args: argparse.Namespace) -> None:
         args.bf16 = has_bfloat16(args.device)
 
 
-def progress(names: Iterable[str]) -> Iterable[str]:
-    return tqdm(names, "cross-validating", unit="candidate", delay=2, leave=False)
-
-
-def open_outputs(args: argparse.Namespace) -> Outputs:
-    """The folder to write in. One that has another job's files is refused."""
+def open_outputs(args: argparse.Namespace, images: Images) -> Outputs:
+    """The folder to write in. Other images, masks or features make another job, with its own."""
+    masks = None if images.masks is None else masks_checksum(images.masks)
+    inputs = images.data.train.sha256(images.field), masks, args.arch, args.seed
+    checksum = hashlib.sha256(ascii(inputs).encode()).hexdigest()[:6]
+    job = f"the cure of {args.dataset} with {args.field or 'no field'} (inputs {checksum})"
     name = Path(args.dataset).name.removesuffix(".csv")
-    job = f"the cure of {args.dataset}"
     files = ["baseline", "chosen", "results.json", "field.png", *PAGES]
     return Outputs(args.out, f"runs/{name}-cure", job, *files)
+
+
+def turn_to_write(args: argparse.Namespace) -> BaseFileLock:
+    """Jobs that finish together must not both take the same free folder."""
+    return FileLock(datasets.cache_folder(Path(args.data_dir)) / "cure.lock")
 
 
 def write_run(
@@ -72,6 +78,7 @@ def write_run(
     """model.pt and result.json, as the method scripts write them."""
     data = images.data
     config = results["config"] | {"method": "plain" if model.name == "baseline" else model.name}
+    del config["model"]  # it is no part of this one
     record = data.describe()
     if not model.with_field:
         config["field"] = None
@@ -88,6 +95,9 @@ def write_run(
     trained = torch.cat([identities(split, data_dir) for split in trained_on])
     with datasets.replacing(folder / "model.pt") as file:
         torch.save({**about, "trained": trained, "networks": network.state_dict()}, file)
+    if model.with_field and images.field:  # apart, since model.pt may be shared
+        field = {"labels": images.field.labels, "subjects": subjects_of(images.field).tolist()}
+        torch.save(field | {"prints": fingerprints(images.field, data_dir)}, folder / FIELD_FILE)
 
     hits = model.head(test_features).argmax(1) == data.test.labels
     result = {

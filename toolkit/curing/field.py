@@ -1,68 +1,130 @@
-"""Read the images from the field, and set them against the data set's own."""
+"""Read the images from the field, and check them as a test split is checked."""
 
 import argparse
 import os
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import Data, Refusal, Split, View, datasets, some
-from ..data.copies import joined_by_subject, likeness, of_these_subjects, subjects_of
+from ..data.copies import (
+    firsts_of,
+    has_several_classes,
+    joined_by_subject,
+    likeness,
+    of_these_subjects,
+    subjects_of,
+)
+from ..data.finder import ImageFinder
 from ..data.fingerprints import fingerprints
 from ..data.own import own_images
+from ..data.tables import bare, read_table
 from ..reports import evaluate
+
+
+def reading_flags(args: argparse.Namespace) -> tuple[list[str], str | None]:
+    """--columns and --images-dir, as far as they suit the field. A list has its own headers."""
+    columns = args.columns or []
+    if os.path.isdir(args.field):
+        return [choice for choice in columns if choice in ("label=inner", "label=outer")], None
+    path = Path(args.field)
+    lines = read_table(path).lines
+    words = {bare(cell) for line in lines for cell in line.cells}
+    columns = [choice for choice in columns if bare(choice.partition("=")[2]) in words]
+    is_beside = bool(lines) and ImageFinder(path.parent).finds_any(lines[-1].cells)
+    return columns, None if is_beside else args.images_dir
 
 
 def list_field(args: argparse.Namespace, classes: list[str]) -> tuple[Split, list[str]]:
     """The field's files, labelled with the data set's classes, and any warnings."""
     if not os.path.isabs(args.field):
         raise Refusal("--field takes a folder or a list of your own images")
-    # The flags that say how to read one list may not suit a folder, nor the other way round.
-    is_alike = os.path.isdir(args.field) == os.path.isdir(args.dataset)
-    has_flags = is_alike or not os.path.isabs(args.dataset)
-    columns = args.columns if has_flags else None
-    images_dir = args.images_dir if has_flags else None
     try:
+        columns, images_dir = reading_flags(args)
         listed = own_images(Path(args.field), Path(args.data_dir), columns, images_dir, None)
     except Refusal as error:
         raise Refusal(f"--field: {error}") from error
 
-    warnings = []
+    warnings = list(listed.warnings)
     if not listed.is_unsplit:
         warnings.append("the field has splits, and only its test images are used")
-    label_of = torch.tensor(evaluate.match(listed.classes, classes))
-    field = replace(listed.test, labels=label_of[listed.test.labels], groups=None)
+    label_of = evaluate.match(listed.classes, classes)
     unknown = some(name for name, label in zip(listed.classes, label_of, strict=True) if label < 0)
+    absent = some(name for label, name in enumerate(classes) if label not in label_of)
+    if unknown and absent:  # so the names may be misspelt
+        cause = f"the field has classes that the data set lacks ({unknown}), and lacks {absent}"
+        raise Refusal(f"{cause}: spell them alike, or remove those not to be scored")
+    field = replace(listed.test, labels=torch.tensor(label_of)[listed.test.labels], groups=None)
     is_known = field.labels >= 0
-    if not is_known.any():
-        cause = f"the field's classes ({unknown}) are none of the data set's ({some(classes)})"
-        raise Refusal(f"{cause}: spell them alike")
     if unknown:
         count = int((~is_known).sum())
         warnings.append(f"left out {count} field images of {unknown}, which the data set lacks")
     return field[is_known], warnings
 
 
-def copies_of(field: Split, other: Split, args: argparse.Namespace) -> tuple[Tensor, Tensor]:
-    """Which of the field's images are in another split, and which of that split's in the field."""
-    if args.find_copies:
-        prints = [fingerprints(split, Path(args.data_dir)) for split in (field, other)]
-        labels = field.labels.tolist() + other.labels.tolist()
-        pictures = likeness(torch.cat(prints), [str(label) for label in labels]).pictures
-    else:
-        names = [*image_paths(field), *image_paths(other)]
-        number_of = {name: number for number, name in enumerate(names)}
-        pictures = torch.tensor([number_of[name] for name in names])
-    ours, theirs = pictures.split([len(field), len(other)])
-    return torch.isin(ours, theirs), torch.isin(theirs, ours)
-
-
 def image_paths(split: Split) -> list[str]:
     if split.names is None:
         return [""] * len(split)
     return [os.path.realpath(name) for name in split.names]
+
+
+def class_of_each_folder(split: Split) -> dict[str, int]:
+    """By the name of each folder whose images are all of one class."""
+    labels = defaultdict(set)
+    for path, label in zip(image_paths(split), split.labels.tolist(), strict=True):
+        labels[Path(path).parent.name].add(label)
+    return {folder: min(found) for folder, found in labels.items() if len(found) == 1}
+
+
+def check_labels(field: Split, data: Data) -> None:
+    """Refuse a field whose labels are at odds with the data set's."""
+    label_of = dict(zip(image_paths(field), field.labels.tolist(), strict=True))
+    for split in data.splits().values():
+        for path, label in zip(image_paths(split), split.labels.tolist(), strict=True):
+            if label_of.get(path, label) != label:
+                cause = f"{path} is in the data set too, in the class {data.classes[label]}"
+                raise Refusal(f"--field: {cause}. Move the field out of it, or mend the labels")
+
+    if all(name.isdecimal() for name in data.classes):  # two lists may be numbered differently
+        ours = class_of_each_folder(data.train)
+        for folder, label in class_of_each_folder(field).items():
+            if ours.get(folder, label) != label:
+                cause = f"the field numbers the images in {folder}/ as {data.classes[label]}"
+                cause += f", and the data set as {data.classes[ours[folder]]}"
+                raise Refusal(f"{cause}: number the classes alike, or give them names")
+
+
+class Overlap(NamedTuple):
+    """Each has an entry for every image of a split."""
+
+    is_copy: Tensor  # of an image in the other split, or of the same subject as one
+    is_frame: Tensor  # of one of its clips, which a copy is too
+
+
+def overlaps(field: Split, other: Split, args: argparse.Namespace) -> tuple[Overlap, Overlap]:
+    """The field's with another split, and that split's with the field."""
+    labels = torch.cat([field.labels, other.labels])
+    if args.find_copies:
+        prints = [fingerprints(split, Path(args.data_dir)) for split in (field, other)]
+        pictures, _, clips = likeness(torch.cat(prints), [str(k) for k in labels.tolist()])
+        is_a_place = has_several_classes(firsts_of(clips), labels)  # a clip has one class
+        clips = torch.where(is_a_place, pictures + len(labels), clips)
+    else:
+        names = [*image_paths(field), *image_paths(other)]
+        number_of = {name: number for number, name in enumerate(names)}
+        pictures = clips = torch.tensor([number_of[name] for name in names])
+
+    is_field = torch.arange(len(labels)) < len(field)
+    found = []
+    for rows, split, rest in ((is_field, field, other), (~is_field, other, field)):
+        is_copy = torch.isin(pictures[rows], pictures[~rows])
+        is_copy |= of_these_subjects(split, subjects_of(rest))
+        found.append(Overlap(is_copy, is_copy | torch.isin(clips[rows], clips[~rows])))
+    return found[0], found[1]
 
 
 def clips_of(field: Split, args: argparse.Namespace) -> Tensor:
@@ -74,33 +136,31 @@ def clips_of(field: Split, args: argparse.Namespace) -> Tensor:
     return clips * (field.labels.max() + 1) + field.labels  # a clip has one class
 
 
-def read_field(args: argparse.Namespace, data: Data) -> tuple[Split, Tensor, list[str]]:
+def read_field(args: argparse.Namespace, data: Data) -> tuple[Split | None, Tensor, list[str]]:
     """The decoded field images that are new, which test images they give away, and warnings."""
     data_dir = Path(args.data_dir)
     field, warnings = list_field(args, data.classes)
+    check_labels(field, data)
 
-    is_trained_on, _ = copies_of(field, data.train, args)
-    if is_trained_on.all():
-        raise Refusal("every --field image is in the training set: give new ones")
-    if is_trained_on.any():
-        names = some(image_paths(field[is_trained_on]))
-        count = int(is_trained_on.sum())
-        warnings.append(f"left out {count} field images that are in the training set: {names}")
-        field = field[~is_trained_on]
-    of_known_subjects = int(of_these_subjects(field, subjects_of(data.train)).sum())
-    if of_known_subjects:
-        warnings.append(
-            f"{of_known_subjects} field images have the subject of a training image, "
-            "so each is held out together with that subject's other images"
-        )
+    trained_on, _ = overlaps(field, data.train, args)
+    if trained_on.is_copy.all():
+        cause = "every --field image is in the training set, or of one of its subjects"
+        raise Refusal(f"{cause}: give new ones")
+    if trained_on.is_frame.any():
+        count = f"{int(trained_on.is_frame.sum())} of the {len(field)} field images"
+        names = some(image_paths(field[trained_on.is_frame]), 3)
+        warnings.append(f"left out {count}, as the training set has their like: {names}")
+        field = field[~trained_on.is_frame]
+    if not field:
+        return None, torch.zeros(len(data.test), dtype=torch.bool), warnings
 
-    _, is_given_away = copies_of(field, data.test, args)
-    is_given_away |= of_these_subjects(data.test, subjects_of(field))
-    if is_given_away.any():
-        count = int(is_given_away.sum())
-        warnings.append(f"left out {count} test images, as copies or subjects of field images")
+    _, given_away = overlaps(field, data.test, args)
+    if given_away.is_frame.any():
+        count = f"{int(given_away.is_frame.sum())} test images"
+        warnings.append(f"left out {count}, as copies, clips or subjects of field images")
 
     field.families = joined_by_subject(clips_of(field, args), field.subjects)
     grey_bits = data.grey_bits or datasets.survey([field], data_dir)[0]
     view = View(args.image_size, grey_bits, whole=data.whole)
-    return datasets.decode(field, view, data_dir, ("field", args.field)), is_given_away, warnings
+    decoded = datasets.decode(field, view, data_dir, ("field", args.field))
+    return decoded, given_away.is_frame, warnings

@@ -2,23 +2,27 @@
 
 import argparse
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .. import Data, Refusal, Split, datasets, seeded, some
-from ..data.copies import firsts_of, joined_by_subject, relate, seen_in_training, subjects_of
+from .. import Data, Split, datasets, seeded
+from ..data.copies import firsts_of, relate, seen_in_training
 from ..data.masks import load_masks, made_whole, redraw_unkept
 from ..data.own import new_images
-from ..shortcuts.cues import cue_offsets, groups_cross_classes
+from ..shortcuts import cues
+from .check import Check
 from .field import read_field
 
-FOLDS = 5
+FOLDS = 10  # so that a head which is scored has had nine of a class's ten field images
+# Both of these are set by hand, and are in percent.
+FEWEST_CONTRADICTED = 3.0  # of the training images, for a cure to learn from them
+CUT_ACROSS = 10.0  # that the cues must lose when each group counts alike, for groups to be a check
+
 CheckedOn = Literal["field", "groups"] | None
 
 
@@ -30,6 +34,7 @@ class Images:
     field: Split | None
     masks: Tensor | None  # what to keep of each training image
     is_scored: Tensor  # for each test image: no example gives it away
+    finding: cues.CueFinding
     warnings: list[str]
 
     @cached_property
@@ -45,48 +50,75 @@ class Images:
         return torch.arange(len(self.labels)) >= len(self.data.train)
 
     @cached_property
-    def has_groups(self) -> bool:
-        return groups_cross_classes(self.data.train)
+    def cue_beliefs(self) -> Tensor:
+        field_images = self.field.images if self.field else None
+        return cues.cue_beliefs(self.data.train, len(self.data.classes), field_images)
+
+    @property
+    def cue_hits(self) -> Tensor:
+        return self.cue_beliefs.argmax(1) == self.labels
+
+    @property
+    def has_counter_examples(self) -> bool:
+        """The cues must mostly be right, or their mistakes would be mere noise."""
+        return self.finding.tells and self.finding.contradicted >= FEWEST_CONTRADICTED
+
+    def class_names(self, split: Split) -> list[str]:
+        return [self.data.classes[label] for label in split.labels.tolist()]
 
     @cached_property
+    def across_groups(self) -> Check | None:
+        """The check on each pair of a class and a group, if the groups cut across the cues."""
+        train = self.data.train
+        if train.groups is None or self.data.planted:
+            return None
+        names = self.class_names(train)
+        groups = [self.data.groups[group] for group in train.groups.tolist()]
+        pairs = [f"{name} / {group}" for name, group in zip(names, groups, strict=True)]
+        families = cues.held_out_together([train])
+        cue_hits = self.cue_hits[~self.is_field]
+        by_class = Check(names, families, cue_hits, len(self.data.classes))
+        by_pair = replace(by_class, parts=pairs)
+        return by_pair if by_pair.cues_alone <= by_class.cues_alone - CUT_ACROSS else None
+
+    def check(self) -> Check | None:
+        """The images that might tell a cure from a cheat."""
+        if not self.field:
+            return self.across_groups
+        assert self.field.families is not None
+        names = self.class_names(self.field)
+        cue_hits = self.cue_hits[self.is_field]
+        return Check(names, self.field.families, cue_hits, len(self.data.classes))
+
+    @property
     def checked_on(self) -> CheckedOn:
-        """What there is that can tell a cure from a cheat."""
         if self.field:
             return "field"
-        return "groups" if self.has_groups else None
+        return "groups" if self.across_groups else None
 
     @cached_property
     def sources(self) -> Tensor:
         """For each example: 0 for the field, and otherwise a number for its group."""
         sources = (~self.is_field).long()
-        if self.has_groups and self.data.train.groups is not None:
+        if self.across_groups and self.data.train.groups is not None:
             sources[~self.is_field] += self.data.train.groups
         return sources
 
-    @cached_property
-    def families(self) -> Tensor:
-        """For each example, the first of those of its picture, clip or subject."""
-        numbers = []
-        start = 0
-        for split in self.splits:
-            alone = torch.arange(len(split))
-            numbers.append(start + (alone if split.families is None else firsts_of(split.families)))
-            start += len(split)
-        subjects = np.concatenate([subjects_of(split) for split in self.splits])
-        return joined_by_subject(torch.cat(numbers), subjects)
-
     def folds(self, seed: int) -> Tensor:
-        """Whole families are dealt out, so that each fold has some of each class and source."""
-        firsts = self.families.unique()
-        firsts = firsts[torch.randperm(len(firsts), generator=seeded(seed))]
-        pairs = self.sources[firsts] * len(self.data.classes) + self.labels[firsts]
-        fold_of_first = torch.zeros_like(self.families)
-        fold_of_first[firsts[pairs.argsort(stable=True)]] = torch.arange(len(firsts)) % FOLDS
-        return fold_of_first[self.families]
+        """For each example, its fold, or -1 if it is no part of the check.
 
-    def cue_beliefs(self) -> Tensor:
-        """log p(class | cues) for each training image, as if the classes were of one size."""
-        return cue_offsets(self.data)
+        Whole families are dealt out, so that each fold has some of each class and group.
+        """
+        check = self.check()
+        assert check
+        families = firsts_of(check.families)
+        firsts = families.unique()
+        firsts = firsts[torch.randperm(len(firsts), generator=seeded(seed))]
+        in_order = firsts[check.part_numbers[firsts].argsort(stable=True)]
+        fold_of_first = torch.zeros_like(families)
+        fold_of_first[in_order] = torch.arange(len(firsts)) % FOLDS
+        unchecked = torch.full([len(self.labels) - len(families)], -1)
+        return torch.cat([unchecked, fold_of_first[families]])
 
     @cached_property
     def donors(self) -> Tensor:
@@ -100,23 +132,6 @@ class Images:
         each_after_its_donor = torch.stack([self.donors[own], own], dim=1).flatten()
         masks = self.masks if len(self.masks) == 1 else self.masks[each_after_its_donor]
         return redraw_unkept(self.data.train.images[each_after_its_donor], masks)[1::2]
-
-
-def check_families(images: Images, finds_copies: bool) -> list[str]:
-    """Cross-validation must hold some of a class out, and learn from the rest."""
-    classes = images.data.classes
-    lone = []
-    for label, name in enumerate(classes):
-        families = images.families[(images.labels == label) & ~images.is_field]
-        if len(families.unique()) < 2:
-            lone.append(name)
-    cause = f"the training images of {some(lone)} are all of one picture, clip or subject"
-    if len(classes) - len(lone) < 2:
-        remedy = "add others"
-        if finds_copies:
-            remedy += " or, if they are of different objects, give --no-find-copies"
-        raise Refusal(f"{cause}, so none can be held out: {remedy}")
-    return [f"{cause}, so the choice could not allow for them"] if lone else []
 
 
 def read_images(args: argparse.Namespace) -> Images:
@@ -141,8 +156,7 @@ def read_images(args: argparse.Namespace) -> Images:
     if args.masks:
         masks = load_masks(Path(args.masks), data.train, data_dir, data.whole)
 
-    images = Images(data, field, masks, is_scored, warnings)
-    warnings += check_families(images, args.find_copies)
+    images = Images(data, field, masks, is_scored, cues.cue_finding(data, data_dir), warnings)
     if data.groups and not data.planted and images.checked_on is None:
-        warnings.append("the list's groups follow its classes, so they cannot check a cure")
+        warnings.append("the list's groups do not cut across the cues, so they cannot check a cure")
     return images

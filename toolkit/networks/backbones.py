@@ -7,6 +7,7 @@ import copy
 import difflib
 import importlib
 import inspect
+import math
 import os
 import re
 import runpy
@@ -30,6 +31,10 @@ ANY_SIZE_TRANSFORMERS = [  # timm's modules
     *("davit", "deepseek_vit", "eva", "gemma4_vit", "hieradet_sam2"),
     *("naflexvit", "pvt_v2", "qwen3_vit", "tiny_vit", "vision_transformer"),
 ]
+WITH_NO_NETWORK = (
+    "with no network, run this once on another machine, copy its ~/.cache/huggingface here, "
+    "and set HF_HUB_OFFLINE=1"
+)
 IMAGENET_MEAN = 0.485, 0.456, 0.406
 IMAGENET_STD = 0.229, 0.224, 0.225
 
@@ -77,6 +82,13 @@ def is_transformer(arch: str) -> bool:
     return timm_config(arch).fixed_input_size or is_model_in_modules(model, ANY_SIZE_TRANSFORMERS)
 
 
+def in_whole_patches(arch: str, size: int) -> int:
+    """The least size from this one up that a transformer sees all of. It drops a part patch."""
+    patch = re.search(r"_patch(\d+)", arch)
+    side = int(patch[1]) if patch else 1
+    return math.ceil(size / side) * side
+
+
 def timm_model(arch: str, size: int, pretrained: bool = True, **options: int) -> nn.Module:
     """timm's model for images of this size. The options go to timm."""
     if timm_config(arch).fixed_input_size:  # a transformer, with an embedding for each place
@@ -84,7 +96,8 @@ def timm_model(arch: str, size: int, pretrained: bool = True, **options: int) ->
     import timm
 
     create: Callable[..., nn.Module] = timm.create_model
-    with blaming(f"cannot get {arch} for {size} pixels"):
+    remedy = WITH_NO_NETWORK if pretrained else ""
+    with blaming(f"cannot get {arch} for {size} pixels", remedy):
         return create(arch.removeprefix("timm/"), pretrained=pretrained, **options)
 
 
@@ -206,6 +219,10 @@ def backbone(
 ) -> tuple[Backbone, nn.Linear]:
     """An encoder and a head for it, from timm's model or the user's network."""
     if isinstance(arch, str) and is_timm(arch):
+        whole_size = in_whole_patches(arch, size)
+        if is_new and size != whole_size:
+            cause = f"{arch} would never see the edge of an image of {size} pixels"
+            raise Refusal(f"{cause}: give --image-size {whole_size}")
         is_pretrained = args.weights != "none"
         network = timm_model(arch, size, is_new and is_pretrained, num_classes=0)
         config = timm_config(arch)

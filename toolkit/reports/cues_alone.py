@@ -4,13 +4,13 @@ They cannot if the cues alone, which hardly show the object, get nearly all of t
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .. import Data
-from ..data.copies import firsts_of
-from ..shortcuts.cues import cue_features, cue_model, logistic
+from ..shortcuts.cues import cue_beliefs
 from . import Charts, Paragraphs, Study, TestSet, evaluate
 from .unseen import dataset_for_training
 
@@ -36,12 +36,11 @@ def answers_by_cues(study: Study, test: TestSet) -> Tensor:
             train = data.train.at_most(MOST_IMAGES)
             source = f"training images of {study.args.dataset}"
             seen = evaluate.decode(study, train, source, data.grey_bits)[view]
-            classifier = logistic(cue_features(seen), train.labels, len(data.classes))
+            beliefs = cue_beliefs(replace(train, images=seen), len(data.classes), images)
             label_of_output = torch.tensor(evaluate.match(data.classes, test.classes))
-            return label_of_output[classifier(cue_features(images)).argmax(1)]
-    families = test.split.families
-    family = torch.arange(len(images)) if families is None else firsts_of(families)
-    return cue_model(images, test.split.labels, len(test.classes), family).argmax(1)
+            return label_of_output[beliefs[len(train) :].argmax(1)]
+    split = replace(test.split, images=images, pictures=torch.arange(len(images)))
+    return cue_beliefs(split, len(test.classes)).argmax(1)
 
 
 def cues_alone_test(study: Study, charts: Charts) -> Paragraphs:

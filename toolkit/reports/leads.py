@@ -15,26 +15,29 @@ SHARED_SETTINGS = (  # a fair comparison keeps these the same
 )
 
 
-def paired_difference(hits: Tensor, other: Tensor, families: Tensor | None = None) -> Json:
+def paired_difference(
+    hits: Tensor, other: Tensor, families: Tensor | None = None, weights: Tensor | None = None
+) -> Json:
     """Two seeds x images tables of hits -> the first's lead in accuracy, with a 95% interval.
 
     It allows for the draw of the images, which the two share, and for the spread of any seeds.
-    The images of a family are drawn together.
+    The images of a family are drawn together. Any `weights` say how much each image counts.
     """
     from scipy.special import stdtrit  # Student's quantile, without the slow scipy.stats
 
     leads = hits.double().mean(0) - other.double().mean(0)  # one for each image
-    lead = float(leads.mean())
-    count = len(leads)
+    weights = torch.ones_like(leads) if weights is None else weights.double()
+    shares = weights / weights.sum()
+    lead = float(shares @ leads)
 
     # Each source of chance has a variance and degrees of freedom. The first is the images.
     # The second term is half a family each way (Agresti and Min). Without it, two models that agree
     # on a few images would be known to be equal.
-    members = torch.arange(count) if families is None else families
-    _, family, sizes = members.unique(return_inverse=True, return_counts=True)
-    deviations = torch.zeros(len(sizes)).double().index_add_(0, family, leads - lead)
-    squares = float(deviations.square().sum() + sizes.double().square().mean())
-    variances = [squares / count**2]
+    members = torch.arange(len(leads)) if families is None else families
+    _, family = members.unique(return_inverse=True)
+    sizes = family.bincount(shares)
+    deviations = family.bincount(shares * (leads - lead))
+    variances = [float(deviations.square().sum() + sizes.square().mean())]
     freedoms = [max(len(sizes) - 1, 1)]
     for seeds in (hits, other):
         if len(seeds) > 1:

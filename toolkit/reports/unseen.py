@@ -19,6 +19,7 @@ from . import Json, Run, Study, evaluate
 # If a smaller share of a run's training images can be found, they count as gone. A user may well
 # have deleted a few bad ones.
 LEAST_FOUND = 0.5
+FIELD_FILE = "field.pt"  # what cure.py keeps of the field images, which may well be moved
 
 
 class Images(NamedTuple):
@@ -72,7 +73,16 @@ def images_of_run(study: Study, run: Run) -> list[Images]:
 
 
 def field_images(study: Study, run: Run) -> list[Images]:
-    """Any images from the field that a run was trained on too, if they are still there."""
+    """Any images from the field that a run was trained on too."""
+    if (run.folder / FIELD_FILE).exists():
+        saved = torch.load(run.folder / FIELD_FILE, weights_only=True)
+        labels = saved["labels"]
+        subjects = np.array(saved["subjects"], dtype=object)
+        split = Split(
+            torch.empty(len(labels), 0), labels, subjects=subjects, prints=saved["prints"]
+        )
+        return [Images(split, run.record["classes"])]
+    # A model.pt that has been taken out of its folder, or is older, finds them where they were.
     if run.config.get("field") and run.trained is not None:
         with suppress(ValueError, OSError):
             data = evaluate.read_set(study, run.config["field"])
@@ -130,10 +140,10 @@ def novelty(study: Study, test: Images, is_ood: bool) -> Novelty:
         # A clip has one class. Where a scene has more, it is a place, and each class counts apart.
         clips = found.clips[:count] * len(test.classes) + split.labels
 
-    # Their subjects. In another list, the same name may be another patient's.
+    # Their subjects. In a shifted set, a training list's name may be another patient's.
     subjects = [subjects_of(split)[is_seen.numpy()]]
-    if not is_ood:
-        subjects += [subjects_of(each.split) for each in trained]
+    fields = [images for run in study.runs() for images in field_images(study, run)]
+    subjects += [subjects_of(each.split) for each in (fields if is_ood else trained)]
     is_seen |= of_these_subjects(split, np.concatenate(subjects))
     families = joined_by_subject(clips, split.subjects)
     return Novelty(is_seen, shares_a_clip, shares_a_scene, families)

@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from .. import some
+from ..shortcuts.cues import SUFFICING, get_so_far
 from . import Json, Study, evaluate
 from .reliance import CUES
 
 escape = evaluate.escape
-NEARLY_ALL = 0.75  # of the way from guessing to certainty, for the cues alone
 COLLAPSE = 25  # points by which a class falls short of the model's accuracy, or of the baseline's
 FEWEST_ERRORS = 2  # in a class, for it to have collapsed
 COLLAPSES_NAMED = 4
@@ -24,8 +24,8 @@ def no_better_than_guessing(score: float, result: Json) -> bool:
 def cues_suffice(results: Json) -> bool:
     if "cues_alone" not in results:
         return False
-    guessing = 100 / results["cues_alone"]["classes"]
-    return results["cues_alone"]["balanced"] >= guessing + NEARLY_ALL * (100 - guessing)
+    cues = results["cues_alone"]
+    return get_so_far(cues["balanced"], cues["classes"], SUFFICING)
 
 
 def cannot_tell(results: Json) -> list[str]:

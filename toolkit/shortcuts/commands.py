@@ -10,10 +10,6 @@ from .results import MASK_CURES, Cure
 
 MANY_IMAGES = 10_000  # above this, train for a fixed time and not for a number of epochs
 PLAIN = ["--method", "plain"]
-TRAINING_FLAGS = {  # of the cures that need no masks
-    Cure.BALANCE_GROUPS: [*PLAIN, "--balance-groups"],
-    Cure.INBIASED: ["--method", "inbiased"],
-}
 
 
 def command(script: str, flags: list[str], out: Path) -> str:
@@ -51,11 +47,8 @@ def from_scratch(
     args: argparse.Namespace, data: Data, cure: Cure, masks: Path | None, out: Path
 ) -> list[str]:
     """Train a small network plainly, train it with the cure, and compare the two."""
-    runs = {out / "baseline": PLAIN}
-    if masks is not None:
-        runs[out / "cure"] = [*PLAIN, *shell.flag("--masks", masks)]
-    elif cure in TRAINING_FLAGS:
-        runs[out / "cure"] = TRAINING_FLAGS[cure]
+    cured = [*PLAIN, *shell.flag("--masks", masks)] if masks else ["--method", "inbiased"]
+    runs = {out / "baseline": PLAIN, out / "cure": cured}
     script, preset = choose_trainer(cure, len(data.train))
     device = shell.flag("--device", args.device)
     shared = [*data_flags(args), *shell.flag("--image-size", args.image_size), *device, *preset]

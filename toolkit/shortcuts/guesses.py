@@ -9,18 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import Data, Split, seeded
+from .. import Data, Split
 from ..reports import Outputs
 from ..reports.predictions import as_text
 from . import features
+from .cues import FIRM_LEAD, held_out_beliefs, held_out_together
 from .marks import Mark
 from .results import Cue
-from .scores import FOLDS, RIDGE
 
-FIRM_LEAD = (
-    0.5  # in probability, of another class over its own, for an image to contradict the cues
-)
-SCALES = torch.logspace(-1, 3, 25)  # that are tried, to turn the regression's outputs into logits
 COLUMNS = "path", "split", "class", "copy_of", "conflict", "cues_say", "p_own_class", "contradicts"
 
 
@@ -81,15 +77,6 @@ def names_of(split: Split) -> list[str]:
     return [str(name) for name in names]
 
 
-def ridge(rows: Tensor, truth: Tensor) -> Tensor:
-    """The weights, D x K, of a regression in which every class counts alike."""
-    targets = truth.float()
-    weights = targets @ (1 / targets.sum(0).clamp(min=1)) / truth.shape[1]
-    weighted = rows.T * weights
-    penalty = RIDGE * torch.eye(rows.shape[1])
-    return torch.linalg.solve(weighted @ rows + penalty, weighted @ (targets - 1 / truth.shape[1]))
-
-
 def guess(data: Data, chosen: Tensor, cues: list[Cue], marks: list[Mark], size: int) -> Guesses:
     """Learn from the `chosen` training images. None is guessed by a fit that saw it or its copy."""
     splits = list(data.splits().values())
@@ -97,31 +84,11 @@ def guess(data: Data, chosen: Tensor, cues: list[Cue], marks: list[Mark], size: 
     judged = labels[chosen].unique()
     truth = labels[chosen, None] == judged
     rows = all_features(splits, cues, marks, size)
-    std, mean = torch.std_mean(rows[chosen], dim=0)
-    rows = F.pad(rows.sub_(mean).div_(std + 1e-3), [0, 1], value=1)  # the 1 is for the intercept
-
-    folds = torch.randperm(len(labels), generator=seeded(0)) % FOLDS
-    if data.train.families is not None:
-        folds = folds[torch.cat([s.families for s in splits if s.families is not None])]
-    fits = []
-    held_out = torch.empty(truth.shape)
-    for fold in range(FOLDS):
-        is_held = folds[chosen] == fold
-        fits.append(ridge(rows[chosen[~is_held]], truth[~is_held]))
-        held_out[is_held] = rows[chosen[is_held]] @ fits[fold]
-    losses = [F.cross_entropy(scale * held_out, truth.int().argmax(1)) for scale in SCALES]
-    scale = SCALES[torch.stack(losses).argmin()]
-
-    guesses = Guesses(torch.empty_like(labels), torch.empty(len(labels)), torch.empty(len(labels)))
-    for fold in range(FOLDS):
-        for part in (folds == fold).nonzero()[:, 0].split(1024):
-            probabilities = (scale * rows[part] @ fits[fold]).softmax(1)
-            is_own = labels[part, None] == judged
-            belief = (probabilities * is_own).sum(1).where(is_own.any(1), torch.nan)
-            guesses.said[part] = judged[probabilities.argmax(1)]
-            guesses.belief[part] = belief
-            guesses.lead[part] = probabilities.amax(1) - belief
-    return guesses
+    chances = held_out_beliefs(rows, held_out_together(splits), chosen, truth).exp_()
+    own_column = torch.searchsorted(judged, labels).clamp(max=len(judged) - 1)
+    belief = chances.gather(1, own_column[:, None])[:, 0]
+    belief = belief.where(torch.isin(labels, judged), torch.nan)
+    return Guesses(judged[chances.argmax(1)], belief, chances.amax(1) - belief)
 
 
 class Entry(NamedTuple):

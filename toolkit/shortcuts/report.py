@@ -13,6 +13,7 @@ from .. import Data, Split, datasets
 from ..data.masks import redraw_unkept
 from ..reports import Figures, GalleryRow, Outputs, evaluate
 from ..reports.page import write_pages
+from .cues import CueFinding
 from .features import GRID, each_cell
 from .guesses import Entry, Guesses
 from .marks import Mark
@@ -31,27 +32,15 @@ TITLES = {
 FINDINGS = {
     Finding.SUSPECT: "suspected",
     Finding.EXPLAINED: "explained by the object or by another cue",
-    Finding.UNSURE: "too few images to tell",
+    Finding.UNSURE: "unsure: its interval spans the threshold",
     Finding.WEAK: "not suspected",
 }
 CURES = {
     Cure.MASK_MARKS: "The cure to try is masks, with which training redraws the marks.",
     Cure.MASK_BACKGROUNDS: "The cure to try is masks, with which training swaps backgrounds.",
     Cure.MASK_BORDER: "The cure to try is a mask, with which training swaps borders.",
-    Cure.MEASURE: "cure.py will try several cures, and keep one only if it does no harm.",
-    Cure.BALANCE_GROUPS: (
-        "Your groups share some classes, so the cure to try makes the network learn from the "
-        "images that are rare in their group."
-    ),
     Cure.INBIASED: "The cure to try is InBiaseD, whose edges hardly show a colour.",
-    Cure.NAME_SOURCES: (
-        "Training could learn from those, but it cannot see the files. Write a list that gives "
-        "each image's source in a `group` column, and diagnose that."
-    ),
-    Cure.COLLECT_IMAGES: (
-        "**No training can fix this**: too few images contradict the cue, and nothing can be "
-        "masked. Collect images of each class from the others' sources or settings, even one in 20."
-    ),
+    Cure.MEASURE: "The cure to try is cure.py, which needs a few images from the field.",
 }
 FIELD = (
     "Only images from where the model will be used can show that it works there. Label ten of each "
@@ -92,23 +81,41 @@ def counts(fact: Fact) -> str:
     )
 
 
-def describe_findings(results: Results, fewest: int, asked_for_masks: bool) -> list[str]:
+def doubt(cue: Cue, result: CueResult) -> str:
+    """On a cue whose interval spans its threshold."""
+    low, high = result["interval"]
+    return (
+        f"**Unsure: {TITLES[cue]}.** By this alone, a class can be told from other classes "
+        f"{result['accuracy']:.0f}% of the time (95% interval {low:.0f} to {high:.0f}), where "
+        "guessing gives 50%. Four times as many images would halve that interval."
+    )
+
+
+def with_no_suspect(results: Results, finding: CueFinding) -> str:
+    doubts = []
+    for name, cue in results["cues"].items():
+        if cue["finding"] == Finding.UNSURE:
+            doubts.append(doubt(Cue(name), cue))
+    if doubts:
+        return " ".join(doubts)
+    return "**No one cue stands out.**" if finding.tells else "**No shortcut is suspected.**"
+
+
+def describe_findings(
+    results: Results, finding: CueFinding | None, fewest: int, asked_for_masks: bool
+) -> list[str]:
     """What we found, as paragraphs of Markdown. A class is judged if it has `fewest` images."""
     paragraphs = []
     for name in results["suspects"]:
         paragraphs.append(suspicion(Cue(name), results["cues"][name]))
         if name in results["facts"]:
             paragraphs[-1] += f" {counts(results['facts'][name])}"
-    if results["suspects"]:
-        summary = (
-            "A cue may be a true one, as colour is for fruit. Will it hold in the model's use?"
-        )
-    elif results["too_few"]:
+    if not finding:
         summary = f"**There are too few images to tell.** A class needs {fewest}, and better 100."
+    elif results["suspects"]:
+        summary = f"A cue may be a true one, as colour is for fruit. {finding.in_words()}"
     else:
-        summary = (
-            f"**No shortcut is suspected**, though a faint or rare one could be there. {FIELD}"
-        )
+        summary = f"{with_no_suspect(results, finding)} {finding.in_words()} {FIELD}"
     paragraphs.append(summary)
     for warning in results["warnings"]:
         paragraphs.append(f"**Warning:** {evaluate.escape(warning)}")
@@ -131,10 +138,11 @@ def describe_advice(results: Results, is_small: bool, masks_made: str | None) ->
     ]
     if masks_made and masks_made != cure:
         paragraphs.append(f"These commands try the masks of your `--find {masks_made}` instead.")
-    if not is_small and importlib.util.find_spec("timm") is None:
+    from_scratch = is_small and cure is not Cure.MEASURE
+    if not from_scratch and importlib.util.find_spec("timm") is None:
         paragraphs.append("First run `pip install timm`, for the network.")
     paragraphs.append(textwrap.indent("\n".join(results["commands"]), "    "))
-    if is_small:
+    if from_scratch:
         caveat = "Test images that share the shortcut reward cheating, so judge by the reliance."
         return [*paragraphs, caveat]
     return [*paragraphs, FIELD]

@@ -28,11 +28,8 @@ class Cure(StrEnum):
     MASK_MARKS = "marks"  # these three are also the choices of --find
     MASK_BACKGROUNDS = "backgrounds"
     MASK_BORDER = "border"
-    MEASURE = "cure.py"  # which tries several
-    BALANCE_GROUPS = "--balance-groups"
     INBIASED = "--method inbiased"
-    NAME_SOURCES = "list the sources"  # as groups, since training cannot see the files
-    COLLECT_IMAGES = ""  # no training can fix it
+    MEASURE = "cure.py"  # with images from the field
 
 
 MASK_CURES = [Cure.MASK_MARKS, Cure.MASK_BACKGROUNDS, Cure.MASK_BORDER]
@@ -72,6 +69,7 @@ class Results(TypedDict):
 
     format_version: int
     cues: dict[str, CueResult]  # by Cue; empty unless two classes could be judged
+    cues_alone: float | None  # their accuracy together, in percent, as cure.py has it too
     dataset: str
     images: int  # how many were examined
     image_size: int

@@ -41,7 +41,7 @@ def flag(name: str, value: object) -> list[str]:
 
 def command(script: str, words: list[str]) -> str:
     """A line that starts one of our scripts, as installed or as a file, like the one in hand."""
-    package = __name__.rpartition("support.")[0]  # empty unless we were imported as a package
+    package = __name__.rpartition("toolkit.")[0]  # empty unless we were imported as a package
     path = Path(__file__).parents[2] / f"{script}.py"
     if package:
         start = ["-m", f"{package}{script}"]

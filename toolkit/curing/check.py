@@ -1,0 +1,91 @@
+"""Score models on the images that check a cure. Accuracies are in percent."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from ..reports import evaluate
+from ..reports.leads import paired_difference
+from ..shortcuts.cues import SUFFICING, get_so_far
+
+
+class Score(TypedDict):
+    accuracy: float
+    interval: list[float]  # 95%
+    images: int
+    parts: dict[str, float]  # the accuracy on each class, or each pair of a class and a group
+
+
+class Gain(TypedDict):
+    """One model's accuracy less another's, on the same images."""
+
+    difference: float
+    interval: list[float]  # 95%
+
+
+def weights_of(parts: list[str]) -> Tensor:
+    """For each image, a weight with which every part counts alike."""
+    sizes = Counter(parts)
+    return 1 / torch.tensor([sizes[part] for part in parts], dtype=torch.double)
+
+
+def score(hits: Tensor, parts: list[str], families: Tensor | None) -> Score:
+    """The mean of the accuracies on the parts, of which each image names its own."""
+    by_part = {str(part): accuracy for part, accuracy in evaluate.tally(hits, parts).items()}
+    accuracy = sum(by_part.values()) / len(by_part)
+
+    # Kish's effective size allows for the unequal weights, and for a family's being drawn as one.
+    weights = weights_of(parts)
+    if families is not None:
+        weights = families.bincount(weights)
+    count = float(weights.sum().square() / weights.square().sum())
+    low, high = evaluate.wilson(count * min(accuracy / 100, 1), count)
+    interval = [max(min(low, accuracy), 0.0), min(max(high, accuracy), 100.0)]  # despite rounding
+    in_order = dict(sorted(by_part.items()))
+    return Score(accuracy=accuracy, interval=interval, images=len(hits), parts=in_order)
+
+
+@dataclass
+class Check:
+    """The field images or, with none, the training images by their groups. An entry for each."""
+
+    parts: list[str]  # its class, or its pair of a class and a group
+    families: Tensor  # a number that it shares with all of its picture, clip or subject
+    cue_hits: Tensor  # whether the cues alone name its class
+    class_count: int
+
+    def score(self, hits: Tensor) -> Score:
+        return score(hits, self.parts, self.families)
+
+    def gain(self, hits: Tensor, other: Tensor) -> Gain:
+        found = paired_difference(hits[None], other[None], self.families, weights_of(self.parts))
+        return Gain(difference=found["difference"], interval=found["interval"])
+
+    @cached_property
+    def part_numbers(self) -> Tensor:
+        number_of = {part: number for number, part in enumerate(sorted(set(self.parts)))}
+        return torch.tensor([number_of[part] for part in self.parts])
+
+    @property
+    def cues_alone(self) -> float:
+        return self.score(self.cue_hits)["accuracy"]
+
+    @property
+    def cues_suffice(self) -> bool:
+        return get_so_far(self.cues_alone, self.class_count, SUFFICING)
+
+    @property
+    def lone_parts(self) -> list[str]:
+        """Those with one picture, clip or subject. It cannot be both learned from and held out."""
+        pairs = set(zip(self.parts, self.families.tolist(), strict=True))
+        family_counts = Counter(part for part, _ in pairs)
+        return sorted(part for part, count in family_counts.items() if count == 1)
+
+    @property
+    def too_few(self) -> bool:
+        """On images of one class, a model that always names that class would win."""
+        return bool(self.lone_parts) or len(set(self.parts)) == 1
