@@ -15,7 +15,7 @@ This method is our own, and is in neither paper. It stands on others' work:
 - The features: Oquab et al., "DINOv2", 2024, with the registers of Darcet et al., 2024.
 
 The file has the features first, then the head, the verdict, and the command.
-benchmarks/cures.py measures what each part of the head is worth.
+benchmarks/photographs/cures.py measures what each part of the head is worth.
 """
 
 from __future__ import annotations
@@ -225,14 +225,13 @@ def fit(recipe: Recipe, examples: Examples, held_out: Tensor | None = None) -> n
     width = features.shape[1]
     used = width // READOUTS if recipe.focused else width
     head = fit_head(features[:, :used], labels, weights, offsets, penalty)
+    # The readouts that it did not use get weights of 0, so every head takes the same features.
     head.weight = nn.Parameter(F.pad(head.weight, [0, width - used]), requires_grad=False)
     head.in_features = width
     return head
 
 
 # The verdict
-
-SMALL_GAIN = 2.0  # points of accuracy. No more than this is not worth more labels to prove.
 
 
 def cross_validate(recipe: Recipe, examples: Examples, folds: Tensor) -> Tensor:
@@ -251,13 +250,11 @@ def cross_validate(recipe: Recipe, examples: Examples, folds: Tensor) -> Tensor:
 def decide(gain: curing.Gain, check: curing.Check) -> curing.Verdict:
     """From a model's gain over another, on the same images."""
     low, _ = gain["interval"]
-    if check.too_few:
+    if check.too_few or check.cues_suffice:
         return "unproven"
-    if low > 0:
-        return "better"
-    if check.cues_suffice:  # a cheat would do as well here
-        return "unproven"
-    return "no better" if gain["difference"] <= SMALL_GAIN else "unproven"
+    if low > 0:  # but a head may win here by never naming a class that these images lack
+        return "unproven" if check.absent else "better"
+    return "no better" if gain["difference"] <= curing.SMALL_GAIN else "unproven"
 
 
 def try_the_cure(
@@ -272,7 +269,7 @@ def try_the_cure(
 
     baseline = fitted(BASELINE)
     cure = baseline if recipe == BASELINE else fitted(recipe)
-    check = images.check()
+    check = images.check
     if check is None:
         return curing.Trial(images, baseline, cure, chosen=cure, verdict="unproven")
 
@@ -284,8 +281,14 @@ def try_the_cure(
         hits["baseline"] = cross_validate(BASELINE, examples, folds)
     gain = check.gain(hits["cure"], hits["baseline"])
     verdict = decide(gain, check)
-    chosen = baseline if verdict == "no better" else cure
-    hits["chosen"] = hits["baseline"] if verdict == "no better" else hits["cure"]
+    _, high = gain["interval"]
+    is_worse = high < 0 and not check.too_few
+    if verdict == "no better" or is_worse:
+        chosen = baseline
+        hits["chosen"] = hits["baseline"]
+    else:
+        chosen = cure
+        hits["chosen"] = hits["cure"]
 
     if rival is not None:  # the question is then whether our model is better than yours
         hits["model"] = rival

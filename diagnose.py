@@ -49,7 +49,6 @@ if TYPE_CHECKING or not __package__:
         Finding,
         MasksResult,
         Results,
-        percent,
         summarise,
     )
     from toolkit.shortcuts.sample import Sample, choose_images, take_sample
@@ -77,7 +76,6 @@ else:
         Finding,
         MasksResult,
         Results,
-        percent,
         summarise,
     )
     from .toolkit.shortcuts.sample import Sample, choose_images, take_sample
@@ -102,7 +100,7 @@ FEWEST_IMAGES = 20  # distinct ones, for a class to be judged at all
 WIDEST_MARGIN = 0.05  # a wider half interval that reaches the bar means "unsure"
 
 # Does a cue tell the labels? These and the next group were set on the TUNING sets of
-# benchmarks/diagnoses.py, except where another set is named, and are checked on its other sets.
+# benchmarks/photographs/diagnoses.py, unless another is named, and are checked on its other sets.
 BARS = {
     # Photographs with no shortcut reach 0.75 overall (stl10), and the weakest true background
     # 0.84 (bar). One class may go higher with no shortcut: 0.90 in tiny-imagenet, and 0.93 in
@@ -138,7 +136,7 @@ BACKDROP_CONTRAST = 30  # the distance in RGB from the other classes' borders, t
 BACKDROP_BAR = 0.985  # a border that scores more leaves no room for counter-examples
 MOST_BACKDROPS = 2  # if more classes have one, it may be a tint, and the rules above decide
 
-# Which cure? benchmarks/advice.py checks these by running the advice.
+# Which cure? benchmarks/photographs/advice.py checks these by running the advice.
 LARGEST_SMALL_IMAGE = 96  # pixels a side, as in STL-10: larger images go to cure.py
 GREY_RANGE = 3  # out of 255: a grey image's channels differ by less, as in chest-xrays
 GREY_SHARE = 0.75  # of the images must be grey, for the set to count as scans
@@ -158,9 +156,7 @@ class Evidence:
     marks: list[Mark]
     mark_scores: Score
     painted: Sample  # the rest is measured with any marks painted over, or they would tell too
-    cues: dict[
-        Cue, Score
-    ]  # the background, colour, texture and, if there are any, files and groups
+    cues: dict[Cue, Score]  # the background, colour, texture, and any files and groups
     middle: Score  # these three help to tell a cue from a glimpse of the object, or from a tint
     corners: Score
     corner_pattern: Score
@@ -382,14 +378,7 @@ def kind_of_images(images: Tensor, side: int) -> Kind:
     return Kind.PHOTOGRAPHS
 
 
-def border_tells_more_than_middle(evidence: Evidence) -> bool:
-    """The border's score is taken as the report gives it: in percent, to one decimal."""
-    border = percent(evidence.cues[Cue.BACKGROUND].overall())["accuracy"]
-    middle = 100 * evidence.middle.accuracy.mean()
-    return bool(border > middle)
-
-
-def choose_cure(evidence: Evidence, findings: dict[Cue, Finding], kind: Kind) -> Cure:
+def choose_cure(findings: dict[Cue, Finding], kind: Kind) -> Cure:
     """The first that fits. Cues show in one another, so the suspect's name is not enough."""
     suspects = {cue for cue, finding in findings.items() if finding is Finding.SUSPECT}
     if Cue.MARKS in suspects:
@@ -400,7 +389,7 @@ def choose_cure(evidence: Evidence, findings: dict[Cue, Finding], kind: Kind) ->
         return Cure.MASK_BACKGROUNDS
     if kind is Kind.SMALL and Cue.COLOUR in suspects:
         return Cure.INBIASED
-    if Cue.BACKGROUND in suspects and border_tells_more_than_middle(evidence):
+    if Cue.BACKGROUND in suspects:
         return Cure.MASK_BORDER  # the images are too small to find an object in
     return Cure.MEASURE
 
@@ -582,7 +571,7 @@ def diagnose(args: argparse.Namespace) -> Results:
         side = native_size(data.train) if is_users_own(args) else data.train.images.shape[-1]
         kind = kind_of_images(sample.images, side)
         is_small = kind is Kind.SMALL
-        cure = choose_cure(evidence, judge_cues(evidence), kind)
+        cure = choose_cure(judge_cues(evidence), kind)
         results["cure"] = cure.value
         results["commands"] = recipe(args, data, is_small, cure, masks)
         masks_made = args.find if masks else None

@@ -1103,7 +1103,7 @@ def main() -> None:
 # Our additions. Nothing from here on is in the paper, and `--preset paper` trains with none of it.
 #
 # The final classifier finds the faintest trace of a shortcut, and most of these work against that.
-# The rest make a run short enough for a laptop. docs/results.md says what each is worth.
+# The rest make a run short enough for a laptop. benchmarks/tuning.md says what each is worth.
 
 
 def add_our_flags(parser: argparse.ArgumentParser) -> None:
@@ -1144,7 +1144,7 @@ def has_additions(args: argparse.Namespace) -> bool:
 
 
 def has_our_decoder(args: argparse.Namespace) -> bool:
-    return args.arch not in ("lenet", "resnet18", "resnet18-cifar")
+    return args.arch == "stridenet" or args.arch not in ARCHS
 
 
 def check_additions(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:

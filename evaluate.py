@@ -1404,7 +1404,11 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
     paths = [path for path, _ in model.named_modules() if f".{path}".endswith(f".{name}")]
     if not paths:
         raise NotApplicable(f"it has no layer {name}")
-    return model.get_submodule(min(paths, key=len))
+    depth = min(path.count(".") for path in paths)
+    outermost = [path for path in paths if path.count(".") == depth]
+    if len(outermost) > 1:
+        raise NotApplicable(f"--layer {name} could be {datasets.some(outermost)}: name one")
+    return model.get_submodule(outermost[0])
 
 
 def grad_cam_test(study: Study, charts: Charts) -> Paragraphs:

@@ -570,7 +570,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = entropic_aug.make_parser()
     parser.description = __doc__.splitlines()[0]
     parser.epilog = (
-        "The presets are those of entropic_aug.py --method plain: see docs/baselines.md."
+        "The presets are those of entropic_aug.py --method plain: see benchmarks/baselines.md."
     )
     add = parser.add_argument_group("the comparison method").add_argument
     at_least = datasets.at_least
@@ -586,7 +586,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         parser.error("a baseline runs in one process; reproduce.py shares runs among several")
     if args.compile == "cuda-graph" and args.method != "standard":  # others decide in Python
-        parser.error("of the baselines, only --method standard takes --compile cuda-graph")
+        datasets.note("only --method standard can be a CUDA graph, so none is used")
+        args.compile = None
     return args
 
 

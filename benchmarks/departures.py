@@ -11,10 +11,8 @@ from functools import cache
 from pathlib import Path
 
 import baselines
-import plans
 import record
-from layouts import Cell, Table
-from plans import Run
+from plans import Cell, Run, Table
 from record import Record
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -47,8 +45,8 @@ NEUTRAL = {"head_boost": 1, "eps": 8.0, "optimiser": "sgd"}
 @cache
 def papers_settings(run: Run) -> dict[str, object]:
     """Those of a run of the paper tier, less what we add to it: clipping, and bfloat16."""
-    scripts = {plans.INBIASED: inbiased, plans.ENTROPIC: entropic_aug, plans.BASELINES: baselines}
-    args = scripts[run.script].parse_args([*run.command.split()[1:], "--device", "cpu"])
+    scripts = {"inbiased": inbiased, "entropic_aug": entropic_aug, "baselines": baselines}
+    args = scripts[Path(run.script).stem].parse_args([*run.command.split()[1:], "--device", "cpu"])
     return NEUTRAL | vars(args) | {"clip": 0.0, "bf16": False}
 
 
@@ -134,6 +132,7 @@ def of_table(table: Table) -> str:
         for row, cells in table.items()
         for column, cell in cells.items()
         if cell.theirs and record.of_seeds(cell.run.name, cell.run.seeds)
+        if cell.keys != ("val_accuracy",)  # it has the run of the cell beside it
     }
     if not compared:
         return ""

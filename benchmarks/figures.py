@@ -1,8 +1,9 @@
-"""Draw the manual's figures into docs/figures, from the records and the cpu tier's run folders.
+"""Draw the manual's figures into docs/figures, from the records and the runs' folders.
 
     python benchmarks/figures.py [NAME ...]
 
 A figure whose run folder or record is absent is skipped, with the command that makes it.
+The two walks need the runs of `make demo`.
 """
 
 import argparse
@@ -20,9 +21,9 @@ import record
 import table
 import torch
 from canny import canny
-from layouts import CPU, Cell
+from diagrams import entropic_diagram, inbiased_diagram
 from matplotlib.figure import Figure, FigureBase
-from plans import PATCHES, Run
+from plans import Cell, Run
 from torch import Tensor
 
 sys.path.insert(0, str(table.ROOT))
@@ -32,13 +33,17 @@ import inbiased
 from evaluate import COLOURS, MARKERS, STYLE, new_figure
 
 OUT = table.ROOT / "docs" / "figures"
+DEMO = Path("runs/demo")
+CPU = plans.TIERS["cpu"]
+PATCHES = ["colored-mnist-mean", "colored-patch-cifar10", "located-patch-cifar10"]
+WALKED = 8  # images in a walk through one batch
 
 
 def run_folder(run: Run) -> Path:
     """Of seed 0."""
     name = f"{run.name}-0"
     if not record.finished(name):
-        raise FileNotFoundError(f"python {run.command.format(seed=0)} --out runs/{name}")
+        raise FileNotFoundError(f"run python {run.command.format(seed=0)} --out runs/{name}")
     return Path("runs", name)
 
 
@@ -109,7 +114,7 @@ def entropic_1() -> Figure:
 def first_record(cell: Cell) -> record.Record:
     found = table.records(cell.run).get(0)
     if not found:
-        raise FileNotFoundError(f"python benchmarks/reproduce.py cpu  # for {cell.run.name}")
+        raise FileNotFoundError(f"run python benchmarks/reproduce.py cpu  # for {cell.run.name}")
     return found
 
 
@@ -125,34 +130,36 @@ def entropic_4() -> Figure:
     return figure
 
 
-def narrow_curves() -> Figure:
+def entropic_curves() -> Figure:
     """The paper's method with no additions, and the curve by which the paper sets eps."""
+    tables = {"The paper's size": plans.TIERS["paper"]["entropic-5"], "Narrow": CPU["narrow"]}
     figure = new_figure(9, 4.6)
     grid = figure.subplots(2, len(PATCHES), sharex=True, sharey="row", squeeze=False)
     for (above, below), name in zip(grid.T, PATCHES, strict=True):
-        for i, row in enumerate(CPU["narrow"]):
-            cell = CPU["narrow"][row][name]
-            curve = first_record(cell)["test_accuracy_by_epoch"]
-            above.plot(range(1, len(curve) + 1), curve, color=COLOURS[i], label=row)
-            above.axhline(cell.published, color=COLOURS[i], linestyle=":")
-        found = first_record(CPU["narrow"]["Entropic"][name])
-        term = np.array(found["uniform_ce_by_epoch"]) / found["config"]["entropy_weight"]
-        below.plot(range(1, len(term) + 1), term, color=COLOURS[2])
+        for colour, (size, cells) in zip(COLOURS, tables.items(), strict=False):
+            cell = cells["Entropic"][name]
+            for found in table.records(cell.run).values():
+                curve = found["test_accuracy_by_epoch"]
+                progress = 100 * np.arange(1, len(curve) + 1) / len(curve)
+                term = np.array(found["uniform_ce_by_epoch"]) / found["config"]["entropy_weight"]
+                above.plot(progress, curve, color=colour, label=size)
+                below.plot(progress, term, color=colour)
+        above.axhline(cell.published, color="grey", linestyle=":", label="Published")
         above.set(title=name, ylim=(0, 102))
-        below.set(xlabel="Thousands of steps")
+        below.set(xlabel="Share of the run (%)")
     grid[0, 0].set_ylabel("Test accuracy (%)")
     grid[1, 0].set_ylabel("Eq. 2's first term,\nwithout eps")
-    grid[0, -1].legend(loc="upper left")
+    grid[0, 0].legend(loc="lower right")
     return figure
 
 
 def narrow_samples() -> Figure:
-    """What the same runs' decoders draw at the end."""
+    """What the narrow runs' decoders draw at the end."""
     figure = new_figure(6.5, 2.3 * len(PATCHES))
     panels = figure.subfigures(len(PATCHES), 1, squeeze=False)[:, 0]
     for panel, name in zip(panels, PATCHES, strict=True):
-        images, _, hybrids, _, entropic = redrawn(plans.narrow(name, "entropic")).values()
-        *_, ablated = redrawn(plans.narrow(name, "no-entropy")).values()
+        images, _, hybrids, _, entropic = redrawn(CPU["narrow"]["Entropic"][name].run).values()
+        *_, ablated = redrawn(CPU["narrow"]["No entropy"][name].run).values()
         strips = {"Originals": images, "Hybrids": hybrids, "Entropic images": entropic}
         rows(panel, strips | {"With no entropy": ablated}, name)
     return figure
@@ -168,20 +175,68 @@ def samples() -> Figure:
     return figure
 
 
-def drawn_by(evaluation: Run, name: str) -> Path:
-    return run_folder(evaluation) / f"{name}.png"
+def inbiased_walk() -> Figure:
+    """Test digits, whose colours mislead, and what each network makes of them."""
+    model = inbiased.load_model(DEMO / "inbiased")
+    x = examples(datasets.load("drawn-digits", image_size=model.image_size).test, WALKED)
+    pictures = {"The images, x": x, "Their edges, x_ib": model.edges(x)}
+    logits = {
+        "The ShapeNet\nsays": inbiased.load_model(DEMO / "inbiased", "shape")(x),
+        "The RGB network\nsays": model(x),
+        "With no peer,\nit would say": inbiased.load_model(DEMO / "plain")(x),
+    }
+
+    figure = new_figure(9, 4.8)
+    grid = figure.subplots(len(pictures) + len(logits), WALKED, squeeze=False)
+    for line, title in zip(grid, pictures | logits, strict=True):
+        line[0].set_ylabel(title, rotation=0, ha="right", va="center")
+        for digit, axes in enumerate(line):
+            axes.set(xticks=[], yticks=[], frame_on=False)
+            if title in pictures:
+                axes.imshow(pictures[title][digit].permute(1, 2, 0), interpolation="nearest")
+                continue
+            probabilities = logits[title][digit].softmax(0)
+            said = int(probabilities.argmax())
+            axes.bar(range(10), probabilities, color=COLOURS[1 if said == digit else 0])
+            axes.set(ylim=(0, 1), xlabel=f"{said} ({probabilities[said]:.0%})")
+    return figure
+
+
+def entropic_walk() -> Figure:
+    """Training digits, each in its class's colour, and the decoder's two drawings of each."""
+    method = entropic_aug.load_networks(DEMO / "entropic")
+    x1 = examples(datasets.load("drawn-digits").train, WALKED)
+    x1, x2, hybrids, _, entropic = method.figure_3(x1).values()
+    strips: dict[str, Tensor] = {
+        "The originals, x1": x1,
+        "Their neighbours, x2": x2,
+        "The hybrids": hybrids,
+        "The entropic images": entropic,
+    }
+    figure = new_figure(9, 3.9)
+    rows(figure, strips)
+    return figure
+
+
+def drawn_by(run: str, name: str) -> Path:
+    return run_folder(plans.RUNS[run]) / f"{name}.png"
 
 
 FIGURES: dict[str, Callable[[], Figure | Path]] = {  # a figure to save, or a file to copy
     "overview": overview,
+    "inbiased-diagram": inbiased_diagram,
+    "entropic-diagram": entropic_diagram,
+    "inbiased-walk": inbiased_walk,
+    "entropic-walk": entropic_walk,
     "inbiased-8": inbiased_8,
     "entropic-1": entropic_1,
     "entropic-4": entropic_4,
-    "narrow-curves": narrow_curves,
+    "entropic-curves": entropic_curves,
     "narrow-samples": narrow_samples,
     "samples": samples,
-    "tiny-imagenet-corruptions": partial(drawn_by, plans.tiny_imagenet("fast"), "corruptions"),
-    "tiny-imagenet-gradcam": partial(drawn_by, plans.tiny_imagenet("fast"), "gradcam"),
+    "paper-samples": partial(drawn_by, "colored-patch-cifar10-paper-entropic", "samples"),
+    "tiny-imagenet-corruptions": partial(drawn_by, "tiny-imagenet-fast-evaluation", "corruptions"),
+    "tiny-imagenet-gradcam": partial(drawn_by, "tiny-imagenet-fast-evaluation", "gradcam"),
 }
 
 
@@ -195,14 +250,14 @@ def main(argv: list[str] | None = None) -> None:
     OUT.mkdir(exist_ok=True)
     for name in names:
         try:
-            with matplotlib.rc_context(STYLE):
+            with torch.no_grad(), matplotlib.rc_context(STYLE):
                 figure = FIGURES[name]()
                 if isinstance(figure, Path):
                     shutil.copy(figure, OUT / f"{name}.png")
                 else:
                     figure.savefig(OUT / f"{name}.png", dpi=110, bbox_inches="tight")
-        except FileNotFoundError as missing:
-            print(f"{name} is skipped. First run: {missing}")
+        except (FileNotFoundError, datasets.Refusal) as missing:
+            print(f"{name} is skipped: {missing}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
-import layouts
+import plans
 import record
 from plans import Run
 
@@ -158,11 +158,12 @@ def is_there(dataset: str, data_dir: Path) -> bool:
 
 def readme_runs() -> list[Run]:
     """The README's seven rows at the papers' own settings: each method, and then plain training."""
-    inbiased = layouts.PAPER["inbiased-10"]
-    entropic = layouts.PAPER["entropic-5"]
+    inbiased = plans.TIERS["paper"]["inbiased-10"]
+    entropic = plans.TIERS["paper"]["entropic-5"]
     rows = entropic["Entropic"], inbiased["InBiaseD"]
     rows_to_compare = entropic["Standard training"], inbiased["Baseline"]
-    return [cell.run for row in (*rows, *rows_to_compare) for cell in row.values()]
+    runs = [cell.run for row in (*rows, *rows_to_compare) for cell in row.values()]
+    return [*dict.fromkeys(runs)]
 
 
 def turn_of(job: Job) -> tuple[int, bool]:

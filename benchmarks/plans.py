@@ -1,184 +1,91 @@
-"""The commands behind the manual's figures. layouts.py arranges them into tables.
+"""Read the files in tables/, which give the command, the seeds and the figure of each cell.
 
-A run's `size` is its preset: "paper" has the paper's settings, and "fast" is what a CPU can do.
-"small" and "narrow" are runs cut down by flags of their own, which name the preset.
+README.md describes their form.
 """
 
+import math
+import re
+import tomllib
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-import record
+FOLDER = Path(__file__).parent / "tables"
+RUN_FOLDER = re.compile(r"runs/([\w.-]+)-(?:\{seed\}|0)")  # as a command names one that it reads
 
-INBIASED = "inbiased.py"
-ENTROPIC = "entropic_aug.py"
-BASELINES = "benchmarks/baselines.py"
-SHORTCUTS = ["tinted-stl10", "colored-mnist-fg", "colored-mnist-bg", "colored-mnist-both"]
-PATCHES = ["colored-mnist-mean", "colored-patch-cifar10", "located-patch-cifar10"]
-THREE_SEEDS = {  # these runs have three seeds, as do all of the presets "paper" and "gentle"
-    *(f"{dataset}-fast-inbiased" for dataset in SHORTCUTS),
-    *(f"{dataset}-fast-plain" for dataset in SHORTCUTS),
-    *(f"{dataset}-fast-entropic" for dataset in PATCHES),
-    "colored-mnist-mean-fast-entropic-counter",
-}
+Settings = dict[str, Any]  # a table's file, or a part of it
 
 
 @dataclass(frozen=True)
 class Run:
-    """A command, less its seed. It reads the folders of the runs that it `needs`."""
+    """A command, less its seed."""
 
     name: str
     command: str
     seeds: int = 1
-    needs: tuple["Run", ...] = ()
 
     @property
     def script(self) -> str:
         return self.command.split()[0]
 
-
-def folder(run: Run) -> str:
-    """The name of a run's folder under runs/, with its seed left open."""
-    return f"{run.name}-{{seed}}"
-
-
-def train(
-    script: str,
-    dataset: str,
-    size: str,
-    method: str,
-    tag: str = "",
-    flags: str = "",
-    seeds: int | None = None,
-) -> Run:
-    """A training run, named DATASET-SIZE-METHOD-TAG. `dataset` may be a folder or a CSV list."""
-    name = f"{record.short_name(dataset)}-{size}-{method}"
-    if tag:
-        name += f"-{tag}"
-    preset = "" if "--preset" in flags else f"--preset {size}"
-    command = f"{script} --dataset {dataset} {preset} --method {method} {flags}"
-    if seeds is None:
-        seeds = 3 if size in ("paper", "gentle") or name in THREE_SEEDS else 1
-    return Run(name, " ".join(command.split()), seeds)
+    @property
+    def needs(self) -> list["Run"]:
+        """The runs whose folders it reads."""
+        return [RUNS[name] for name in dict.fromkeys(RUN_FOLDER.findall(self.command))]
 
 
-def held_out(run: Run) -> Run:
-    """The run for tuning: it is scored on held-out training images, not on the test set."""
-    return replace(run, name=f"{run.name}-holdout", command=f"{run.command} --holdout")
+@dataclass(frozen=True)
+class Cell:
+    run: Run
+    keys: tuple[str | int, ...] = ("test_accuracy",)  # the way to the figure in a record
+    published: float | None = None
+    theirs: Run | None = None  # the run with the settings that gave the published figure
 
 
-def diagnosis(dataset: str, find: str) -> Run:
-    name = f"{record.short_name(dataset)}-{find}"
-    return Run(name, f"diagnose.py --dataset {dataset} --find {find}")
+Table = dict[str, dict[str, Cell]]  # row -> column -> cell
 
 
-def masked(run: Run, found: Run) -> Run:
-    """The run with the masks of a diagnosis, which serves all its seeds."""
-    command = f"{run.command} --masks runs/{found.name}-0/masks"
-    return Run(f"{run.name}-masked", command, run.seeds, (found,))
+def read_cell(settings: Settings, row: str, column: str) -> Cell:
+    def filled(text: str) -> str:
+        text = text.replace("{set}", settings.get("set", column))
+        return text.replace("{model}", settings.get("model", ""))
+
+    run = Run(filled(settings["name"]), filled(settings["command"]), settings.get("seeds", 1))
+    keys = settings.get("figure", ["test_accuracy"])
+    cell = Cell(run, tuple(filled(key) if isinstance(key, str) else key for key in keys))
+    if "published" in settings:
+        published = dict(zip(settings["columns"], settings["published"], strict=True))[column]
+        if not math.isnan(published):
+            return replace(cell, published=published, theirs=run)
+    elif "paper_table" in settings:
+        papers_row = TIERS["paper"][settings["paper_table"]].get(settings.get("paper_row", row), {})
+        theirs = papers_row.get(filled(settings.get("paper_column", column)), cell)
+        return replace(cell, published=theirs.published, theirs=theirs.theirs)
+    return cell
 
 
-def evaluation(name: str, runs: list[Run], flags: str) -> Run:
-    """For each seed, one evaluation of that seed's runs."""
-    command = " ".join(["evaluate.py", *(f"runs/{folder(run)}" for run in runs), flags])
-    return Run(name, command, min(run.seeds for run in runs), tuple(runs))
+def read_table(file: Settings) -> Table:
+    """A cell has the table's settings, unless its column, its row or it itself has others."""
+    table: Table = {}
+    for row, of_row in file["row"].items():
+        table[row] = {}
+        for column in (file | of_row)["columns"]:
+            of_column = file.get("column", {}).get(column, {})
+            of_cell = of_row.get("column", {}).get(column, {})
+            table[row][column] = read_cell(file | of_column | of_row | of_cell, row, column)
+    return table
 
 
-# Gowda et al., 2022
-
-SMALLER = "--image-size 48"  # for Table 8 on a CPU
-
-
-def adversarial(size: str, method: str, loss: str) -> Run:
-    if size == "paper":
-        return train(INBIASED, "tiny-imagenet", size, method, loss, f"--adversarial {loss}")
-    flags = f"--preset paper --arch convnet --limit 10000 --epochs 6 --adversarial {loss}"
-    return train(INBIASED, "cifar10", size, method, loss, flags)
+def runs_of(table: Table) -> list[Run]:
+    return [cell.run for row in table.values() for cell in row.values()]
 
 
-def attack(size: str, runs: list[Run], steps: int) -> Run:
-    dataset = "tiny-imagenet" if size == "paper" else "cifar10"
-    sample = 10_000 if size == "paper" else 500
-    flags = f"--tests pgd --eps 8 --pgd-steps {steps} --sample {sample}"
-    return evaluation(f"{dataset}-{size}-pgd{steps}", runs, flags)
-
-
-def tiny_imagenet(size: str) -> Run:
-    """The evaluation of the baseline and of InBiaseD."""
-    flags = SMALLER if size == "gentle" else ""
-    runs = [train(INBIASED, "tiny-imagenet", size, m, "", flags) for m in ("plain", "inbiased")]
-    flags = "--styles data/styles --ood corruptions --pgd-steps 10 --sample 200"
-    if size == "gentle":
-        flags = "--tests accuracy ood fourier texture pgd ece --styles data/styles"
-        flags += " --ood corruptions --pgd-steps 10 --sample 1000"
-    if size == "paper":
-        flags = "--tests fourier texture pgd ece --pgd-steps 10 --sample 10000"
-        flags += " --styles data/styles --adain data/adain"
-    return evaluation(f"tiny-imagenet-{size}-evaluation", runs, flags)
-
-
-# Duboudin et al., 2022
-
-
-def compared(dataset: str, size: str, method: str, tag: str = "", flags: str = "") -> Run:
-    """The entropic method, or one that its paper compares it with."""
-    script = ENTROPIC if method == "entropic" else BASELINES
-    if size == "fast" and not tag and method in ("lff", "jtt", "ldd"):
-        flags = "--epochs 2"  # as the other rows: there is no counter-example to meet again
-    return train(script, dataset, size, method, tag, flags)
-
-
-QUARTER = "--preset paper --width 0.25"
-CHANGES = {  # to the paper's settings, chosen on held-out images
-    "spectral-decoupling": "--epochs 8",  # after that, it learns the coloured patch too
-    "rsc": "--epochs 4 --optimiser adam --lr 3e-4",  # with SGD, it starts too slowly for a CPU
-}
-
-
-def on_lenet(dataset: str, method: str, tag: str = "", flags: str = "") -> Run:
-    """A comparison method with the paper's network and settings, at a quarter of the width."""
-    own = CHANGES.get(method, "")
-    return train(BASELINES, dataset, "small", method, tag, f"{QUARTER} {own} {flags}")
-
-
-# The paper's 39,000 steps, in half an hour or so. Only the width and the batch are smaller.
-NARROW = f"{QUARTER} --batch-size 16 --epochs 39 --epoch-steps 1000"
-
-
-def narrow(dataset: str, method: str) -> Run:
-    """A method of the paper, with its rate, schedule and weights, and none of our additions."""
-    script = BASELINES if method == "standard" else ENTROPIC
-    return train(script, dataset, "narrow", method, "", NARROW)
-
-
-HURRIED = f"{QUARTER} --batch-size 32 --lr 5e-4 --schedule linear"
-
-
-def unaided(dataset: str, method: str, eps: float | None = None) -> Run:
-    """The paper's method with no addition, in a short run at a higher rate."""
-    flags = f"{HURRIED} --epochs {3 if 'mnist' in dataset else 7}"
-    if method == "plain":
-        flags += " --optimiser adam"
-    if eps:
-        flags += f" --entropy-weight {eps}"
-    return train(ENTROPIC, dataset, "small", method, f"eps{eps}" if eps else "", flags)
-
-
-def tuned(dataset: str, tag: str, flags: str, seeds: int = 1) -> Run:
-    """`fast` with some flags changed, scored on held-out images."""
-    return held_out(train(ENTROPIC, dataset, "fast", "entropic", tag, flags, seeds))
-
-
-# Ours: pretrained networks, and shortcuts that neither paper has
-
-RESNET = "--arch timm/resnet18.tv_in1k"
-A1 = "--arch timm/resnet18.a1_in1k"
-
-
-def as_a_user(script: str, dataset: str, tag: str, flags: str = "", seeds: int = 1) -> Run:
-    """A run that names no preset."""
-    command = f"{script} --dataset {dataset} {flags}".strip()
-    return Run(f"{record.short_name(dataset)}-{tag}", command, seeds)
-
-
-# The run behind a sentence, which is in no table
-
-SHAPE_BIAS = Run("resnet50-shape-bias", "evaluate.py --model timm/resnet50.a1_in1k --tests texture")
+TIERS: dict[str, dict[str, Table]] = {"paper": {}, "cpu": {}, "tuning": {}}
+FILES: dict[tuple[str, str], Settings] = {}  # by tier and name
+RUNS: dict[str, Run] = {}
+for tier, tables in TIERS.items():  # the paper's come first, since the others refer to them
+    for path in sorted(FOLDER.glob(f"{tier}/*.toml")):
+        file = FILES[tier, path.stem] = tomllib.loads(path.read_text(encoding="utf-8"))
+        tables[path.stem] = read_table(file)
+        RUNS |= {run.name: run for run in runs_of(tables[path.stem])}
+        RUNS |= {name: Run(name, **about) for name, about in file.get("needs", {}).items()}

@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 8 benchmarks/reproduce.py paper --tables inbiased-10
 
 Run it from the top of the checkout. A run with a record is skipped, and a broken one goes on.
-Under torchrun, each process takes whole runs. layouts.py lists them.
+Under torchrun, each process takes whole runs. The files in tables/ list them.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-import layouts
 import plans
 import record
 import table
@@ -43,8 +42,8 @@ def with_needs(runs: Iterable[Run]) -> list[Run]:
 
 
 def runs_of(tier: str, names: list[str] | None = None) -> list[Run]:
-    tables = layouts.TIERS[tier]
-    return with_needs(run for name in names or tables for run in tables[name])
+    tables = plans.TIERS[tier]
+    return with_needs(run for name in names or tables for run in plans.runs_of(tables[name]))
 
 
 def needed(run: Run, seed: int) -> list[Job]:
@@ -73,7 +72,7 @@ def command_of(run: Run, seed: int, args: argparse.Namespace) -> list[str]:
         if args.bf16:
             command.append("--bf16")
         if args.compile:
-            command.append("--compile")
+            command += ["--compile", args.compile]
     if args.device and run.script != "diagnose.py":
         command += ["--device", args.device]
     return command
@@ -118,7 +117,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
-    add("tier", choices=layouts.TIERS, help=about)
+    add("tier", choices=plans.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
     add(
         "--time-limit",
@@ -128,14 +127,15 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--dry-run", action="store_true", help="only print the commands that are still to run")
     add("--device", help="default: cuda, else mps, else cpu")
     add("--bf16", action="store_true", help="train in bfloat16 on a CPU that has it, too")
-    add("--compile", action="store_true", help="train with torch.compile")
+    about = "as the scripts take it; on a GPU, cuda-graph is far faster"
+    add("--compile", nargs="?", const="default", choices=["default", "cuda-graph"], help=about)
     args = parser.parse_args(argv)
 
-    unknown = set(args.tables or []) - layouts.TIERS[args.tier].keys()
+    unknown = set(args.tables or []) - plans.TIERS[args.tier].keys()
     if unknown:
-        names = ", ".join(layouts.TIERS[args.tier])
+        names = ", ".join(plans.TIERS[args.tier])
         parser.error(f"{args.tier} has no table {min(unknown)}; it has {names}")
-    if not os.path.exists(plans.BASELINES):
+    if not os.path.exists("benchmarks/baselines.py"):
         parser.error("run this from the top of the checkout")
     try:
         device = datasets.choose_device(args.device)

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py
     python benchmarks/speed.py --cases inbiased-mlp --compile cuda-graph --tag graph
-    python benchmarks/speed.py --cases recipe  # whole processes: see recipe.py
+    python benchmarks/speed.py --cases recipe  # whole processes: see photographs/recipe.py
 
 Ours is the script's own `train`. After each of its epochs, every loop of rivals.py runs an epoch of
 as many steps. The first round warms up, and the rest give a median. The images are random ones of
@@ -25,9 +25,9 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 from unittest.mock import patch
 
-import recipe
 import rivals
 import torch
+from photographs import recipe
 from record import RESULTS, commit, machine
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -13,17 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import advice
-import copies
-import cures
 import departures
-import diagnoses
-import layouts
-import many_classes
-import recipe
+import plans
 import record
-from layouts import Cell, Table
-from plans import Run
+from photographs import advice, copies, cures, diagnoses, many_classes, recipe
+from plans import Cell, Run, Table
 from record import Record
 
 if TYPE_CHECKING:
@@ -49,7 +43,7 @@ def scores(cell: Cell) -> list[float]:
     return found
 
 
-def summary(cell: Cell) -> str:
+def summary(cell: Cell, with_published: bool = True) -> str:
     """Such as `97.2 ± 1.7 (3) *[98.4]*`, and nothing if the cell has not run."""
     values = scores(cell)
     if not values:
@@ -57,7 +51,7 @@ def summary(cell: Cell) -> str:
     text = f"{statistics.mean(values):.1f}"
     if len(values) > 1:
         text += f" ± {statistics.stdev(values):.1f} ({len(values)})"
-    if cell.published is not None:
+    if with_published and cell.published is not None:
         text += f" *[{cell.published:.1f}]*"
     return text
 
@@ -88,6 +82,17 @@ def with_settings(table: Table) -> str:
     return f"{results(table)}\n\n{departures.of_table(table)}".strip()
 
 
+def headline() -> str:
+    """The README's table, in which the published figures have a column of their own."""
+    table = plans.TIERS["cpu"]["headline"]
+    rows = {}
+    for name, row in table.items():
+        (published,) = [cell.published for cell in row.values() if cell.published]
+        ours = {column: summary(cell, with_published=False) for column, cell in row.items()}
+        rows[name] = {"Published": f"{published:.1f}", **ours}
+    return f"{markdown('', rows)}\n\n{departures.of_table(table)}"
+
+
 def cells_to_run(table: Table) -> int:
     return sum(not records(cell.run) for row in table.values() for cell in row.values())
 
@@ -105,11 +110,11 @@ def of_tier(tier: str, name: str, table: Table) -> str:
 def at_the_papers_size() -> str:
     """Each table of the paper tier that has any record, and a line on the rest."""
     parts = []
-    for name, table in layouts.PAPER.items():
+    for name, table in plans.TIERS["paper"].items():
         text = with_settings(table)
         if text:
-            parts.append(f"{layouts.CAPTIONS[name]}:\n\n{text}")
-    left = sum(cells_to_run(table) for table in layouts.PAPER.values())
+            parts.append(f"{plans.FILES['paper', name]['caption']}:\n\n{text}")
+    left = sum(cells_to_run(table) for table in plans.TIERS["paper"].values())
     if left:
         parts.append(
             f"The other {left} cells of the papers' tables have not run:\n"
@@ -205,9 +210,12 @@ def attack_speed() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "headline": partial(with_settings, layouts.HEADLINE),
-    **{f"cpu {name}": partial(of_tier, "cpu", name, t) for name, t in layouts.CPU.items()},
-    **{f"tuning {name}": partial(of_tier, "tuning", name, t) for name, t in layouts.TUNING.items()},
+    **{
+        f"{tier} {name}": partial(of_tier, tier, name, table)
+        for tier in ("cpu", "tuning")
+        for name, table in plans.TIERS[tier].items()
+    },
+    "cpu headline": headline,
     "paper": at_the_papers_size,
     "hardware": hardware,
     "diagnoses": diagnoses.table,
@@ -219,6 +227,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "speed cuda": partial(speed, "cuda"),
     "recipe": lambda: markdown("What is timed", recipe.rows()),
     "cures": lambda: markdown("Set", cures.accuracy_rows()),
+    "cures mean": lambda: markdown("", {"Accuracy (%)": cures.accuracy_rows()["Mean"]}),
     "cures verdicts": cures.verdicts,
     "cures parts": lambda: markdown("The part", cures.part_rows()),
     "advice": lambda: markdown("Set", advice.advice_rows()),
@@ -228,7 +237,10 @@ TABLES: dict[str, Callable[[], str]] = {
 
 
 def pages() -> list[Path]:
-    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    return [
+        ROOT / "README.md",
+        *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/**/*.md")]),
+    ]
 
 
 def filled(text: str) -> str:

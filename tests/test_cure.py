@@ -4,13 +4,14 @@ import csv
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-import cures
 import pytest
 import torch
 import torch.nn.functional as F
 from comparing import compare, open_study
+from photographs import cures
 from PIL import Image
 from stripes import LABELS, scenes, write
 from torch import nn
@@ -112,7 +113,7 @@ def test_no_field_image_is_scored_by_a_head_that_saw_it():
     "ours, theirs, cues_right, verdict",
     [
         (36, 20, False, "better"),
-        (36, 20, True, "better"),
+        (36, 20, True, "unproven"),
         (28, 28, False, "no better"),
         (40, 40, False, "no better"),
         (20, 30, False, "no better"),
@@ -125,6 +126,12 @@ def test_the_verdict_on_forty_images(ours, theirs, cues_right, verdict):
     gain = check.gain(torch.arange(40) < ours, torch.arange(40) < theirs)
     assert gain["difference"] == pytest.approx(2.5 * (ours - theirs))
     assert cure.decide(gain, check) == verdict
+
+
+def test_a_field_that_lacks_a_class_proves_no_gain():
+    check = replace(check_of(40), absent=["c"])
+    gain = check.gain(torch.arange(40) < 38, torch.arange(40) < 10)
+    assert cure.decide(gain, check) == "unproven" and "no image of c" in opening.why_unproven(check)
 
 
 def test_a_gain_counts_each_class_alike_and_each_subject_once():
@@ -186,6 +193,7 @@ def test_the_report_opens_with_the_verdict_and_its_figures(capsys):
     assert f"at {min(check['chosen']['parts'].values()):.0f}%" in figures
     assert f"the chosen model {results['test']['chosen']['accuracy']:.0f}%" in own
     assert json.loads(Path("cured/results.json").read_text()) == results
+    assert "In these field images too, the cues give the class away" in figures
     assert "<strong>Better</strong>" in Path("cured/report.html").read_text()
 
 
@@ -216,6 +224,10 @@ def test_groups_are_a_check_only_if_they_cut_across_the_cues(is_relevant):
     assert results["checked_on"] == ("groups" if is_relevant else None)
     assert ("cannot check a cure" in " ".join(results["warnings"])) != is_relevant
     assert is_relevant or results["verdict"] == "unproven"
+    if is_relevant:  # without its groups, the list would give another model
+        write_list("list.csv", "set")
+        with pytest.raises(ValueError, match="would be lost"):
+            run("--dataset list.csv")
 
 
 def test_a_field_that_shares_the_shortcut_proves_nothing(capsys):
@@ -242,7 +254,7 @@ def test_a_class_with_one_subject_or_image_gets_a_cure_and_no_verdict(subject, c
 def test_other_frames_of_the_sets_clips_are_left_out(split):
     grounds = F.interpolate(torch.rand(120, 3, 8, 8), 100, mode="bicubic").clamp(0, 1)
     write("set", grounds[..., :96, :96])
-    later = grounds[..., :96, 2:98]
+    later = grounds[..., :96, 1:97]
     first = 30 if split == "train" else 0
     for i in range(first, first + 20):
         Path("field", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
@@ -333,6 +345,9 @@ def test_the_cure_is_compared_with_a_run_or_any_other_model(capsys):
         assert "Your model scores" in capsys.readouterr().out
     with pytest.raises(ValueError, match="--model was trained on 40 of the field images"):
         run("--field field --model cured/chosen")
+    for source in ("cured", "mien"):
+        with pytest.raises((ValueError, OSError), match=f"{source}.*model.pt|no .*{source}"):
+            run(f"--field field --model {source}")
 
 
 def test_a_poor_model_is_called_so_with_what_to_do_next(capsys):
@@ -341,10 +356,11 @@ def test_a_poor_model_is_called_so_with_what_to_do_next(capsys):
     results = run("--field field", "--image-size 20")
     printed = capsys.readouterr().out
     assert results["config"]["image_size"] == 28  # two whole patches
-    results["check"]["chosen"] |= {"accuracy": 50, "interval": [30, 70]}
-    results["verdict"] = "no better"
-    (labels,) = opening.more_labels(results, results["check"], results["gain"], check_of(20))
-    assert "about 30 more of each class" in labels and printed.startswith("**")
+    chosen = results["check"]["chosen"] | {"interval": [30, 70]}
+    for difference, more in ((0, "within 10 points, label about 30"), (10, "size, label about 80")):
+        gain = {"difference": difference, "interval": [difference - 30, difference + 30]}
+        assert more in opening.more_labels(chosen, gain, check_of(20))[0]
+    assert printed.startswith("**")
     _, command = opening.larger_network(results)
     assert cure.parse_args(command.split()[2:]).arch == opening.LARGER and "--field" in command
 

@@ -2,10 +2,10 @@
 
 import json
 
-import diagnoses
 import pytest
 import torch
 import torch.nn.functional as F
+from photographs import diagnoses
 from PIL import Image, ImageOps
 from torchvision.transforms.functional import gaussian_blur, to_pil_image
 

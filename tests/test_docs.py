@@ -1,7 +1,9 @@
 """The manual's tables come from the records, its links lead somewhere, and its examples run."""
 
 import glob
+import json
 import re
+import shutil
 import subprocess
 import sys
 import types
@@ -23,7 +25,9 @@ import evaluate
 import inbiased
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page.read_text(encoding="utf-8") for page in table.pages()}
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8") for page in table.pages()
+}
 SCRIPTS = {  # and the flags that make a run tiny
     "inbiased": (inbiased, f"{TINY} --arch convnet"),
     "entropic_aug": (entropic_aug, f"{TINY} --first-steps 1 --arch stridenet"),
@@ -31,10 +35,10 @@ SCRIPTS = {  # and the flags that make a run tiny
     "evaluate": (evaluate, "--limit 20 --sample 10 --eps 1 --pgd-steps 1"),
 }
 SMALL_NETWORK = "--arch timm/test_resnet.r160_in1k --image-size 32"  # for cure.py
-# Shell functions that print a command for this test to run, or pass over one that installs.
+# Shell functions that print a command for this test to run, or pass over one that sets up.
 SHELL = """python() { echo "$@"; }
 torchrun() { while [[ $1 != *.py ]]; do shift; done; echo "$@"; }
-make() { :; }; pip() { :; }; source() { :; };
+make() { :; }; pip() { :; }; source() { :; }; cp() { :; };
 set -ef
 """
 
@@ -49,23 +53,49 @@ def test_every_table_is_in_the_manual():
     assert sorted(shown) == sorted(table.TABLES.keys())
 
 
-@pytest.mark.parametrize("page", table.pages(), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page.name]):
-        target = page.parent / path if path else page
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", PAGES[target.name], re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("page", ["inbiased.md", "entropic.md"])
+@pytest.mark.parametrize("page", ["docs/inbiased.md", "docs/entropic.md"])
 def test_a_walk_quotes_the_script_as_it_is(page):
     quotes = re.findall(r"<!-- quote: (.*?) -->\n```py\n(.*?)```", PAGES[page], re.DOTALL)
     assert 0 < len(quotes) == PAGES[page].count("```py\n")
     for script, quote in quotes:
         lines = (ROOT / script).read_text(encoding="utf-8").splitlines()
         assert f"\n{quote}" in "\n".join(line.strip() for line in lines)
+
+
+@pytest.mark.parametrize(
+    "page, script, loss",
+    [("inbiased", "inbiased.py", "rgb_logits"), ("entropic", "entropic_aug.py", "smoothness")],
+)
+def test_a_pages_changes_can_be_made_to_a_copy(page, script, loss, tmp_path):
+    text = PAGES[f"docs/{page}.md"]
+    for name in (script, "datasets.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    changes = re.findall(r"```diff\n--- (.*?)\n(.*?)```", text, re.DOTALL)
+    assert len(changes) == 3
+    for name, change in changes:
+        lines = change.splitlines(keepends=True)
+        before = "\n" + "".join(line[1:] for line in lines if line[0] == " ")
+        after = "\n" + "".join(line[1:] for line in lines)
+        code = (tmp_path / name).read_text(encoding="utf-8")
+        assert code.count(before) == 1
+        (tmp_path / name).write_text(code.replace(before, after), encoding="utf-8")
+
+    (flags,) = re.findall(r"Then run with `(.*?)`", text)
+    tiny = "--limit 40 --epochs 1 --device cpu --out run"
+    subprocess.run(
+        [sys.executable, script, *flags.split(), *tiny.split()], cwd=tmp_path, check=True
+    )
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text())[loss] > 0
 
 
 def run_command(words):

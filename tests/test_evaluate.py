@@ -5,6 +5,7 @@ import re
 import shutil
 import statistics
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -297,3 +298,26 @@ def test_every_test_runs_on_a_gpu():
     args = evaluate.parse_args(f"runs/inbiased runs/entropic {QUICK} --device cuda".split())
     results = evaluate.compare(args)
     assert not results["failed"] and "pgd" in results
+
+
+def test_a_layer_name_that_two_layers_share_is_refused():
+    blocks = [torch.nn.ModuleDict({"conv": torch.nn.Conv2d(3, 3, 1)}) for _ in range(2)]
+    network = torch.nn.ModuleDict({"a": blocks[0], "longer": blocks[1]})
+    assert evaluate.find_layer(network, "longer.conv") is blocks[1]["conv"]
+    with pytest.raises(ValueError, match="could be a.conv, longer.conv"):
+        evaluate.find_layer(network, "conv")
+
+
+def test_a_sweep_keeps_no_settings_images(tmp_path, monkeypatch):
+    def change(images, value):
+        changed = images * value
+        made.append(weakref.ref(changed))
+        most_alive.append(sum(each() is not None for each in made))
+        return changed
+
+    made, most_alive = [], []
+    monkeypatch.chdir(tmp_path)
+    run(inbiased, "run")
+    study = open_study("run --batch-size 8")
+    evaluate.sweep(study, evaluate.sample(study), change, range(20))
+    assert len(made) == 100 and max(most_alive) <= 2

@@ -1,12 +1,12 @@
-"""The sets that benchmarks/planted.py writes."""
+"""The sets that benchmarks/photographs/planted.py writes."""
 
 import random
 
 import atypical
 import numpy as np
-import planted
 import pytest
 import torch
+from photographs import planted
 from PIL import Image
 
 import datasets

@@ -5,22 +5,20 @@ import json
 import math
 import re
 import shlex
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
 import baselines
 import departures
 import figures
-import layouts
 import plans
 import pytest
 import record
 import reproduce
 import table
 import torch
-import walks
-from layouts import Cell
-from plans import Run
+from plans import Cell, Run
 from tiny_runs import TINY, curve, picture, weights
 
 import datasets
@@ -31,14 +29,16 @@ from evaluate import settings
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {
-    plans.INBIASED: inbiased,
-    plans.ENTROPIC: entropic_aug,
-    plans.BASELINES: baselines,
+    "inbiased.py": inbiased,
+    "entropic_aug.py": entropic_aug,
+    "benchmarks/baselines.py": baselines,
     "benchmarks/canny.py": inbiased,
     "evaluate.py": evaluate,
 }
+PAPER = plans.TIERS["paper"]
+CPU = plans.TIERS["cpu"]
 NO_OPTIONS = argparse.Namespace(bf16=False, compile=False, device=None)
-RUNS = [run for tier in layouts.TIERS for run in reproduce.runs_of(tier)]
+RUNS = [run for tier in plans.TIERS for run in reproduce.runs_of(tier)]
 FACES = "--arch mlp --image-size 8 --epochs 4 --batch-size 4 --lr 0.01"
 
 
@@ -86,7 +86,9 @@ def faces(results):
 
 def offer(monkeypatch, cells):
     """Make this table the whole of the cpu tier."""
-    monkeypatch.setitem(layouts.TIERS, "cpu", layouts.runs_in({"tiny": cells}))
+    monkeypatch.setitem(plans.TIERS, "cpu", {"tiny": cells})
+    for run in plans.runs_of(cells):
+        monkeypatch.setitem(plans.RUNS, run.name, run)
     monkeypatch.setitem(table.TABLES, "tiny", lambda: table.of_tier("cpu", "tiny", cells))
 
 
@@ -107,12 +109,12 @@ def test_each_record_belongs_to_a_tier_and_is_in_its_data_sets_folder():
             "advice",
             "cures",
         ):
-            assert path.stem in names, "plan it in layouts.py or plans.py, or delete it"
+            assert path.stem in names, "add it to a file in tables/, or delete it"
             assert path.parent == record.folder_for(record.read(path))
 
 
 def test_the_tuning_tier_alone_is_scored_on_held_out_images():
-    for tier in layouts.TIERS:
+    for tier in plans.TIERS:
         for run in reproduce.runs_of(tier):
             if record.trains(run.script):
                 held_out = "--holdout" in run.command
@@ -153,7 +155,7 @@ def stale_settings(found, args):
     ],
 )
 def test_a_stale_record_is_noticed(change, stale):
-    run = layouts.CPU["entropic-5"]["Entropic"]["colored-patch-cifar10"].run
+    run = CPU["entropic-5"]["Entropic"]["colored-patch-cifar10"].run
     found = table.records(run)[0]
     found["config"] |= change
     assert stale_settings(found, entropic_aug.parse_args(planned(run)[1:])) == stale
@@ -188,16 +190,36 @@ def test_each_picture_has_a_generator():
     scripts = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py"))
     elsewhere = re.findall(r"figures\W+([\w-]+)\.png", scripts)
     pictures = {path.stem for path in ROOT.glob("docs/**/*.png")}
-    assert pictures == {*figures.FIGURES, *elsewhere, *walks.FIGURES}
+    assert pictures == {*figures.FIGURES, *elsewhere}
 
 
-def test_a_published_figure_finds_its_cell_by_name():
-    cell = Cell(Run("any", "inbiased.py"))
-    cells = {"A": {"x": cell, "y": cell}, "B": {"x": cell, "y": cell}}
-    cells = layouts.with_published(cells, {"B": {"y": 1.0, "x": 2.0}})
-    assert [each.published for row in cells.values() for each in row.values()] == [None, None, 2, 1]
-    with pytest.raises(KeyError, match="renamed"):
-        layouts.with_published(cells, {"B": {"renamed": 1.0}})
+def test_a_cell_takes_the_nearest_of_its_settings():
+    file = """
+        columns = ["x", "y"]
+        name = "{set}-run"
+        command = "inbiased.py --dataset {set}"
+        seeds = 2
+        column.y = { set = "why", seeds = 3 }
+        row.A = { published = [1.5, nan] }
+        row.B = { seeds = 4, column.y.seeds = 5 }
+    """
+    cells = plans.read_table(tomllib.loads(file))
+    assert [run.seeds for run in plans.runs_of(cells)] == [2, 3, 4, 5]
+    assert cells["A"]["y"] == Cell(Run("why-run", "inbiased.py --dataset why", 3))
+    assert (cells["A"]["x"].published, cells["A"]["x"].theirs) == (1.5, cells["A"]["x"].run)
+
+
+def test_the_readmes_row_can_be_added():
+    (row,) = re.findall(r"```toml\n(.*?)```", (ROOT / "benchmarks/README.md").read_text(), re.S)
+    text = (plans.FOLDER / "cpu/inbiased-10.toml").read_text(encoding="utf-8")
+    *_, added = plans.read_table(tomllib.loads(text + row)).values()
+    cell = added["tinted-stl10"]
+    assert inbiased.parse_args(planned(cell.run)[1:]).epochs == 6 and cell.published is None
+
+
+def test_every_cell_of_a_table_beside_the_papers_finds_its_published_figure():
+    for name in ("inbiased-10", "narrow", "entropic-2", "entropic-3", "entropic-5", "entropic-6"):
+        assert all(cell.published for row in CPU[name].values() for cell in row.values()), name
 
 
 # The tables
@@ -237,7 +259,6 @@ def test_a_table_counts_the_cells_that_have_not_run(results):
 
 
 def test_a_papers_table_appears_once_it_has_a_record(results):
-    assert layouts.CAPTIONS.keys() == layouts.PAPER.keys()
     assert "|" not in table.at_the_papers_size()
     keep(results, "stl10-paper-plain-0", 80)
     caption, rows, differences, rest = table.at_the_papers_size().split("\n\n")
@@ -248,8 +269,7 @@ def test_a_papers_table_appears_once_it_has_a_record(results):
 
 def test_a_table_lists_every_setting_that_differs_from_the_papers(results):
     """Even one that no code here has heard of, and even if only one seed has it."""
-    cells = layouts.seven_rows(["colored-mnist-fg", "colored-mnist-bg"], "fast")
-    cells = layouts.beside(cells, layouts.PAPER["inbiased-10"])
+    cells = CPU["inbiased-10"]
     same = {"arch": "mlp", "lr": 0.01, "clip": 0.0, "seed": 2, "flip": False}
     keep(results, "colored-mnist-fg-fast-plain-0", 10, **same | {"epochs": 3})
     keep(results, "colored-mnist-fg-fast-plain-1", 10, **same | {"epochs": 3, "novel": True})
@@ -262,15 +282,15 @@ def test_a_table_lists_every_setting_that_differs_from_the_papers(results):
 
 
 def test_no_published_figure_stands_without_the_papers_settings():
-    for cells in [*layouts.CPU.values(), *layouts.PAPER.values(), layouts.HEADLINE]:
+    for cells in [*CPU.values(), *PAPER.values()]:
         every = [cell for row in cells.values() for cell in row.values()]
         compared = {cell.run for cell in every if cell.theirs}
         assert {cell.run for cell in every if cell.published is not None} == compared
 
 
 def test_the_narrow_runs_change_only_the_width_and_the_batch():
-    for row in layouts.CPU["narrow"].values():
-        for name in plans.PATCHES:
+    for row in CPU["narrow"].values():
+        for name in figures.PATCHES:
             cell = row[name]
             ours = vars(SCRIPTS[cell.run.script].parse_args(planned(cell.run)[1:]))
             theirs = departures.papers_settings(cell.theirs)
@@ -305,10 +325,12 @@ def test_ranks_share_the_runs_and_an_evaluation_follows_its_own(tier, processes)
 
 
 def test_one_diagnosis_comes_before_all_the_seeds_that_use_its_masks(results, monkeypatch, capsys):
-    run = plans.train(plans.INBIASED, "data/pets/list.csv", "fast", "plain", seeds=2)
-    run = plans.masked(run, plans.diagnosis("data/pets/list.csv", "marks"))
-    scored = plans.evaluation("pets-groups", [run], "--tests accuracy")
-    offer(monkeypatch, layouts.measured(scored, {"Masked": run}, layouts.GROUPS))
+    pets = "--dataset data/pets/list.csv"
+    marks = Run("pets-marks", f"diagnose.py {pets} --find marks")
+    run = Run("pets-fast-plain-masked", f"inbiased.py {pets} --masks runs/pets-marks-0/masks", 2)
+    scored = Run("pets-groups", "evaluate.py runs/pets-fast-plain-masked-{seed}", 2)
+    monkeypatch.setattr(plans, "RUNS", {each.name: each for each in (marks, run)})
+    offer(monkeypatch, {"Masked": {"Accuracy": Cell(scored)}})
     assert reproduce.share(reproduce.runs_of("cpu"), rank=1, processes=2) == []
 
     def commands():
@@ -372,30 +394,30 @@ def test_a_diagnosis_gets_no_flag_but_its_folder(results, monkeypatch):
         Path("runs/found").mkdir(parents=True)
         Path("runs/found/results.json").write_text('{"suspects": ["marks"]}')
 
-    run = plans.diagnosis("data/planted/stamp", "marks")
+    run = Run("found", "diagnose.py --dataset data/planted/stamp --find marks")
     monkeypatch.setattr(record.subprocess, "check_call", diagnose)
     assert record.record("found", planned(run), time_limit=10)
     assert record.read(results / "stamp/found.json")["suspects"] == ["marks"]
 
 
 def test_the_cells_of_an_evaluation_find_their_figures(faces, monkeypatch):
-    def small(script, dataset, size, method, tag, flags):
-        return plans.train(script, faces, size, method, tag, f"{flags} {FACES}", seeds=1)
-
-    monkeypatch.setattr(layouts, "train", small)
-    cells = layouts.inbiased_10_celeba()
+    text = (plans.FOLDER / "paper/inbiased-10-celeba.toml").read_text(encoding="utf-8")
+    text = text.replace("--dataset skewed-celeba", f"--dataset {faces} {FACES}")
+    file = tomllib.loads(text.replace("seeds = 3", "seeds = 1"))
+    needs = {name: Run(name, **about) for name, about in file["needs"].items()}
+    monkeypatch.setattr(plans, "RUNS", needs)
+    cells = plans.read_table(file)
     offer(monkeypatch, cells)
     reproduce.main(["cpu"])
-    for name, row in layouts.seven_rows([faces], "paper").items():
+    for name, row in PAPER[
+        "inbiased-10"
+    ].items():  # the same rows, as the runs themselves score them
         overall, *groups = (table.scores(cell)[0] for cell in cells[name].values())
-        assert [overall] == table.scores(row[faces])
+        own = row["tinted-stl10"]
+        run = needs[own.run.name.replace("tinted-stl10", "skewed-celeba")]
+        assert [overall] == table.scores(replace(own, run=run))
         assert overall == pytest.approx(sum(groups) / 4)
-
     assert len({table.scores(row["Overall"])[0] for row in cells.values()}) > 1
-
-    scored, *groups = cells["Baseline"].values()
-    row = layouts.measured(scored.run, {"Plain": scored.run.needs[0]}, layouts.GROUPS)["Plain"]
-    assert table.scores(row["Worst group"]) == min(map(table.scores, groups))
 
 
 @pytest.mark.parametrize(
@@ -413,7 +435,7 @@ def test_a_run_of_the_papers_size_trains_all_its_networks(name, results, monkeyp
     digits.train = digits.val = digits.test = digits.test[torch.arange(2)]
     monkeypatch.setattr(datasets, "load", lambda *args, **kwargs: replace(digits))
     command = [*planned(run), "--epochs", "2", "--batch-size", "2", "--weights", "none"]
-    if run.script == plans.ENTROPIC:
+    if run.script == "entropic_aug.py":
         command += ["--width", "0.0625"]
 
     out = Path("runs", name)

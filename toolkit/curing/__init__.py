@@ -4,7 +4,7 @@ These are the names that the script uses.
 """
 
 from ..shortcuts.objects import VIT
-from .check import Check, Gain
+from .check import SMALL_GAIN, Check, Gain
 from .command import complete_flags, open_outputs, turn_to_write, write_run
 from .images import Images, read_images
 from .report import write_report
@@ -13,6 +13,7 @@ from .rival import hits_of_the_rival
 from .store import FeatureStore
 
 __all__ = [
+    "SMALL_GAIN",
     "VIT",
     "Check",
     "FeatureStore",

@@ -1,7 +1,7 @@
 """Score models on the images that check a cure. Accuracies are in percent."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypedDict
 
@@ -11,6 +11,8 @@ from torch import Tensor
 from ..reports import evaluate
 from ..reports.leads import paired_difference
 from ..shortcuts.cues import SUFFICING, get_so_far
+
+SMALL_GAIN = 2.0  # points of accuracy. A gain of no more than this is not worth proving.
 
 
 class Score(TypedDict):
@@ -57,6 +59,8 @@ class Check:
     families: Tensor  # a number that it shares with all of its picture, clip or subject
     cue_hits: Tensor  # whether the cues alone name its class
     class_count: int
+    absent: list[str] = field(default_factory=list)  # the classes of which the field has no image
+    lone: list[str] = field(default_factory=list)  # those of which it has one picture or subject
 
     def score(self, hits: Tensor) -> Score:
         return score(hits, self.parts, self.families)
@@ -79,13 +83,6 @@ class Check:
         return get_so_far(self.cues_alone, self.class_count, SUFFICING)
 
     @property
-    def lone_parts(self) -> list[str]:
-        """Those with one picture, clip or subject. It cannot be both learned from and held out."""
-        pairs = set(zip(self.parts, self.families.tolist(), strict=True))
-        family_counts = Counter(part for part, _ in pairs)
-        return sorted(part for part, count in family_counts.items() if count == 1)
-
-    @property
     def too_few(self) -> bool:
-        """On images of one class, a model that always names that class would win."""
-        return bool(self.lone_parts) or len(set(self.parts)) == 1
+        """A lone picture cannot be both learned from and held out. And one class is no test."""
+        return bool(self.lone) or len(set(self.parts)) == 1

@@ -54,7 +54,9 @@ def complete_flags(args: argparse.Namespace) -> None:
 def open_outputs(args: argparse.Namespace, images: Images) -> Outputs:
     """The folder to write in. Other images, masks or features make another job, with its own."""
     masks = None if images.masks is None else masks_checksum(images.masks)
-    inputs = images.data.train.sha256(images.field), masks, args.arch, args.seed
+    folds = images.folds(args.seed).tolist() if images.check else None
+    pixels = images.data.train.sha256(images.field)
+    inputs = pixels, images.sources.tolist(), folds, masks, args.arch, args.bf16
     checksum = hashlib.sha256(ascii(inputs).encode()).hexdigest()[:6]
     job = f"the cure of {args.dataset} with {args.field or 'no field'} (inputs {checksum})"
     name = Path(args.dataset).name.removesuffix(".csv")

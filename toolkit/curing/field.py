@@ -105,26 +105,22 @@ class Overlap(NamedTuple):
     is_frame: Tensor  # of one of its clips, which a copy is too
 
 
-def overlaps(field: Split, other: Split, args: argparse.Namespace) -> tuple[Overlap, Overlap]:
-    """The field's with another split, and that split's with the field."""
-    labels = torch.cat([field.labels, other.labels])
+def overlap(split: Split, other: Split, args: argparse.Namespace) -> Overlap:
+    labels = torch.cat([split.labels, other.labels])
     if args.find_copies:
-        prints = [fingerprints(split, Path(args.data_dir)) for split in (field, other)]
+        prints = [fingerprints(each, Path(args.data_dir)) for each in (split, other)]
         pictures, _, clips = likeness(torch.cat(prints), [str(k) for k in labels.tolist()])
         is_a_place = has_several_classes(firsts_of(clips), labels)  # a clip has one class
         clips = torch.where(is_a_place, pictures + len(labels), clips)
     else:
-        names = [*image_paths(field), *image_paths(other)]
+        names = [*image_paths(split), *image_paths(other)]
         number_of = {name: number for number, name in enumerate(names)}
         pictures = clips = torch.tensor([number_of[name] for name in names])
 
-    is_field = torch.arange(len(labels)) < len(field)
-    found = []
-    for rows, split, rest in ((is_field, field, other), (~is_field, other, field)):
-        is_copy = torch.isin(pictures[rows], pictures[~rows])
-        is_copy |= of_these_subjects(split, subjects_of(rest))
-        found.append(Overlap(is_copy, is_copy | torch.isin(clips[rows], clips[~rows])))
-    return found[0], found[1]
+    count = len(split)
+    is_copy = torch.isin(pictures[:count], pictures[count:])
+    is_copy |= of_these_subjects(split, subjects_of(other))
+    return Overlap(is_copy, is_copy | torch.isin(clips[:count], clips[count:]))
 
 
 def clips_of(field: Split, args: argparse.Namespace) -> Tensor:
@@ -142,7 +138,7 @@ def read_field(args: argparse.Namespace, data: Data) -> tuple[Split | None, Tens
     field, warnings = list_field(args, data.classes)
     check_labels(field, data)
 
-    trained_on, _ = overlaps(field, data.train, args)
+    trained_on = overlap(field, data.train, args)
     if trained_on.is_copy.all():
         cause = "every --field image is in the training set, or of one of its subjects"
         raise Refusal(f"{cause}: give new ones")
@@ -154,7 +150,7 @@ def read_field(args: argparse.Namespace, data: Data) -> tuple[Split | None, Tens
     if not field:
         return None, torch.zeros(len(data.test), dtype=torch.bool), warnings
 
-    _, given_away = overlaps(field, data.test, args)
+    given_away = overlap(data.test, field, args)
     if given_away.is_frame.any():
         count = f"{int(given_away.is_frame.sum())} test images"
         warnings.append(f"left out {count}, as copies, clips or subjects of field images")

@@ -75,20 +75,39 @@ class Images:
         names = self.class_names(train)
         groups = [self.data.groups[group] for group in train.groups.tolist()]
         pairs = [f"{name} / {group}" for name, group in zip(names, groups, strict=True)]
-        families = cues.held_out_together([train])
+        families = torch.arange(len(train)) if train.families is None else train.families
         cue_hits = self.cue_hits[~self.is_field]
         by_class = Check(names, families, cue_hits, len(self.data.classes))
         by_pair = replace(by_class, parts=pairs)
         return by_pair if by_pair.cues_alone <= by_class.cues_alone - CUT_ACROSS else None
 
+    @cached_property
     def check(self) -> Check | None:
         """The images that might tell a cure from a cheat."""
         if not self.field:
             return self.across_groups
-        assert self.field.families is not None
+        families = self.field.families
+        assert families is not None
+        absent = []
+        lone = []
+        for label, name in enumerate(self.data.classes):
+            count = len(families[self.field.labels == label].unique())
+            if count == 0:
+                absent.append(name)
+            elif count == 1:
+                lone.append(name)
         names = self.class_names(self.field)
         cue_hits = self.cue_hits[self.is_field]
-        return Check(names, self.field.families, cue_hits, len(self.data.classes))
+        return Check(names, families, cue_hits, len(self.data.classes), absent, lone)
+
+    def field_has_a_shortcut(self) -> bool:
+        """Whether the cues, fitted to the field images alone, get nearly all of those right."""
+        if not self.field or not self.check:
+            return False
+        class_count = len(self.field.labels.unique())
+        beliefs = cues.cue_beliefs(self.field, len(self.data.classes))
+        accuracy = self.check.score(beliefs.argmax(1) == self.field.labels)["accuracy"]
+        return cues.get_so_far(accuracy, class_count, cues.SUFFICING)
 
     @property
     def checked_on(self) -> CheckedOn:
@@ -109,7 +128,7 @@ class Images:
 
         Whole families are dealt out, so that each fold has some of each class and group.
         """
-        check = self.check()
+        check = self.check
         assert check
         families = firsts_of(check.families)
         firsts = families.unique()

@@ -8,7 +8,7 @@ from ..reports import evaluate
 from ..shortcuts import shell
 from ..shortcuts.commands import data_flags
 from ..shortcuts.objects import VIT
-from .check import Check, Gain, Score
+from .check import SMALL_GAIN, Check, Gain, Score
 from .results import Results, Scores, Trial
 
 escape = evaluate.escape
@@ -20,7 +20,7 @@ NO_FIELD = (
     "that the other classes have."
 )
 
-# From the records of benchmarks/cures.py. A test keeps them the same.
+# From the records of benchmarks/photographs/cures.py. A test keeps them the same.
 LARGER = "timm/vit_base_patch14_reg4_dinov2.lvd142m"
 LARGER_GAIN = 0  # points, on the sets where the usual network is poor
 LARGER_TIME = 0  # times as long for each image
@@ -40,16 +40,19 @@ def unchecked_verdict(trial: Trial) -> str:
 
 
 def why_unproven(check: Check) -> str:
-    if check.lone_parts:
-        lone = escape(some(check.lone_parts))
+    if check.lone:
+        lone = escape(some(check.lone))
         return f"There is only one picture, clip or subject of {lone}: label several of each."
-    if check.too_few:
-        return "These images are all of one class: label some of each."
     if check.cues_suffice:
         return (
             "These images cannot tell a cheat from an honest model, since the border, colours and "
             f"texture alone get {check.cues_alone:.0f}% of them right. If the field has each class "
             "in other settings too, label some of those."
+        )
+    if check.absent:
+        return (
+            f"The field has no image of {escape(some(check.absent))}, which the cure may take for "
+            "the classes that it has met there. Unless they never occur, label some."
         )
     return "The gain could be chance."
 
@@ -85,11 +88,18 @@ def figures(results: Results, trial: Trial, scores: Scores, gain: Gain) -> str:
     )
     parts = scores["chosen"]["parts"]
     worst = min(parts, key=lambda name: parts[name])
-    sentences.append(f"The chosen model's worst class is {escape(worst)}, at {parts[worst]:.0f}%.")
+    kind = "class" if trial.images.field else "pair"
+    sentences.append(f"The chosen model's worst {kind} is {escape(worst)}, at {parts[worst]:.0f}%.")
     if results["absent_from_field"]:
+        sentences.append(f"None of this is about {escape(some(results['absent_from_field']))}.")
+    if (
+        results["verdict"] == "better"
+        and trial.images.field
+        and trial.images.field_has_a_shortcut()
+    ):
         sentences.append(
-            f"**The field has no image of {escape(some(results['absent_from_field']))},** so these "
-            "figures say nothing of that. The model may take it for a class that it has met there."
+            "**In these field images too, the cues give the class away.** If they will not in use, "
+            "expect less, and label each class in the others' settings."
         )
     return " ".join(sentences)
 
@@ -118,16 +128,18 @@ def on_own_images(trial: Trial, test: Scores) -> str:
     return f"{text} The class that loses most is {escape(name)}, {change}."
 
 
-def more_labels(results: Results, scores: Scores, gain: Gain, check: Check) -> list[str]:
+def more_labels(chosen: Score, gain: Gain, check: Check) -> list[str]:
     """An interval narrows with the square root of the number of images."""
-    low, high = scores["chosen"]["interval"]
-    too_wide = (high - low) / 2 / WIDE  # how many times
-    aim = f"know the accuracy to within {WIDE} points"
-    if results["verdict"] == "unproven" and not check.cues_suffice:
-        too_wide = (gain["difference"] - gain["interval"][0]) / gain["difference"]
+    lowest_gain, _ = gain["interval"]
+    if lowest_gain < 0 and gain["difference"] > SMALL_GAIN and not check.cues_suffice:
         aim = "prove a gain of this size"
-    each = scores["chosen"]["images"] / len(scores["chosen"]["parts"])
-    more = math.ceil(each * (too_wide**2 - 1))
+        narrowing = (gain["difference"] - lowest_gain) / gain["difference"]
+    else:
+        aim = f"know the accuracy to within {WIDE} points"
+        low, high = chosen["interval"]
+        narrowing = (high - low) / 2 / WIDE
+    each = chosen["images"] / len(chosen["parts"])
+    more = math.ceil(each * (narrowing**2 - 1))
     if more <= 0:
         return []
     return [f"**The interval is wide.** To {aim}, label about {more:,} more of each class."]
@@ -135,7 +147,7 @@ def more_labels(results: Results, scores: Scores, gain: Gain, check: Check) -> l
 
 def larger_network(results: Results) -> list[str]:
     args = argparse.Namespace(**results["config"])
-    text = "**The model is still poor.** More field images should help."
+    text = "**The chosen model is still poor.** Labelling more field images should help."
     if args.arch != VIT:
         return [text]
     flags = data_flags(args)
@@ -148,26 +160,27 @@ def larger_network(results: Results) -> list[str]:
     return [text, f"    {shell.command('cure', [*flags, '--arch', LARGER])}"]
 
 
+def on_the_check(results: Results, trial: Trial) -> tuple[list[str], list[str]]:
+    """The verdict with its figures, and the next steps."""
+    scores = results["check"]
+    check = trial.check
+    if not scores or not check or not trial.gain:
+        return [unchecked_verdict(trial)], [NO_FIELD]
+    verdict = checked_verdict(results, trial, check)
+    if check.too_few:
+        return [verdict, unmeasured(trial, scores)], []
+
+    next_steps = [NO_FIELD]
+    if trial.images.field:
+        next_steps = more_labels(scores["chosen"], trial.gain, check)
+    if scores["chosen"]["accuracy"] < POOR:
+        next_steps += larger_network(results)
+    return [verdict, figures(results, trial, scores, trial.gain)], next_steps
+
+
 def opening(results: Results, trial: Trial) -> list[str]:
     """As paragraphs of Markdown."""
-    scores = results["check"]
-    if scores and trial.check and trial.check.too_few:
-        paragraphs = [checked_verdict(results, trial, trial.check), unmeasured(trial, scores)]
-        next_steps = []
-    elif scores and trial.check and trial.gain:
-        paragraphs = [
-            checked_verdict(results, trial, trial.check),
-            figures(results, trial, scores, trial.gain),
-        ]
-        next_steps = [NO_FIELD]
-        if results["checked_on"] == "field":
-            next_steps = more_labels(results, scores, trial.gain, trial.check)
-        if scores["chosen"]["accuracy"] < POOR:
-            next_steps += larger_network(results)
-    else:
-        paragraphs = [unchecked_verdict(trial)]
-        next_steps = [NO_FIELD]
-
+    paragraphs, next_steps = on_the_check(results, trial)
     if results["test"]:
         paragraphs.append(on_own_images(trial, results["test"]))
     paragraphs.append(trial.images.finding.in_words())

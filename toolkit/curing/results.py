@@ -70,9 +70,6 @@ def summarise(
 ) -> Results:
     images = trial.images
     data = images.data
-    absent = []
-    if images.field:
-        absent = [name for k, name in enumerate(data.classes) if k not in images.field.labels]
     check = None
     if trial.check:
         check = {name: trial.check.score(hits) for name, hits in trial.hits.items()}
@@ -86,7 +83,7 @@ def summarise(
         gain=trial.gain,
         test=scores_on_test(trial, test_features),
         cues_alone=images.finding.accuracy,
-        absent_from_field=absent,
+        absent_from_field=trial.check.absent if trial.check else [],
         config=vars(args) | {"whole": data.whole, "grey_bits": data.grey_bits},
         warnings=images.warnings,
         seconds=seconds,

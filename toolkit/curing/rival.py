@@ -3,19 +3,27 @@
 import argparse
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .. import Refusal, some
+from .. import Refusal, datasets, some
 from ..reports import Study, evaluate, unseen
+from ..reports.foreign import FUNCTION
 from .images import Images
 
 
 def open_rival(args: argparse.Namespace) -> Study:
     source = os.path.expanduser(args.model)
-    is_a_run = os.path.isdir(source) or (os.path.isfile(source) and source.endswith(".pt"))
-    flags = [os.path.abspath(source)] if is_a_run else [f"--model={source}"]
+    is_foreign = source.startswith("timm/") or source.endswith(".pt2") or FUNCTION.fullmatch(source)
+    if is_foreign and not os.path.isdir(source):
+        flags = [f"--model={source}"]
+    else:
+        flags = [os.path.abspath(source)]
+        if datasets.is_users_network(datasets.read_saved(Path(source))["config"]["arch"]):
+            remedy = "give --model FILE.py:FUNCTION, which returns load_model(run, arch=yours)"
+            raise Refusal(f"{source} has a network of your own: {remedy}")
     flags += ["--dataset", args.dataset, "--data-dir", args.data_dir, "--device", args.device]
     if not args.find_copies:
         flags.append("--no-find-copies")

@@ -31,7 +31,7 @@ from .bursts import (
 from .fingerprints import ENCODING, PICTURE, colour_thumbnails, fingerprints, grey_thumbnails
 
 # The same picture. Differences are in grey levels, on the thumbnails, averaged over 3 x 3 pixels.
-# benchmarks/copies.py measures what these limits find, and what they join wrongly.
+# benchmarks/photographs/copies.py measures what these limits find, and what they join wrongly.
 MOST_DIFFERENCE = 24  # anywhere. Resizing to half, or by nearest neighbour, stays below this.
 SHARE_OF_STRANGER = 0.2  # where unrelated images are near as well, a copy must be nearer still,
 ROUNDING = 2  # but it may always differ by this much

@@ -28,9 +28,8 @@ WIDTH = ENCODING.stop
 
 def fingerprint(image: Image.Image, encoding: object = None, whole: bool = True) -> Tensor:
     """One image -> uint8, WIDTH. Unless `whole`, the thumbnails are of its centre crop."""
-    bits = (
-        datasets.bits_needed(np.asarray(image)) if image.mode.startswith("I") else 0
-    )  # of deep grey
+    is_deep_grey = image.mode.startswith("I")
+    bits = datasets.bits_needed(np.asarray(image)) if is_deep_grey else 0
     thumbnail = datasets.to_pillow(datasets.fit(image, View(SIDE, bits, whole=whole)))
     row = thumbnail.convert("L").tobytes() + thumbnail.reduce(2).tobytes() + bytes([bits])
     row += hashlib.sha256(ascii(encoding).encode()).digest()[:4]

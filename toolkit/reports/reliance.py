@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import Refusal, View, datasets
-from ..data.masks import kept, load_masks, made_whole, masks_checksum, surroundings
+from ..data.masks import kept, load_masks, made_whole, masks_checksum, surroundings, widen
 from ..shortcuts.features import inner_part
 from . import Charts, Json, Paragraphs, Run, Study, TestSet, evaluate
 from .leads import paired_difference
@@ -121,13 +121,6 @@ def check_runs_masks(run: Run, path: str, masks: Tensor, data_dir: Path) -> None
         )
 
 
-def widen(mask: Tensor) -> Tensor:
-    """Grow the black part of a uint8 mask by a sixteenth of the side -> a mask in [0, 1]."""
-    rim = mask.shape[-1] // 16
-    # The darkest pixel in each window is the maximum of the negated mask, negated again.
-    return -F.max_pool2d(-(mask / 255), kernel_size=2 * rim + 1, stride=1, padding=rim)
-
-
 def cue_in_view(study: Study, test: TestSet, cue: str, view: View) -> Cue:
     """What `reliance` takes: the cue's name or, for "masks", the masks at this view's size."""
     path = masks_path(study)
@@ -142,7 +135,8 @@ def cue_in_view(study: Study, test: TestSet, cue: str, view: View) -> Cue:
     if run and not study.args.masks:
         check_runs_masks(run, path, masks, study.args.data_dir)
     if len(masks) == 1 and not study.args.masks:
-        return widen(masks)  # a run was trained against this very swap, and would pass too easily
+        # A run was trained against this very swap, and would pass too easily. So more is hidden.
+        return 1 - widen(~kept(masks), view.size // 16)
     return masks
 
 

@@ -5,8 +5,8 @@ searches: for a fixed mark, for one that moves, and for one place that tells two
 The first two learn a mark from some images of a class, and score it on the rest.
 
 Images are uint8 here. `own` are the images of one class, and `others` those of the other classes.
-The constants were set by hand. benchmarks/diagnoses.py checks them on `watermark`, `stamp`, `frame`
-and the two patched CIFAR-10 sets, and on its sets that have no mark.
+The constants were set by hand. benchmarks/photographs/diagnoses.py checks them on `watermark`,
+`stamp`, `frame` and the two patched CIFAR-10 sets, and on its sets that have no mark.
 """
 
 from collections.abc import Callable

@@ -4,8 +4,8 @@ A self-supervised transformer attends to the object, but only roughly. So on a f
 linear map from a patch's token to where the object is in that patch: first to the attention, and
 then to the map's own answer, moved to the image's edges. The second map makes the masks.
 
-The constants were set by hand. benchmarks/diagnoses.py checks the masks against the true ones of
-`pets-on-scenes`.
+The constants were set by hand. benchmarks/photographs/diagnoses.py checks the masks against the
+true ones of `pets-on-scenes`.
 """
 
 import math

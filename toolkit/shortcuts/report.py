@@ -40,7 +40,7 @@ CURES = {
     Cure.MASK_BACKGROUNDS: "The cure to try is masks, with which training swaps backgrounds.",
     Cure.MASK_BORDER: "The cure to try is a mask, with which training swaps borders.",
     Cure.INBIASED: "The cure to try is InBiaseD, whose edges hardly show a colour.",
-    Cure.MEASURE: "The cure to try is cure.py, which needs a few images from the field.",
+    Cure.MEASURE: "The cure to try is cure.py, with `--field` added to this command.",
 }
 FIELD = (
     "Only images from where the model will be used can show that it works there. Label ten of each "
@@ -206,9 +206,8 @@ def draw_contradictions(outputs: Outputs, data: Data, guesses: Guesses) -> list[
 
 def draw_masks(outputs: Outputs, train: Split, masks: Tensor) -> str:
     """Write masks.png: some images, their masks, and what training sees. Returns its section."""
-    shown = datasets.positions(train.labels).argsort(stable=True)[
-        :MASKS_SHOWN
-    ]  # the classes take turns
+    in_turn = datasets.positions(train.labels).argsort(stable=True)  # the classes take turns
+    shown = in_turn[:MASKS_SHOWN]
     images = train.images[shown] / 255
     if len(masks) > 1:
         masks = masks[shown]

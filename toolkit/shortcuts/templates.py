@@ -2,8 +2,8 @@
 
 Matching works on `detail`, the images' fine edges. Throughout, `own` is the detail of one class's
 images and `others` that of the other classes'. A place is the row and column of a template's upper
-left corner. The constants were set by hand, and are checked by benchmarks/diagnoses.py: `watermark`
-and `stamp` have marks that move, and their unbiased twins must show none.
+left corner. The constants were set by hand, and are checked by benchmarks/photographs/diagnoses.py:
+`watermark` and `stamp` have marks that move, and their unbiased twins must show none.
 """
 
 from typing import NamedTuple

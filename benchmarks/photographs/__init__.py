@@ -1,0 +1,1 @@
+"""The benchmarks of diagnose.py, cure.py and the toolkit. README.md has their results."""
