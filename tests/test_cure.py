@@ -254,7 +254,8 @@ def test_a_class_with_one_subject_or_image_gets_a_cure_and_no_verdict(subject, c
 def test_other_frames_of_the_sets_clips_are_left_out(split):
     grounds = F.interpolate(torch.rand(120, 3, 8, 8), 100, mode="bicubic").clamp(0, 1)
     write("set", grounds[..., :96, :96])
-    later = grounds[..., :96, 1:97]
+    later = grounds[..., :96, :96].clone()
+    later[..., 46:52, 46:52] = 1 - later[..., 46:52, 46:52].round()  # so that it is no copy
     first = 30 if split == "train" else 0
     for i in range(first, first + 20):
         Path("field", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)

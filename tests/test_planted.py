@@ -2,11 +2,10 @@
 
 import random
 
-import atypical
 import numpy as np
 import pytest
 import torch
-from photographs import planted
+from photographs import planted, shifts
 from PIL import Image
 
 import datasets
@@ -83,5 +82,5 @@ def test_the_least_typical_image_has_another_classs_colour():
     images = torch.zeros(20, 3, 8, 8, dtype=torch.uint8)
     images[torch.arange(20), labels] = 255
     images[7] = images[0]
-    margins = atypical.typicality(images, labels)
+    margins = shifts.typicality(images, labels)
     assert (margins < 0).nonzero().flatten().tolist() == [7]

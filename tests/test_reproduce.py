@@ -66,7 +66,7 @@ def results(tmp_path, monkeypatch):
     monkeypatch.setattr(record, "RESULTS", tmp_path / "results")
     monkeypatch.setattr(record.subprocess, "check_call", call)
     monkeypatch.setattr(record.platform, "processor", lambda: "a CPU")
-    monkeypatch.setattr(table, "ROOT", tmp_path)
+    monkeypatch.setattr(table, "pages", lambda: [tmp_path / "README.md"])
     monkeypatch.setattr("torch.set_flush_denormal", lambda on: None)
     return tmp_path / "results"
 
@@ -187,7 +187,7 @@ def test_each_record_was_made_by_its_command(tmp_path, monkeypatch):
 
 def test_each_picture_has_a_generator():
     """In figures.py, or in another benchmark that writes into docs/figures."""
-    scripts = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py"))
+    scripts = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/**/*.py"))
     elsewhere = re.findall(r"figures\W+([\w-]+)\.png", scripts)
     pictures = {path.stem for path in ROOT.glob("docs/**/*.png")}
     assert pictures == {*figures.FIGURES, *elsewhere}

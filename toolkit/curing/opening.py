@@ -92,11 +92,7 @@ def figures(results: Results, trial: Trial, scores: Scores, gain: Gain) -> str:
     sentences.append(f"The chosen model's worst {kind} is {escape(worst)}, at {parts[worst]:.0f}%.")
     if results["absent_from_field"]:
         sentences.append(f"None of this is about {escape(some(results['absent_from_field']))}.")
-    if (
-        results["verdict"] == "better"
-        and trial.images.field
-        and trial.images.field_has_a_shortcut()
-    ):
+    if results["verdict"] == "better" and trial.images.field_has_a_shortcut():
         sentences.append(
             "**In these field images too, the cues give the class away.** If they will not in use, "
             "expect less, and label each class in the others' settings."
