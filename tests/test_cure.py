@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 from comparing import compare, open_study
@@ -126,6 +127,13 @@ def test_the_verdict_on_forty_images(ours, theirs, cues_right, verdict):
     gain = check.gain(torch.arange(40) < ours, torch.arange(40) < theirs)
     assert gain["difference"] == pytest.approx(2.5 * (ours - theirs))
     assert cure.decide(gain, check) == verdict
+
+
+@pytest.mark.parametrize("right", [0, 1, 28, 40])
+def test_the_interval_is_the_exact_binomial_one(right):
+    expected = scipy.stats.binomtest(right, 40).proportion_ci(method="exact")
+    found = check_of(40).score(torch.arange(40) < right)["interval"]
+    assert found == pytest.approx([100 * expected.low, 100 * expected.high])
 
 
 def test_a_field_that_lacks_a_class_proves_no_gain():

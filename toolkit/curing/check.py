@@ -35,6 +35,16 @@ def weights_of(parts: list[str]) -> Tensor:
     return 1 / torch.tensor([sizes[part] for part in parts], dtype=torch.double)
 
 
+def exact_interval(right: float, count: float) -> list[float]:
+    """Clopper and Pearson's, at 95%. On so few images, Wilson's is too narrow near 100%."""
+    from scipy.special import betaincinv  # slow to import
+
+    wrong = count - right
+    low = betaincinv(right, wrong + 1, 0.025) if right > 0 else 0
+    high = betaincinv(right + 1, wrong, 0.975) if wrong > 0 else 1
+    return [100 * float(low), 100 * float(high)]
+
+
 def score(hits: Tensor, parts: list[str], families: Tensor | None) -> Score:
     """The mean of the accuracies on the parts, of which each image names its own."""
     by_part = {str(part): accuracy for part, accuracy in evaluate.tally(hits, parts).items()}
@@ -45,8 +55,7 @@ def score(hits: Tensor, parts: list[str], families: Tensor | None) -> Score:
     if families is not None:
         weights = families.bincount(weights)
     count = float(weights.sum().square() / weights.square().sum())
-    low, high = evaluate.wilson(count * min(accuracy / 100, 1), count)
-    interval = [max(min(low, accuracy), 0.0), min(max(high, accuracy), 100.0)]  # despite rounding
+    interval = exact_interval(count * min(accuracy / 100, 1), count)
     in_order = dict(sorted(by_part.items()))
     return Score(accuracy=accuracy, interval=interval, images=len(hits), parts=in_order)
 

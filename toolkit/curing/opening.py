@@ -22,8 +22,8 @@ NO_FIELD = (
 
 # From the records of benchmarks/photographs/cures.py. A test keeps them the same.
 LARGER = "timm/vit_base_patch14_reg4_dinov2.lvd142m"
-LARGER_GAIN = 0  # points, on the sets where the usual network is poor
-LARGER_TIME = 0  # times as long for each image
+LARGER_GAIN = 2  # points, on the sets where the usual network is poor
+LARGER_TIME = 3  # times as long for each image
 
 
 def with_interval(score: Score) -> str:
