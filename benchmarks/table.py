@@ -110,10 +110,13 @@ def of_tier(tier: str, name: str, table: Table) -> str:
 def at_the_papers_size() -> str:
     """Each table of the paper tier that has any record, and a line on the rest."""
     parts = []
-    for name, table in plans.TIERS["paper"].items():
-        text = with_settings(table)
-        if text:
-            parts.append(f"{plans.FILES['paper', name]['caption']}:\n\n{text}")
+    tables = plans.TIERS["paper"]
+    done = {name: {run for run in plans.runs_of(tables[name]) if records(run)} for name in tables}
+    for name, runs in done.items():
+        is_repeated = any(runs < others for others in done.values())  # by a fuller table
+        if runs and not is_repeated:
+            caption = plans.FILES["paper", name]["caption"]
+            parts.append(f"{caption}:\n\n{with_settings(tables[name])}")
     left = sum(cells_to_run(table) for table in plans.TIERS["paper"].values())
     if left:
         parts.append(
