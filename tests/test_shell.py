@@ -35,3 +35,8 @@ def test_a_value_may_start_with_a_dash(value):
     parser = argparse.ArgumentParser()
     parser.add_argument("--out")
     assert parser.parse_args(shell.flag("--out", value)).out == value
+
+
+def test_an_installed_tool_prints_commands_for_the_installed_scripts(monkeypatch):
+    monkeypatch.setattr(shell, "__name__", "noshortcuts.toolkit.shortcuts.shell")
+    assert shell.command("cure", ["--seed", "1"]) == "python -m noshortcuts.cure --seed 1"
