@@ -378,7 +378,7 @@ def kind_of_images(images: Tensor, side: int) -> Kind:
     return Kind.PHOTOGRAPHS
 
 
-def choose_cure(findings: dict[Cue, Finding], kind: Kind) -> Cure:
+def choose_cure(evidence: Evidence, findings: dict[Cue, Finding], kind: Kind) -> Cure:
     """The first that fits. Cues show in one another, so the suspect's name is not enough."""
     suspects = {cue for cue, finding in findings.items() if finding is Finding.SUSPECT}
     if Cue.MARKS in suspects:
@@ -389,8 +389,11 @@ def choose_cure(findings: dict[Cue, Finding], kind: Kind) -> Cure:
         return Cure.MASK_BACKGROUNDS
     if kind is Kind.SMALL and Cue.COLOUR in suspects:
         return Cure.INBIASED
-    if Cue.BACKGROUND in suspects:
-        return Cure.MASK_BORDER  # the images are too small to find an object in
+    # These images are too small to find an object in. If the middle tells as much as the border, as
+    # under a blur, then masking the border would change nothing.
+    border = accuracy(evidence.cues[Cue.BACKGROUND], None)
+    if Cue.BACKGROUND in suspects and border > accuracy(evidence.middle, None):
+        return Cure.MASK_BORDER
     return Cure.MEASURE
 
 
@@ -571,7 +574,7 @@ def diagnose(args: argparse.Namespace) -> Results:
         side = native_size(data.train) if is_users_own(args) else data.train.images.shape[-1]
         kind = kind_of_images(sample.images, side)
         is_small = kind is Kind.SMALL
-        cure = choose_cure(judge_cues(evidence), kind)
+        cure = choose_cure(evidence, judge_cues(evidence), kind)
         results["cure"] = cure.value
         results["commands"] = recipe(args, data, is_small, cure, masks)
         masks_made = args.find if masks else None
