@@ -80,7 +80,7 @@ def runs_of(table: Table) -> list[Run]:
     return [cell.run for row in table.values() for cell in row.values()]
 
 
-TIERS: dict[str, dict[str, Table]] = {"paper": {}, "cpu": {}, "tuning": {}}
+TIERS: dict[str, dict[str, Table]] = {"paper": {}, "cpu": {}, "tuning": {}, "readme": {}}
 FILES: dict[tuple[str, str], Settings] = {}  # by tier and name
 RUNS: dict[str, Run] = {}
 for tier, tables in TIERS.items():  # the paper's come first, since the others refer to them

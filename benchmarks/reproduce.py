@@ -116,7 +116,7 @@ def print_commands(jobs: list[Job], args: argparse.Namespace) -> None:
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    about = "cpu: small networks; tuning: --holdout runs; paper: the papers' own settings"
+    about = "paper: the papers' settings; cpu: small networks; tuning: --holdout; readme: its table"
     add("tier", choices=plans.TIERS, help=about)
     add("--tables", nargs="+", metavar="NAME", help="such as inbiased-10 (default: all)")
     add(

@@ -84,7 +84,7 @@ def with_settings(table: Table) -> str:
 
 def headline() -> str:
     """The README's table, in which the published figures have a column of their own."""
-    table = plans.TIERS["cpu"]["headline"]
+    table = plans.TIERS["readme"]["headline"]
     rows = {}
     for name, row in table.items():
         (published,) = [cell.published for cell in row.values() if cell.published]
@@ -218,7 +218,7 @@ TABLES: dict[str, Callable[[], str]] = {
         for tier in ("cpu", "tuning")
         for name, table in plans.TIERS[tier].items()
     },
-    "cpu headline": headline,
+    "headline": headline,
     "paper": at_the_papers_size,
     "hardware": hardware,
     "diagnoses": diagnoses.table,

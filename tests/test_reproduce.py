@@ -95,6 +95,10 @@ def offer(monkeypatch, cells):
 # The plans, against the records and the pictures
 
 
+def test_the_cpu_tier_has_no_run_of_the_papers_size():
+    assert not set(reproduce.runs_of("cpu")) & set(reproduce.runs_of("paper"))
+
+
 def test_a_name_stands_for_one_command():
     commands = {(run.name, run.command) for run in RUNS}
     assert len(commands) == len({name for name, _ in commands})
@@ -282,7 +286,7 @@ def test_a_table_lists_every_setting_that_differs_from_the_papers(results):
 
 
 def test_no_published_figure_stands_without_the_papers_settings():
-    for cells in [*CPU.values(), *PAPER.values()]:
+    for cells in (cells for tier in plans.TIERS.values() for cells in tier.values()):
         every = [cell for row in cells.values() for cell in row.values()]
         compared = {cell.run for cell in every if cell.theirs}
         assert {cell.run for cell in every if cell.published is not None} == compared
