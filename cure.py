@@ -294,7 +294,7 @@ def try_the_cure(
         hits["model"] = rival
         gain = check.gain(hits["chosen"], rival)
         verdict = decide(gain, check)
-    return curing.Trial(images, baseline, cure, chosen, verdict, check, hits, gain)
+    return curing.Trial(images, baseline, cure, chosen, verdict, hits, gain)
 
 
 # The command

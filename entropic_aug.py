@@ -1144,6 +1144,7 @@ def has_additions(args: argparse.Namespace) -> bool:
 
 
 def has_our_decoder(args: argparse.Namespace) -> bool:
+    """stridenet has it, and so has any network from elsewhere."""
     return args.arch == "stridenet" or args.arch not in ARCHS
 
 

@@ -54,12 +54,15 @@ def read_cell(settings: Settings, row: str, column: str) -> Cell:
     keys = settings.get("figure", ["test_accuracy"])
     cell = Cell(run, tuple(filled(key) if isinstance(key, str) else key for key in keys))
     if "published" in settings:
-        published = dict(zip(settings["columns"], settings["published"], strict=True))[column]
+        by_column = dict(zip(settings["columns"], settings["published"], strict=True))
+        published = by_column[column]
         if not math.isnan(published):
             return replace(cell, published=published, theirs=run)
     elif "paper_table" in settings:
-        papers_row = TIERS["paper"][settings["paper_table"]].get(settings.get("paper_row", row), {})
-        theirs = papers_row.get(filled(settings.get("paper_column", column)), cell)
+        papers = TIERS["paper"][settings["paper_table"]]
+        their_row = settings.get("paper_row", row)
+        their_column = filled(settings.get("paper_column", column))
+        theirs = papers.get(their_row, {}).get(their_column, cell)  # the paper may lack this cell
         return replace(cell, published=theirs.published, theirs=theirs.theirs)
     return cell
 
@@ -85,7 +88,8 @@ FILES: dict[tuple[str, str], Settings] = {}  # by tier and name
 RUNS: dict[str, Run] = {}
 for tier, tables in TIERS.items():  # the paper's come first, since the others refer to them
     for path in sorted(FOLDER.glob(f"{tier}/*.toml")):
-        file = FILES[tier, path.stem] = tomllib.loads(path.read_text(encoding="utf-8"))
+        file = tomllib.loads(path.read_text(encoding="utf-8"))
+        FILES[tier, path.stem] = file
         tables[path.stem] = read_table(file)
         RUNS |= {run.name: run for run in runs_of(tables[path.stem])}
         RUNS |= {name: Run(name, **about) for name, about in file.get("needs", {}).items()}

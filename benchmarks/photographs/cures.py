@@ -122,8 +122,8 @@ class Case:
         heads = {name: getattr(trial, name).head for name in ("baseline", "cure", "chosen")}
         heads["simply added"] = cure.fit(SIMPLY_ADDED, self.examples)
         intervals = {}
-        if trial.check and trial.gain:
-            intervals["chosen"] = trial.check.score(trial.hits["chosen"])["interval"]
+        if self.images.check and trial.gain:
+            intervals["chosen"] = self.images.check.score(trial.hits["chosen"])["interval"]
             intervals["gain"] = trial.gain["interval"]
         return Outcome(
             command=f"python cure.py {self.flags} --seed {seed}",

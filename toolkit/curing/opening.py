@@ -57,12 +57,12 @@ def why_unproven(check: Check) -> str:
     return "The gain could be chance."
 
 
-def checked_verdict(results: Results, trial: Trial, check: Check) -> str:
+def checked_verdict(trial: Trial, check: Check) -> str:
     has_rival = "model" in trial.hits
     other = "your model" if has_rival else "the baseline"
-    if results["verdict"] == "better":
+    if trial.verdict == "better":
         return f"**Better** than {other}. Use the chosen model."
-    if results["verdict"] == "no better":
+    if trial.verdict == "no better":
         return f"**No better** than {other}, so keep that."
     return f"**Unproven.** {why_unproven(check)}"
 
@@ -92,7 +92,7 @@ def figures(results: Results, trial: Trial, scores: Scores, gain: Gain) -> str:
     sentences.append(f"The chosen model's worst {kind} is {escape(worst)}, at {parts[worst]:.0f}%.")
     if results["absent_from_field"]:
         sentences.append(f"None of this is about {escape(some(results['absent_from_field']))}.")
-    if results["verdict"] == "better" and trial.images.field_has_a_shortcut():
+    if trial.verdict == "better" and trial.images.field_has_a_shortcut():
         sentences.append(
             "**In these field images too, the cues give the class away.** If they will not in use, "
             "expect less, and label each class in the others' settings."
@@ -159,10 +159,10 @@ def larger_network(results: Results) -> list[str]:
 def on_the_check(results: Results, trial: Trial) -> tuple[list[str], list[str]]:
     """The verdict with its figures, and the next steps."""
     scores = results["check"]
-    check = trial.check
+    check = trial.images.check
     if not scores or not check or not trial.gain:
         return [unchecked_verdict(trial)], [NO_FIELD]
-    verdict = checked_verdict(results, trial, check)
+    verdict = checked_verdict(trial, check)
     if check.too_few:
         return [verdict, unmeasured(trial, scores)], []
 

@@ -87,7 +87,7 @@ def write_report(outputs: Outputs, results: Results, trial: Trial) -> None:
     paragraphs += field_figure(outputs, trial)
     if results["checked_on"] == "groups":
         paragraphs += parts_section("Across the groups", results["check"], "Class / group")
-    elif trial.check and not trial.check.too_few:
+    elif trial.images.check and not trial.images.check.too_few:
         paragraphs += parts_section("In the field", results["check"])
     paragraphs += parts_section("On the test images", results["test"])
     write_pages(outputs, paragraphs + using_the_model(outputs))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypedDict
 from torch import Tensor, nn
 
 from .. import datasets
-from .check import Check, Gain, Score, score
+from .check import Gain, Score, score
 from .images import CheckedOn, Images
 
 Verdict = Literal["better", "no better", "unproven"]
@@ -29,7 +29,6 @@ class Trial(NamedTuple):
     cure: Fitted
     chosen: Fitted  # one of those two
     verdict: Verdict
-    check: Check | None = None
     hits: dict[str, Tensor] = {}  # on the check, by the names in `Scores`
     gain: Gain | None = None
 
@@ -71,8 +70,8 @@ def summarise(
     images = trial.images
     data = images.data
     check = None
-    if trial.check:
-        check = {name: trial.check.score(hits) for name, hits in trial.hits.items()}
+    if images.check:
+        check = {name: images.check.score(hits) for name, hits in trial.hits.items()}
     machine = datasets.environment(args.device)
     return Results(
         format_version=datasets.FORMAT_VERSION,
@@ -83,7 +82,7 @@ def summarise(
         gain=trial.gain,
         test=scores_on_test(trial, test_features),
         cues_alone=images.finding.accuracy,
-        absent_from_field=trial.check.absent if trial.check else [],
+        absent_from_field=images.check.absent if images.check else [],
         config=vars(args) | {"whole": data.whole, "grey_bits": data.grey_bits},
         warnings=images.warnings,
         seconds=seconds,

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import Data, Split, View, datasets, seeded
 from ..data.copies import firsts_of, joined_by_subject, subjects_of
+from ..reports import evaluate
 from .features import border, cells, colours, fine_texture, resized
 from .scores import FOLDS, RIDGE
 
@@ -48,9 +49,8 @@ def held_out_together(splits: list[Split]) -> Tensor:
     if not families or not pictures:
         return torch.arange(len(labels))
     firsts = firsts_of(torch.cat(families))
-    _, pair, sizes = (firsts * (labels.max() + 1) + labels).unique(
-        return_inverse=True, return_counts=True
-    )
+    pairs = firsts * (labels.max() + 1) + labels  # a number for each pair of a family and a class
+    _, pair, sizes = pairs.unique(return_inverse=True, return_counts=True)
     is_too_large = sizes[pair] > labels.bincount()[labels] / FOLDS
     subjects = np.concatenate([subjects_of(split) for split in splits])
     must_stay = joined_by_subject(torch.cat(pictures), subjects)
@@ -78,9 +78,11 @@ def held_out_beliefs(rows: Tensor, firsts: Tensor, known: Tensor, truth: Tensor)
     outputs = torch.empty(len(rows), truth.shape[1])
     for fold in range(FOLDS):
         is_used = folds[known] != fold
-        outputs[folds == fold] = rows[folds == fold] @ ridge(rows[known[is_used]], truth[is_used])
+        weights = ridge(rows[known[is_used]], truth[is_used])
+        outputs[folds == fold] = rows[folds == fold] @ weights
     losses = [F.cross_entropy(scale * outputs[known], truth.float()) for scale in SCALES]
-    return outputs.mul_(SCALES[torch.stack(losses).argmin()]).log_softmax(1)
+    best_scale = SCALES[torch.stack(losses).argmin()]
+    return outputs.mul_(best_scale).log_softmax(1)
 
 
 def cue_beliefs(train: Split, class_count: int, others: Tensor | None = None) -> Tensor:
@@ -127,11 +129,11 @@ def cue_finding(data: Data, data_dir: Path) -> CueFinding:
         view = View(IMAGE_SIZE, data.grey_bits, whole=data.whole)
         train = datasets.decode(replace(train, files=train.names), view, data_dir, train.names[0])
     chances = cue_beliefs(train, len(data.classes)).exp()
-    hits = (chances.argmax(1) == train.labels).float()
-    by_class = [hits[train.labels == label].mean() for label in train.labels.unique()]
-    leads = chances.amax(1) - chances.gather(1, train.labels[:, None])[:, 0]
+    scores = evaluate.accuracy(chances.argmax(1), train.labels)
+    own_chances = chances[torch.arange(len(train)), train.labels]
+    contradicts = chances.amax(1) - own_chances > FIRM_LEAD
     return CueFinding(
-        accuracy=100 * float(torch.stack(by_class).mean()),
-        contradicted=100 * float((leads > FIRM_LEAD).float().mean()),
-        class_count=len(by_class),
+        accuracy=scores["balanced"],
+        contradicted=evaluate.percent(contradicts),
+        class_count=len(train.labels.unique()),
     )
